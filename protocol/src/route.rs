@@ -1,5 +1,9 @@
 //! The public routes, and which of them count as load.
 
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
 /// A route that clients may call. Paths match exactly: no other spelling reaches a replica.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
@@ -15,7 +19,11 @@ pub enum Route {
     Rerank,
     Audio,
     Tokenize,
+    /// An engine's own API, or a route that the operator added. [`Route::of`] never gives it.
+    Native,
     Models,
+    /// One entry of the model list.
+    Model,
     Health,
     Ready,
     Load,
@@ -39,11 +47,18 @@ impl Route {
             ) => Self::Audio,
             ("POST", "/tokenize" | "/detokenize" | "/v1/messages/count_tokens") => Self::Tokenize,
             ("GET", "/v1/models") => Self::Models,
+            ("GET", _) if Self::model_id(path).is_some() => Self::Model,
             ("GET" | "HEAD", "/health") => Self::Health,
             ("GET" | "HEAD", "/ready") => Self::Ready,
             ("GET" | "HEAD", "/load") => Self::Load,
             _ => return Self::stored_response_id(method, path).map(|_| Self::StoredResponse),
         })
+    }
+
+    /// The id in the path of a [`Route::Model`]. Clients may or may not escape its slashes.
+    pub fn model_id(path: &str) -> Option<Cow<'_, str>> {
+        let id = path.strip_prefix("/v1/models/").filter(|id| !id.is_empty())?;
+        Some(percent_decode_str(id).decode_utf8_lossy())
     }
 
     /// The id in the path of a [`Route::StoredResponse`].
@@ -59,7 +74,8 @@ impl Route {
     }
 
     pub fn counts_as_load(self) -> bool {
-        !matches!(self, Self::StoredResponse | Self::Tokenize | Self::Models) && self.needs_key()
+        !matches!(self, Self::StoredResponse | Self::Tokenize | Self::Models | Self::Model)
+            && self.needs_key()
     }
 
     /// Whether the route is refused without a key, where keys are set.
@@ -81,7 +97,8 @@ impl Route {
             Self::Rerank => "rerank",
             Self::Audio => "audio",
             Self::Tokenize => "tokenize",
-            Self::Models => "models",
+            Self::Native => "native",
+            Self::Models | Self::Model => "models",
             Self::Health => "health",
             Self::Ready => "ready",
             Self::Load => "load",
@@ -106,6 +123,15 @@ mod tests {
         ] {
             assert_eq!(Route::of("POST", path), None, "{path}");
             assert_eq!(Route::of("GET", path), None, "{path}");
+        }
+    }
+
+    #[test]
+    fn a_model_id_may_hold_slashes() {
+        for path in ["/v1/models/org/name", "/v1/models/org%2Fname"] {
+            assert_eq!(Route::of("GET", path), Some(Route::Model));
+            assert_eq!(Route::model_id(path).unwrap(), "org/name");
+            assert_eq!(Route::of("DELETE", path), None);
         }
     }
 
