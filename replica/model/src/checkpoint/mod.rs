@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use crate::config::Config;
+use crate::config::{Config, Family, Task};
 pub use tensor::Tensor;
 pub(crate) use weights::Scope;
 pub use weights::Weights;
@@ -44,11 +44,10 @@ impl Checkpoint {
         } else {
             hub::fetch(model, !random_weights)?
         };
-        Ok(Self { config: Config::read(&folder)?, folder, random_weights })
+        Ok(Self { config: read_servable(&folder)?, folder, random_weights })
     }
 
-    /// Also holds whichever of `tokenizer.json`, `tokenizer_config.json`, `special_tokens_map.json`,
-    /// `chat_template.jinja`, `generation_config.json` and `sentence_bert_config.json` the model has.
+    /// Also holds the files of the tokenizer, the chat template and the generation defaults.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
@@ -60,4 +59,19 @@ impl Checkpoint {
     pub fn weights(&self) -> Result<Weights> {
         if self.random_weights { Ok(Weights::random()) } else { Weights::open(&self.folder) }
     }
+}
+
+/// A model without a tokenizer still takes token ids, but a reranker takes only text.
+fn read_servable(folder: &Path) -> Result<Config> {
+    let config = Config::read(folder)?;
+    let has = |name: &str| folder.join(name).exists();
+    let reranks =
+        matches!(&config.family, Family::Encoder(e) if matches!(e.task, Task::Score { .. }));
+    if reranks && !has("tokenizer.json") && !has("vocab.txt") {
+        bail!(
+            "a reranker needs a tokenizer.json or a vocab.txt, and {} has neither",
+            folder.display()
+        );
+    }
+    Ok(config)
 }

@@ -1,6 +1,6 @@
 //! What an encoder is for, from its config and its sentence-transformers files.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -60,33 +60,43 @@ impl EncoderConfig {
     }
 
     pub(super) fn read_modules(&mut self, folder: &Path) -> Result<()> {
-        let path = folder.join("modules.json");
         let Task::Embed { pooling, normalize } = &mut self.task else { return Ok(()) };
-        if !path.exists() {
-            return Ok(());
-        }
-        *normalize = false;
-        for module in read_json(&path)?
-            .as_array()
-            .with_context(|| format!("{} must hold a list", path.display()))?
-        {
-            match module["type"]
-                .as_str()
-                .and_then(|kind| kind.rsplit('.').next())
-                .unwrap_or("without a type")
-            {
+        let modules = modules(folder)?;
+        *normalize = modules.is_empty();
+        for Module { kind, folder } in modules {
+            match kind.as_str() {
                 "Transformer" => {}
                 "Normalize" => *normalize = true,
-                "Pooling" => {
-                    *pooling = read_pooling(
-                        &folder.join(module["path"].as_str().unwrap_or("")).join("config.json"),
-                    )?
-                }
-                other => bail!("{}: the module {other} is not supported", path.display()),
+                "Pooling" => *pooling = read_pooling(&folder.join("config.json"))?,
+                other => bail!("modules.json has the module {other}, which is not supported"),
             }
         }
         Ok(())
     }
+}
+
+/// One stage of a sentence-transformers model.
+pub(super) struct Module {
+    pub kind: String,
+    folder: PathBuf,
+}
+
+/// Empty if the model has no `modules.json`.
+pub(super) fn modules(folder: &Path) -> Result<Vec<Module>> {
+    let path = folder.join("modules.json");
+    if !path.exists() {
+        return Ok(Vec::new());
+    }
+    let json = read_json(&path)?;
+    let listed = json.as_array().with_context(|| format!("{} must hold a list", path.display()))?;
+    let modules = listed.iter().map(|module| {
+        let kind = module["type"].as_str().and_then(|kind| kind.rsplit('.').next());
+        Module {
+            kind: kind.unwrap_or("without a type").to_owned(),
+            folder: folder.join(module["path"].as_str().unwrap_or("")),
+        }
+    });
+    Ok(modules.collect())
 }
 
 fn read_pooling(path: &Path) -> Result<Pooling> {

@@ -118,8 +118,13 @@ impl Config {
         let path = folder.join("config.json");
         let mut config = Self::from_json(&read_json(&path)?)
             .with_context(|| format!("cannot serve the model in {}", path.display()))?;
-        if let Family::Encoder(encoder) = &mut config.family {
-            encoder.read_modules(folder)?;
+        match &mut config.family {
+            Family::Encoder(encoder) => encoder.read_modules(folder)?,
+            Family::Decoder(_) => ensure!(
+                !encoder::modules(folder)?.iter().any(|module| module.kind == "Pooling"),
+                "modules.json makes this a decoder that embeds, which is not supported; \
+                 embedding models must be BERTs"
+            ),
         }
         Ok(config)
     }

@@ -185,6 +185,7 @@ fn an_encoders_files_decide_its_pooling() {
     assert!(task().unwrap_err().contains("2 labels"));
     configure(&folder, &json!({"id2label": {"0": "score"}}));
     assert_eq!(task(), Ok(Task::Score { sigmoid: true }));
+    assert_refused(folder.path(), "a reranker needs a tokenizer.json or a vocab.txt");
 }
 
 #[test]

@@ -1,9 +1,6 @@
 //! Fetching from a stand-in for the hub. The settings are environment variables, so each fetch
 //! runs in a child process.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -11,17 +8,13 @@ use parking_lot::Mutex;
 use plimsoll_model::Checkpoint;
 use tempfile::TempDir;
 
+use crate::hub_server::{State, digest, serve};
 use crate::support::{open, reference_path};
 
 const TOKEN: (&str, &str) = ("HF_TOKEN", "made-up");
-
-#[derive(Default)]
-struct State {
-    /// The tiny checkpoint that the only repository holds.
-    checkpoint: &'static str,
-    is_down: bool,
-    requests: Vec<String>,
-}
+const NO_XET: (&str, &str) = ("HF_HUB_DISABLE_XET", "True");
+const SHARDED: &str = "v4-llama3-sharded";
+const SHARD: &str = "model-00001-of-00002.safetensors";
 
 /// Serves one gated repository.
 struct Hub {
@@ -30,52 +23,10 @@ struct Hub {
     state: Arc<Mutex<State>>,
 }
 
-fn digest(value: impl Hash) -> String {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    format!("{:040x}", hasher.finish())
-}
-
-fn answer(mut stream: TcpStream, state: &Mutex<State>) {
-    let head: Vec<_> = BufReader::new(&stream)
-        .lines()
-        .map_while(Result::ok)
-        .take_while(|line| !line.is_empty())
-        .collect();
-    let Some([method, path, _]) = head
-        .first()
-        .and_then(|line| <[&str; 3]>::try_from(line.split(' ').collect::<Vec<_>>()).ok())
-    else {
-        return;
-    };
-    let name = path.rsplit('/').next().unwrap();
-    let mut state = state.lock();
-    state.requests.push(format!("{method} {name}"));
-    let (status, body) =
-        match std::fs::read(reference_path("tiny").join(state.checkpoint).join(name)) {
-            _ if state.is_down => (503, Vec::new()),
-            _ if !head.iter().any(|line| line.ends_with("Bearer made-up")) => (401, Vec::new()),
-            Ok(body) => (200, body),
-            Err(_) => (404, Vec::new()),
-        };
-    let (etag, commit, length) = (digest(&body), digest(state.checkpoint), body.len());
-    let head = format!(
-        "HTTP/1.1 {status} \r\netag: \"{etag}\"\r\nx-repo-commit: {commit}\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n"
-    );
-    stream
-        .write_all(&[head.as_bytes(), if method == "GET" { &body } else { &[] }].concat())
-        .unwrap();
-}
-
 impl Hub {
     fn start(checkpoint: &'static str) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
         let state = Arc::new(Mutex::new(State { checkpoint, ..State::default() }));
-        let served = state.clone();
-        std::thread::spawn(move || {
-            listener.incoming().for_each(|stream| answer(stream.unwrap(), &served))
-        });
+        let url = serve(&state);
         Self { url, home: tempfile::tempdir().unwrap(), state }
     }
 
@@ -99,6 +50,17 @@ impl Hub {
     fn expect(&self, variables: &[(&str, &str)], expected: &str) -> Vec<String> {
         let (printed, requests) = self.fetch(variables);
         assert!(printed.contains(expected), "expected {expected:?} in: {printed}");
+        requests
+    }
+
+    /// Fetches [`SHARDED`], checks a shard's bytes, and returns the requests to the storage.
+    #[track_caller]
+    fn expect_shards(&self, variables: &[(&str, &str)]) -> Vec<String> {
+        let loaded = self.loaded(SHARDED);
+        let mut requests = self.expect(variables, &loaded);
+        let cached = std::fs::read(format!("{}/{SHARD}", &loaded["loaded ".len()..])).unwrap();
+        assert!(cached == std::fs::read(reference_path("tiny").join(SHARDED).join(SHARD)).unwrap());
+        requests.retain(|request| request.starts_with('/') && request.contains(SHARD));
         requests
     }
 
@@ -160,4 +122,43 @@ fn replicas_that_start_together_share_a_download() {
             .count(),
         1
     );
+}
+
+fn hub_with_xet(change: impl FnOnce(&mut State)) -> Hub {
+    let hub = Hub::start(SHARDED);
+    hub.state.lock().has_xet = true;
+    change(&mut hub.state.lock());
+    hub
+}
+
+#[test]
+fn weights_come_from_xet_unless_it_is_disabled_or_fails() {
+    let [xorb, plain] = ["xorb", "plain"].map(|way| [format!("/{way}/{SHARD}")]);
+    let enabled = ("HF_HUB_DISABLE_XET", "0");
+    assert_eq!(hub_with_xet(|_| {}).expect_shards(&[TOKEN, enabled]), xorb);
+    assert_eq!(hub_with_xet(|_| {}).expect_shards(&[TOKEN, NO_XET]), plain);
+    assert_eq!(hub_with_xet(|state| state.refused = "/v2/").expect_shards(&[TOKEN]), plain);
+}
+
+#[test]
+fn a_broken_download_goes_on_where_it_stopped() {
+    let requests = hub_with_xet(|state| state.breaks_once = true).expect_shards(&[TOKEN, NO_XET]);
+    assert_eq!(requests, [format!("/plain/{SHARD}"), format!("/plain/{SHARD} from 1000")]);
+}
+
+#[test]
+fn an_error_page_is_not_cached_as_the_file() {
+    let hub = hub_with_xet(|state| state.refused = "/plain/");
+    hub.expect(&[TOKEN, NO_XET], "client error (403");
+    hub.state.lock().refused = "";
+    hub.expect_shards(&[TOKEN, NO_XET]);
+}
+
+#[test]
+fn a_decoder_that_embeds_is_refused_before_its_weights_are_downloaded() {
+    let hub = Hub::start("v4-qwen3");
+    let modules = r#"[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]"#;
+    hub.state.lock().modules = Some(modules);
+    let requests = hub.expect(&[TOKEN], "a decoder that embeds");
+    assert!(!requests.iter().any(|request| request.contains("safetensors")), "{requests:?}");
 }

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod hub;
+mod hub_server;
 mod reference;
 mod steps;
 mod support;

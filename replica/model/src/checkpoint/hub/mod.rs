@@ -1,22 +1,27 @@
 //! Downloads from the Hugging Face hub into the cache that its other tools share.
 
+mod plain;
+mod progress;
+
 use std::fs::{self, File};
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError, HFRepositorySync, HFResult, RepoTypeModel};
-use indicatif::{ProgressBar, ProgressStyle};
+use hf_hub::progress::Progress;
+use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, HFResult, RepoTypeModel};
 
+use super::read_servable;
 use super::weights::{INDEX_FILE, SINGLE_FILE, shard_names};
 use crate::config::{Config, read_json};
+use plain::PlainClient;
+use progress::Bar;
 
-const TOKENIZER_FILES: [&str; 3] =
-    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
-const DECODER_FILES: [&str; 2] = ["generation_config.json", "chat_template.jinja"];
+const TOKENIZER_CONFIGS: [&str; 3] =
+    ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"];
+const DECODER_FILES: [&str; 3] =
+    ["generation_config.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"];
 /// How long the hub may take to name the current commit when the cache already has one.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a download may go without a byte.
@@ -25,21 +30,22 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// A repository, and its folder in the cache.
 struct Repository {
     remote: HFRepositorySync<RepoTypeModel>,
+    url: String,
     folder: PathBuf,
     locks: PathBuf,
 }
 
 /// One commit of a repository.
 struct Snapshot<'a> {
-    remote: &'a HFRepositorySync<RepoTypeModel>,
+    repository: &'a Repository,
     commit: &'a str,
     offline: bool,
 }
 
-fn is_offline() -> bool {
-    let is_true =
-        |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().flat_map(std::env::var).any(is_true)
+/// Reads a switch as `huggingface_hub` does.
+fn is_set(variable: &str) -> bool {
+    let is_true = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
+    std::env::var(variable).is_ok_and(is_true)
 }
 
 /// Whether `path` is plain names between slashes, and so safe in a URL and under the cache.
@@ -59,10 +65,9 @@ pub(super) fn fetch(model: &str, with_weights: bool) -> Result<PathBuf> {
     );
     let repository = Repository::new(id)?;
     let cached = || {
-        Snapshot { remote: &repository.remote, commit: revision, offline: true }
-            .download(with_weights)
+        Snapshot { repository: &repository, commit: revision, offline: true }.download(with_weights)
     };
-    if is_offline() {
+    if is_set("HF_HUB_OFFLINE") || is_set("TRANSFORMERS_OFFLINE") {
         return cached()
             .with_context(|| format!("{model} is not a folder, and HF_HUB_OFFLINE is set"));
     }
@@ -82,12 +87,13 @@ pub(super) fn fetch(model: &str, with_weights: bool) -> Result<PathBuf> {
 impl Repository {
     fn new(id: &str) -> Result<Self> {
         let http = reqwest::Client::builder().read_timeout(STALL_TIMEOUT).build()?;
-        let client = HFClient::builder().client(http).retry_max_attempts(3).build_sync()?;
+        let client = HFClient::builder().client(http).retry_max_attempts(3).build()?;
         let (owner, name) = hf_hub::split_id(id);
         let (cache, folder) =
             (hf_hub::resolve_cache_dir(), format!("models--{}", id.replace('/', "--")));
         Ok(Self {
-            remote: client.model(owner, name),
+            url: format!("{}/{id}", client.endpoint()),
+            remote: HFClientSync::from_inner(client)?.model(owner, name),
             locks: cache.join(".locks").join(&folder),
             folder: cache.join(folder),
         })
@@ -117,7 +123,7 @@ impl Repository {
         let lock =
             File::create(self.locks.join("plimsoll.lock")).context("cannot write to the cache")?;
         lock.lock()?;
-        let folder = Snapshot { remote: &self.remote, commit: &commit, offline: false }
+        let folder = Snapshot { repository: self, commit: &commit, offline: false }
             .download(with_weights)?;
         let branch = self.folder.join("refs").join(revision);
         if revision != commit && !fs::read_to_string(&branch).is_ok_and(|known| known == commit) {
@@ -134,21 +140,24 @@ impl Snapshot<'_> {
     /// Returns the folder that holds the files.
     fn download(&self, with_weights: bool) -> Result<PathBuf> {
         let mut path = self.file("config.json")?.context("the cache does not have the model")?;
-        // Refuse a model before downloading its weights.
         let config = Config::from_json(&read_json(&path)?)?;
-        for name in TOKENIZER_FILES {
+        path.pop();
+        if self.file("tokenizer.json")?.is_none() {
+            self.file("vocab.txt")?;
+        }
+        let own: &[_] = if config.decoder().is_some() {
+            &DECODER_FILES
+        } else {
+            &["sentence_bert_config.json"]
+        };
+        for name in TOKENIZER_CONFIGS.iter().chain(own) {
             self.file(name)?;
         }
-        if config.decoder().is_some() {
-            for name in DECODER_FILES {
-                self.file(name)?;
-            }
-        } else {
-            self.file("sentence_bert_config.json")?;
-            if let Some(modules) = self.file("modules.json")? {
-                self.pooling_config(&modules)?;
-            }
+        if let Some(modules) = self.file("modules.json")? {
+            self.pooling_config(&modules)?;
         }
+        // Refuse a model before downloading its weights.
+        read_servable(&path)?;
         if with_weights && self.file(SINGLE_FILE)?.is_none() {
             let Some(index) = self.file(INDEX_FILE)? else {
                 if self.offline {
@@ -160,7 +169,6 @@ impl Snapshot<'_> {
                 self.file(&shard)?.with_context(|| format!("{shard} is missing"))?;
             }
         }
-        path.pop();
         Ok(path)
     }
 
@@ -177,11 +185,12 @@ impl Snapshot<'_> {
 
     /// `None` if the snapshot has no such file. The cache remembers that too.
     fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        let request = || self.remote.download_file().filename(name).revision(self.commit);
+        let remote = &self.repository.remote;
+        let request = || remote.download_file().filename(name).revision(self.commit);
         let result = match request().local_files_only(true).send() {
-            Err(HFError::LocalEntryNotFound { .. }) if !self.offline => {
-                waiting_for_lock(|| request().maybe_progress(progress(name)).send())
-            }
+            Err(HFError::LocalEntryNotFound { .. }) if !self.offline => self
+                .download_file(name, |progress| request().maybe_progress(progress).send())
+                .with_context(|| format!("cannot download {name}"))?,
             result => result,
         };
         match result {
@@ -189,6 +198,28 @@ impl Snapshot<'_> {
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
             Err(error) => Err(explain(error).context(format!("cannot download {name}"))),
         }
+    }
+
+    /// `request` has the hub's client get a file from Xet, link it if it is in the cache, or say
+    /// why it cannot be had.
+    fn download_file(
+        &self,
+        name: &str,
+        request: impl Fn(Option<Progress>) -> HFResult<PathBuf>,
+    ) -> Result<HFResult<PathBuf>> {
+        let Repository { url, folder, locks, .. } = self.repository;
+        let plain = PlainClient::new()?;
+        let Some(blob) = plain.find(format!("{url}/resolve/{}/{name}", self.commit))? else {
+            return Ok(request(None));
+        };
+        if blob.is_in_xet && !is_set("HF_HUB_DISABLE_XET") {
+            match waiting_for_lock(|| request(Bar::of(name).map(Progress::new))) {
+                Ok(path) => return Ok(Ok(path)),
+                Err(error) => tracing::warn!("downloading {name} without Xet: {error}"),
+            }
+        }
+        plain.download(&blob, &folder.join("blobs"), locks, Bar::of(name))?;
+        Ok(request(None))
     }
 }
 
@@ -215,40 +246,5 @@ fn explain(error: HFError) -> anyhow::Error {
             )
         }
         other => other.into(),
-    }
-}
-
-struct Bar(ProgressBar);
-
-fn progress(name: &str) -> Option<Progress> {
-    let style = ProgressStyle::with_template(
-        "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
-    )
-    .ok()?;
-    let bar = || ProgressBar::no_length().with_style(style).with_message(name.to_owned());
-    name.ends_with(".safetensors").then(|| Progress::new(Bar(bar())))
-}
-
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        match event {
-            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
-                self.0.set_length(*total_bytes);
-                if !std::io::stderr().is_terminal() {
-                    tracing::info!(
-                        "downloading {} ({})",
-                        self.0.message(),
-                        indicatif::DecimalBytes(*total_bytes)
-                    );
-                }
-            }
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed));
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress {
-                bytes_completed, ..
-            }) => self.0.set_position(*bytes_completed),
-            _ => {}
-        }
     }
 }
