@@ -3,6 +3,7 @@
 mod plain;
 mod progress;
 
+use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -31,6 +32,8 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 struct Repository {
     remote: HFRepositorySync<RepoTypeModel>,
     url: String,
+    /// Made for the first download, since reading the certificates would slow every start.
+    plain: OnceCell<PlainClient>,
     folder: PathBuf,
     locks: PathBuf,
 }
@@ -92,6 +95,7 @@ impl Repository {
         let (cache, folder) =
             (hf_hub::resolve_cache_dir(), format!("models--{}", id.replace('/', "--")));
         Ok(Self {
+            plain: OnceCell::new(),
             url: format!("{}/{id}", client.endpoint()),
             remote: HFClientSync::from_inner(client)?.model(owner, name),
             locks: cache.join(".locks").join(&folder),
@@ -207,8 +211,11 @@ impl Snapshot<'_> {
         name: &str,
         request: impl Fn(Option<Progress>) -> HFResult<PathBuf>,
     ) -> Result<HFResult<PathBuf>> {
-        let Repository { url, folder, locks, .. } = self.repository;
-        let plain = PlainClient::new()?;
+        let Repository { url, plain, folder, locks, .. } = self.repository;
+        let plain = match plain.get() {
+            Some(client) => client,
+            None => PlainClient::new().map(|client| plain.get_or_init(|| client))?,
+        };
         let Some(blob) = plain.find(format!("{url}/resolve/{}/{name}", self.commit))? else {
             return Ok(request(None));
         };
