@@ -49,6 +49,7 @@ MARKERS = {
     "hermes": "{# <tool_call> #}{% set skip_thinking = '<think></think>' if enable_thinking is false %}",
     "llama": "{# <|start_header_id|> #}",
     "mistral": "{# [TOOL_CALLS] #}",
+    "r1": "{# </think> #}",
 }
 
 
@@ -137,6 +138,7 @@ def write_checkpoint(folder, family):
         "tokenizer_config.json": {
             "bos_token": {"content": "<s>"},
             "eos_token": "</s>",
+            "added_tokens_decoder": {len(TOKENS): {"content": "<|late|>", "special": True}},
             "chat_template": "The file beside this one takes its place.",
         },
     }

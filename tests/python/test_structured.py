@@ -162,5 +162,10 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(hermes):
     assert direct.choices[0].message.to_dict() == {"role": "assistant", "content": '{"sum": 5}'}
 
 
+def test_a_template_that_names_only_the_end_of_reasoning(fleet):
+    message = chat_both_ways(fleet("direct", "r1"), **scripted("think")).message
+    assert (message.reasoning, message.content) == ("Two and two.", '{"sum": 4}')
+
+
 def test_a_model_without_reasoning_keeps_its_text(llama):
     assert chat(llama, **scripted("think")).choices[0].message.content.startswith("<think>Two")

@@ -53,6 +53,34 @@ def test_a_strict_tool_is_held_to_its_schema(hermes):
     assert choice.message.content == "Checking." and calls(choice)[0] in VALID[:2]
 
 
+@pytest.mark.parametrize(
+    "parameters",
+    [CITY, {"properties": {"city": {"uniqueItems": True}}}, {"description": "x" * 300_000}],
+    ids=["unmet", "unenforceable", "huge"],
+)
+def test_a_strict_tool_does_not_make_the_others_strict(fleet, tmp_path, parameters):
+    template = tmp_path / "template"
+    template.write_text("{# <tool_call> #}{{ tools | length }}{{ go }}")
+    client = fleet("direct", "hermes", "--chat-template", str(template))
+    tools = [{"name": "weather", "parameters": parameters}, {"name": "time", "strict": True}]
+    tools = [{"type": "function", "function": function} for function in tools]
+    choice = chat(client, **scripted("hermes"), tools=tools, parallel_tool_calls=False).choices[0]
+    assert calls(choice) == [("weather", {"city": "Paris"})]
+
+
+def test_beside_a_response_format_a_tool_is_held_to_its_schema_if_it_can_be(llama):
+    unique = {"name": "set", "parameters": {"properties": {"all": {"uniqueItems": True}}}}
+    tools = [WEATHER, {"type": "function", "function": unique}]
+    shape = {"type": "json_object", "schema": {"const": 1}}
+    fields = {"response_format": shape, "parallel_tool_calls": False, "max_tokens": 60}
+    answer = chat(
+        llama, messages=user("?"), tools=tools, temperature=2, top_k=0, n=24, seed=1, **fields
+    )
+    found = [call for choice in answer.choices for call in choice.message.tool_calls or []]
+    weather = [call.function.arguments for call in found if call.function.name == "weather"]
+    assert set(weather) == {'{"city": "Rome"}', '{"city": "Oslo"}'}
+
+
 def test_none_leaves_the_text_alone(hermes):
     choice = chat(hermes, **scripted("hermes"), tools=TOOLS, tool_choice="none").choices[0]
     assert calls(choice) == [] and "<tool_call>" in choice.message.content
@@ -92,6 +120,32 @@ def test_a_template_gets_tools_and_earlier_arguments_as_objects(llama):
     plain = {"role": "assistant", "content": "Hm", "tool_calls": None}
     prompt = rendered(llama, messages=[earlier, plain], tools=TOOLS[1:])
     assert prompt.startswith('<s>TOOLS [{"name": "time"}]\nassistant: CALLS {"city": "Oslo"}</s>')
+
+
+def test_a_template_that_takes_one_call_at_a_time_gets_them_so(fleet, tmp_path):
+    template = tmp_path / "template"
+    template.write_text(
+        "{% if tools %}{% endif %}{% for m in messages %}[{{ m.role }} {{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.name }}"
+        "{{ raise_exception('One call at a time') if not loop.first }}{% endfor %}]{% endfor %}"
+    )
+    client = fleet("direct", "llama", "--chat-template", str(template))
+    made = [{"id": name, "type": "function", "function": {"name": name}} for name in "abc"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name * 2} for name in "ca"]
+    messages = [{"role": "assistant", "content": "So ", "tool_calls": made}, *results, *user("?")]
+    expected = "[assistant So a][tool aa][assistant b][assistant c][tool cc][user ?]"
+    assert rendered(client, messages=messages, tools=TOOLS) == expected
+
+
+def test_a_template_without_a_system_role_tells_of_tools_as_the_user(fleet, tmp_path):
+    template = tmp_path / "template"
+    template.write_text(
+        "{% for m in messages %}{{ raise_exception('No system') if m.role == 'system' }}"
+        "[{{ m.role }} {{ m.content }}]{% endfor %}"
+    )
+    client = fleet("direct", "llama", "--chat-template", str(template))
+    prompt = rendered(client, messages=user("Hi"), tools=TOOLS)
+    assert prompt.startswith("[user You can call these tools") and prompt.endswith("\n\nHi]")
 
 
 @pytest.mark.parametrize("arguments", ['{"city": "Os', "[]", "", None])

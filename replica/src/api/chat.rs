@@ -31,19 +31,17 @@ pub fn plan(model: &Model, fields: &Fields, caller: Caller) -> Result<Plan, ApiE
     let continued = conversation.continue_final_message.then_some(own_text.as_str());
     let prompt = template.render(conversation)?;
 
-    let reasoning = model.think_tokens().and_then(|_| reasoning_state(&prompt, continued));
     let mut constraint = Constraint::read(fields, tools.as_mut().and_then(|t| t.grammar.take()))?;
+    // A grammar can leave the reasoning free only if a token ends it.
+    let reasons = template.reasons && (constraint.is_none() || model.think_tokens().is_some());
+    let reasoning = reasoning_state(&prompt, continued).filter(|_| reasons);
     if let Some(constraint) = &mut constraint {
         constraint.reasoning = reasoning;
     }
-    let limit_field = match fields.raw("max_completion_tokens") {
-        Some(_) => "max_completion_tokens",
-        None => "max_tokens",
-    };
     let ask = Ask {
         field: "messages",
         inputs: vec![Input::Text(prompt)],
-        max_tokens: fields.within(limit_field, 1..)?,
+        max_tokens: max_tokens(fields)?,
         default_max_tokens: model.defaults.max_new_tokens.unwrap_or(usize::MAX),
         logprobs: top_logprobs(fields)?,
         prompt_logprobs: false,
@@ -53,6 +51,11 @@ pub fn plan(model: &Model, fields: &Fields, caller: Caller) -> Result<Plan, ApiE
     let echo = if fields.flag("echo", false)? { own_text } else { String::new() };
     let output = ChatOutput::new(model, fields, &job, tools, reasoning, echo)?;
     Ok(Plan::Chat(job, output))
+}
+
+pub fn max_tokens(fields: &Fields) -> Result<Option<usize>, ApiError> {
+    let newer = "max_completion_tokens";
+    fields.within(if fields.raw(newer).is_some() { newer } else { "max_tokens" }, 1..)
 }
 
 /// `None` if the prompt is past the point of reasoning, or else whether it has opened it.

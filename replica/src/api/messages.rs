@@ -1,11 +1,14 @@
 //! From a request's messages to the text of the prompt.
 
+mod tool_history;
+
 use plimsoll_protocol::ApiError;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::fields::{Fields, unsupported_field};
 use super::tools::MAX_TOOLS;
-use crate::text::{CALL_CLOSE, CALL_OPEN, ChatTemplate, Conversation, python_json};
+use crate::text::{ChatTemplate, Conversation};
+use tool_history::{describe_tools, one_call_per_message, spell_out_calls};
 
 const MAX_MESSAGES: usize = 10_000;
 
@@ -21,9 +24,15 @@ pub fn conversation(template: &ChatTemplate, fields: &Fields) -> Result<Conversa
         normalize(message, index)?;
     }
     let mut tools = Some(fields.list("tools", MAX_TOOLS)?).filter(|tools| !tools.is_empty());
-    if !template.describes_tools {
+    if template.calls.one_per_message {
+        messages = one_call_per_message(messages);
+    }
+    if !template.calls.describes_tools {
         let may_call = fields.raw("tool_choice") != Some(r#""none""#);
-        spell_out_tools(&mut messages, tools.take().filter(|_| may_call));
+        spell_out_calls(&mut messages);
+        if let Some(tools) = tools.take().filter(|_| may_call) {
+            describe_tools(&mut messages, &tools, template.has_system_role);
+        }
     }
 
     let continue_final_message = fields.flag("continue_final_message", false)?;
@@ -92,55 +101,4 @@ fn normalize(message: &mut Message, index: usize) -> Result<(), ApiError> {
         }
     }
     Ok(())
-}
-
-/// For a template that knows nothing of tools: writes tools, calls and results as plain text.
-fn spell_out_tools(messages: &mut Vec<Message>, tools: Option<Vec<Value>>) {
-    let text = |message: &Message| message["content"].as_str().unwrap_or_default().to_owned();
-    let line = |value: &Value| python_json(value, None).expect("it was read from JSON");
-    for message in messages.iter_mut() {
-        if let Some(Value::Array(calls)) = message.remove("tool_calls") {
-            let calls = calls.iter().map(|call| {
-                let Value::Object(function) = &call["function"] else { return String::new() };
-                let call =
-                    json!({"name": function.get("name"), "arguments": function["arguments"]});
-                format!("{CALL_OPEN}\n{}\n{CALL_CLOSE}", line(&call))
-            });
-            let lead = Some(text(message)).filter(|text| !text.is_empty());
-            message["content"] =
-                lead.into_iter().chain(calls).collect::<Vec<_>>().join("\n").into();
-        }
-    }
-    // Many templates insist that user and assistant alternate, so results in a row share a turn.
-    let mut turns: Vec<Message> = Vec::with_capacity(messages.len());
-    let mut after_result = false;
-    for mut message in messages.drain(..) {
-        let is_result = message["role"] == "tool";
-        if is_result {
-            message["role"] = "user".into();
-            message["content"] =
-                format!("<tool_response>\n{}\n</tool_response>", text(&message)).into();
-        }
-        match turns.last_mut().map(|last| &mut last["content"]) {
-            Some(Value::String(earlier)) if is_result && after_result => {
-                earlier.extend(["\n", &text(&message)]);
-            }
-            _ => turns.push(message),
-        }
-        after_result = is_result;
-    }
-    *messages = turns;
-
-    let Some(tools) = tools else { return };
-    let listed: String = tools.iter().map(|tool| line(&tool["function"]) + "\n").collect();
-    let guide = format!(
-        "You can call these tools:\n<tools>\n{listed}</tools>\nTo call one, write:\n{CALL_OPEN}\n\
-         {{\"name\": <the tool's name>, \"arguments\": <its arguments, as a JSON object>}}\n{CALL_CLOSE}"
-    );
-    if messages[0]["role"] == "system" {
-        messages[0]["content"] = format!("{}\n\n{guide}", text(&messages[0])).into();
-    } else {
-        let entries = [("role".to_owned(), "system".into()), ("content".to_owned(), guide.into())];
-        messages.insert(0, Message::from_iter(entries));
-    }
 }

@@ -1,12 +1,13 @@
 //! The model as clients see it: its names, its text side and the engine that runs it.
 
-use std::path::Path;
+mod files;
+
 use std::sync::{Arc, OnceLock};
 
-use anyhow::Context;
 use plimsoll_protocol::ApiError;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
+
+pub use files::TextFiles;
 
 use super::fields::brief;
 use super::sampling::Defaults;
@@ -15,78 +16,6 @@ use super::{Reply, unix_seconds};
 use crate::engine::{Engine, Generator, Work};
 use crate::settings::Settings;
 use crate::text::{ChatTemplate, Grammars, THINK_CLOSE, THINK_OPEN, Tokenizer, Vocabulary};
-
-/// What a checkpoint holds beside its weights. Without a tokenizer, prompts must be token ids.
-pub struct TextFiles {
-    tokenizer: Option<(Tokenizer, Vocabulary)>,
-    template: Option<ChatTemplate>,
-    defaults: Defaults,
-    eos_tokens: Vec<u32>,
-    sentences: SentenceConfig,
-}
-
-/// How sentence-transformers prepares text for an embedding model.
-#[derive(Deserialize, Default)]
-#[serde(default)]
-struct SentenceConfig {
-    max_seq_length: Option<usize>,
-    do_lower_case: bool,
-}
-
-impl TextFiles {
-    pub fn load(folder: &Path, template_file: Option<&Path>) -> anyhow::Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let tokenizer = path.exists().then(|| Tokenizer::load(&path)).transpose()?;
-        let mut tokenizer_config = read_json(&folder.join("tokenizer_config.json"))?;
-        let special_tokens = read_json(&folder.join("special_tokens_map.json"))?;
-        for (name, token) in special_tokens.as_object().into_iter().flatten() {
-            if tokenizer_config[name].is_null() {
-                tokenizer_config[name] = token.clone();
-            }
-        }
-        let own_template = Some(folder.join("chat_template.jinja")).filter(|path| path.exists());
-        let source = template_file.or(own_template.as_deref()).map(read_text).transpose()?;
-        let generation = read_json(&folder.join("generation_config.json"))?;
-        let config = read_json(&folder.join("config.json"))?;
-        let sentences = read_json(&folder.join("sentence_bert_config.json"))?;
-
-        let eos = &tokenizer_config["eos_token"];
-        let spelled = eos.as_str().or(eos["content"].as_str());
-        let of_tokenizer = tokenizer.as_ref().zip(spelled).and_then(|(tokens, eos)| tokens.id(eos));
-        let listed = [&generation["eos_token_id"], &config["eos_token_id"]]
-            .into_iter()
-            .find(|ids| !ids.is_null())
-            .into_iter()
-            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
-            .filter_map(|id| u32::try_from(id.as_u64()?).ok());
-        Ok(Self {
-            eos_tokens: of_tokenizer.into_iter().chain(listed).collect(),
-            template: ChatTemplate::new(&tokenizer_config, source.as_deref())?,
-            defaults: Defaults::deserialize(&generation).context("in generation_config.json")?,
-            sentences: SentenceConfig::deserialize(&sentences)
-                .context("in sentence_bert_config.json")?,
-            tokenizer: tokenizer.map(|tokenizer| {
-                let vocabulary = tokenizer.vocabulary();
-                (tokenizer, vocabulary)
-            }),
-        })
-    }
-}
-
-fn read_text(path: &Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(path);
-    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-/// A missing file reads as an empty object.
-fn read_json(path: &Path) -> anyhow::Result<Value> {
-    if !path.exists() {
-        return Ok(json!({}));
-    }
-    let object = serde_json::from_str(&read_text(path)?);
-    object.map(Value::Object).with_context(|| format!("cannot read {}", path.display()))
-}
 
 pub struct Model {
     /// Never empty. Responses carry the first.
@@ -194,7 +123,7 @@ impl Model {
         ApiError::invalid("model", format!("The model `{}` serves only {routes}.", self.names[0]))
     }
 
-    /// The tokens around the model's reasoning, if it is one that reasons.
+    /// The tokens around the model's reasoning, if it reasons and has a token for each end.
     pub(super) fn think_tokens(&self) -> Option<[u32; 2]> {
         let tokenizer = self.tokenizer.as_ref()?;
         self.template.as_ref().filter(|template| template.reasons)?;

@@ -69,8 +69,22 @@ impl<'a> Fitter<'a> {
         })
     }
 
+    pub fn truncates(&self) -> bool {
+        self.truncation.is_some()
+    }
+
     pub fn tokens(&self, input: Input) -> Result<Vec<u32>, ApiError> {
-        let tokens = match input {
+        if let Input::Text(text) = &input {
+            self.refuse_huge(text)?;
+        }
+        let tokens = self.unchecked_tokens(input)?;
+        self.check(&tokens)?;
+        Ok(tokens)
+    }
+
+    /// The same tokens, whether or not the model has room for them.
+    pub fn unchecked_tokens(&self, input: Input) -> Result<Vec<u32>, ApiError> {
+        Ok(match input {
             Input::Text(text) => {
                 let text = self.needed_part(&text, 0)?;
                 self.model.tokenizer()?.encode(text, self.add_special_tokens, self.truncation)?.ids
@@ -81,9 +95,7 @@ impl<'a> Fitter<'a> {
                 }
                 tokens
             }
-        };
-        self.check(&tokens)?;
-        Ok(tokens)
+        })
     }
 
     /// The query joined to each document.
@@ -95,6 +107,7 @@ impl<'a> Fitter<'a> {
         }
         let tokenizer = self.model.tokenizer()?;
         let pairs = documents.iter().map(|document| {
+            self.refuse_huge(document)?;
             // Truncation favours the longer of the two, and a token has at least one byte.
             let pair = (query, self.needed_part(document, query.len())?);
             let pair = tokenizer.encode(pair, self.add_special_tokens, self.truncation)?;
@@ -104,19 +117,20 @@ impl<'a> Fitter<'a> {
         pairs.collect()
     }
 
-    /// Drops most of what truncation would, and refuses early what cannot fit. What is left of a
-    /// text has `spare` tokens more than can be kept.
+    /// Drops most of what truncation would. What is left has `spare` tokens more than can be kept.
     fn needed_part<'t>(&self, text: &'t str, spare: usize) -> Result<&'t str, ApiError> {
-        let tokenizer = self.model.tokenizer()?;
-        if let Some(Truncation { max_tokens, keep_end }) = self.truncation {
-            return Ok(tokenizer.excerpt(text, max_tokens + spare, keep_end)?.unwrap_or(text));
-        }
+        let Some(Truncation { max_tokens, keep_end }) = self.truncation else { return Ok(text) };
+        Ok(self.model.tokenizer()?.excerpt(text, max_tokens + spare, keep_end)?.unwrap_or(text))
+    }
+
+    /// Refuses a text that cannot fit without tokenising all of it.
+    fn refuse_huge(&self, text: &str) -> Result<(), ApiError> {
         let limit = self.model.engine.max_tokens;
-        if tokenizer.excerpt(text, limit, false)?.is_some() {
+        if !self.truncates() && self.model.tokenizer()?.excerpt(text, limit, false)?.is_some() {
             let size = format!("has at least {} tokens ({} bytes)", limit + 1, text.len());
             return Err(too_long(self.model, self.field, &size));
         }
-        Ok(text)
+        Ok(())
     }
 
     fn check(&self, tokens: &[u32]) -> Result<(), ApiError> {

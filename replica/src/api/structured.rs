@@ -20,6 +20,8 @@ struct ResponseFormat {
     #[serde(rename = "type")]
     kind: String,
     json_schema: Option<NamedSchema>,
+    /// Where llama.cpp's clients put it.
+    schema: Option<Value>,
 }
 
 #[derive(Deserialize)]
@@ -51,7 +53,7 @@ pub struct Constraint {
 }
 
 impl Constraint {
-    pub fn read(fields: &Fields, calls: Option<ToolGrammar>) -> Result<Option<Self>, ApiError> {
+    pub fn read(fields: &Fields, mut calls: Option<ToolGrammar>) -> Result<Option<Self>, ApiError> {
         let must_call = calls.as_ref().is_some_and(|calls| !calls.optional);
         let (field, answer) = match (response_format(fields)?, structured_outputs(fields)?) {
             (Some(_), Some(_)) => {
@@ -63,8 +65,8 @@ impl Constraint {
             _ if calls.is_some() => ("tools", None),
             _ => return Ok(None),
         };
-        if calls.is_some() {
-            check_size(fields, "tools")?;
+        if let Some(calls) = &mut calls {
+            limit_tools(calls)?;
         }
         if fields.raw("allowed_token_ids").is_some() {
             return Err(unsupported_field(field, &format!("`{field}` with `allowed_token_ids`")));
@@ -93,10 +95,11 @@ impl Constraint {
 fn response_format(fields: &Fields) -> Result<Option<Shape>, ApiError> {
     check_size(fields, FORMAT)?;
     let Some(format) = fields.get::<ResponseFormat>(FORMAT)? else { return Ok(None) };
-    match (format.kind.as_str(), format.json_schema) {
+    match (format.kind.as_str(), format.json_schema.map(|named| named.schema).or(format.schema)) {
         ("text", _) => Ok(None),
-        ("json_object", _) => Ok(Some(any_object())),
-        ("json_schema", Some(named)) => Ok(Some(Shape::Json(named.schema))),
+        ("json_object", None) => Ok(Some(any_object())),
+        ("json_object", Some(schema)) if schema == json!({}) => Ok(Some(any_object())),
+        ("json_object" | "json_schema", Some(schema)) => Ok(Some(Shape::Json(schema))),
         ("json_schema", None) => {
             Err(ApiError::invalid(FORMAT, format!("`{FORMAT}.json_schema` is required.")))
         }
@@ -135,10 +138,26 @@ fn any_object() -> Shape {
 }
 
 fn check_size(fields: &Fields, name: &str) -> Result<(), ApiError> {
-    if fields.raw(name).is_some_and(|raw| raw.len() > MAX_SOURCE_BYTES) {
-        let message =
-            format!("`{name}` is over {}, too large to enforce.", ByteSize(MAX_SOURCE_BYTES));
-        return Err(ApiError::invalid(name, message));
+    match fields.raw(name) {
+        Some(raw) if raw.len() > MAX_SOURCE_BYTES => Err(too_large(name)),
+        _ => Ok(()),
     }
-    Ok(())
+}
+
+/// Only binding schemas can be too large. The others are given up when all together are.
+fn limit_tools(calls: &mut ToolGrammar) -> Result<(), ApiError> {
+    let fit = |calls: &ToolGrammar| {
+        let schemas = calls.tools.iter().filter_map(|tool| tool.schema.as_ref());
+        let names: usize = calls.tools.iter().map(|tool| tool.name.len()).sum();
+        names + schemas.map(|schema| schema.to_string().len()).sum::<usize>() <= MAX_SOURCE_BYTES
+    };
+    if !fit(calls) {
+        calls.tools.iter_mut().filter(|tool| !tool.binding).for_each(|tool| tool.schema = None);
+    }
+    if fit(calls) { Ok(()) } else { Err(too_large("tools")) }
+}
+
+fn too_large(name: &str) -> ApiError {
+    let limit = ByteSize(MAX_SOURCE_BYTES);
+    ApiError::invalid(name, format!("`{name}` is over {limit}, too large to enforce."))
 }

@@ -1,12 +1,16 @@
 //! `/tokenize` and `/detokenize`.
 
 use plimsoll_protocol::ApiError;
+use plimsoll_settings::ByteSize;
 use serde::Serialize;
 use serde_json::json;
 
 use super::fields::{Fields, MAX_VALUES};
-use super::prompts::check_ids;
-use super::{Model, Reply, messages};
+use super::prompts::{Fitter, Input, Side, check_ids, inputs};
+use super::{Model, Reply, chat, messages};
+
+/// A word takes tens of times its size in memory, and the tokenizer keeps that for reuse.
+const MAX_WORD_BYTES: usize = 1 << 20;
 
 #[derive(Serialize)]
 struct Tokenized {
@@ -16,28 +20,63 @@ struct Tokenized {
     token_strs: Option<Vec<String>>,
 }
 
+/// Gives the tokens that chat or completions would use for the same body.
 pub fn tokenize(model: &Model, fields: &Fields) -> Result<Reply, ApiError> {
     let tokenizer = model.tokenizer()?;
-    let is_chat = fields.raw("messages").is_some();
-    let text = if is_chat {
+    let (field, input, max_tokens) = if fields.raw("messages").is_some() {
         let template = model.template()?;
-        template.render(messages::conversation(template, fields)?)?
+        let prompt = template.render(messages::conversation(template, fields)?)?;
+        ("messages", Input::Text(prompt), chat::max_tokens(fields)?)
     } else {
-        fields.require::<String>("prompt")?
+        let prompt = inputs(fields, "prompt", 1)?.swap_remove(0);
+        ("prompt", prompt, fields.get("max_tokens")?)
     };
-    let too_long = || ApiError::new(400, format!("The text has over {MAX_VALUES} tokens."));
-    if tokenizer.excerpt(&text, MAX_VALUES, false)?.is_some() {
-        return Err(too_long());
+    let room = model.engine.max_tokens.saturating_sub(max_tokens.unwrap_or(1).max(1));
+    let fitter = Fitter::new(model, fields, field, room, Side::Left)?;
+    match &input {
+        Input::Text(_) if fitter.truncates() => {}
+        Input::Text(text) => refuse_huge(model, field, text)?,
+        Input::Tokens(tokens) => check_ids(model, field, tokens.iter().copied())?,
     }
-    let tokens = tokenizer.encode(text, fields.flag("add_special_tokens", !is_chat)?, None)?.ids;
+    let tokens = fitter.unchecked_tokens(input)?;
     if tokens.len() > MAX_VALUES {
-        return Err(too_long());
+        return Err(too_many_tokens(field));
     }
     let spellings =
         || tokens.iter().map(|&id| tokenizer.spelling(id).unwrap_or_default()).collect();
     let token_strs = fields.flag("return_token_strs", false)?.then(spellings);
     let (count, max_model_len) = (tokens.len(), model.engine.max_tokens);
     Ok(Reply::json(&Tokenized { count, max_model_len, tokens, token_strs }))
+}
+
+fn refuse_huge(model: &Model, field: &str, text: &str) -> Result<(), ApiError> {
+    let tokenizer = model.tokenizer()?;
+    if tokenizer.excerpt(text, model.engine.max_tokens, false)?.is_none() {
+        return Ok(());
+    }
+    if has_huge_word(text) {
+        let limit = ByteSize(MAX_WORD_BYTES);
+        let message =
+            format!("The text is too long for the model, and has a word of over {limit}.");
+        return Err(ApiError::invalid(field, message));
+    }
+    tokenizer.excerpt(text, MAX_VALUES, false)?.map_or(Ok(()), |_| Err(too_many_tokens(field)))
+}
+
+/// Tokenizers part a text where it changes between letters, digits, white space and the rest.
+fn has_huge_word(text: &str) -> bool {
+    let (mut kind, mut start) = ([false; 3], 0);
+    text.char_indices().any(|(at, character)| {
+        let next = [character.is_alphabetic(), character.is_numeric(), character.is_whitespace()];
+        if next != kind {
+            (kind, start) = (next, at);
+        }
+        at - start >= MAX_WORD_BYTES
+    })
+}
+
+fn too_many_tokens(field: &str) -> ApiError {
+    ApiError::invalid(field, format!("The text has over {MAX_VALUES} tokens."))
 }
 
 pub fn detokenize(model: &Model, fields: &Fields) -> Result<Reply, ApiError> {

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::fields::{Fields, brief, unsupported_field};
 use super::structured::Constraint;
 use crate::output::CallParser;
-use crate::text::{CallFormat, ChatTemplate, ToolGrammar};
+use crate::text::{CallFormat, ChatTemplate, ToolGrammar, ToolSchema};
 
 pub const MAX_TOOLS: usize = 512;
 const CHOICE: &str = "tool_choice";
@@ -59,7 +59,7 @@ impl ToolUse {
                 return Err(ApiError::invalid(CHOICE, message));
             }
         }
-        let format = match template.call_format {
+        let format = match template.calls.format {
             Some(format) => format,
             None if optional => {
                 let what = "`tool_choice: \"auto\"` for this model's format of tool calls; use \
@@ -70,12 +70,16 @@ impl ToolUse {
         };
 
         let parallel = fields.flag("parallel_tool_calls", true)? && !named;
-        let strict = functions.iter().any(|function| function.strict == Some(true));
-        let enforced = !optional || strict || Constraint::is_asked_for(fields)?;
+        let shaped = Constraint::is_asked_for(fields)?;
+        let enforced = !optional || shaped || functions.iter().any(Function::is_strict);
         let names = functions.iter().map(|function| function.name.clone()).collect();
         let grammar = enforced.then(|| {
-            let tools = functions.into_iter().map(Function::into_schema).collect();
-            ToolGrammar { format, tools, optional, parallel }
+            let tools = functions.into_iter().map(|function| {
+                let binding = !optional || function.is_strict();
+                let schema = (binding || shaped).then(|| arguments_schema(function.parameters));
+                ToolSchema { name: function.name, schema, binding }
+            });
+            ToolGrammar { format, tools: tools.collect(), optional, parallel }
         });
         Ok(Some(Self { format, names, grammar, parallel, named }))
     }
@@ -86,14 +90,18 @@ impl ToolUse {
 }
 
 impl Function {
-    fn into_schema(self) -> (String, Value) {
-        let mut schema = self.parameters.unwrap_or_default();
-        schema.entry("type").or_insert("object".into());
-        // OpenAI reads these as a function that takes no arguments.
-        let lists_none = schema.get("properties").is_some_and(|listed| *listed == json!({}));
-        if schema.len() == 1 || lists_none {
-            schema.entry("additionalProperties").or_insert(false.into());
-        }
-        (self.name, schema.into())
+    fn is_strict(&self) -> bool {
+        self.strict == Some(true)
     }
+}
+
+fn arguments_schema(parameters: Option<Map<String, Value>>) -> Value {
+    let mut schema = parameters.unwrap_or_default();
+    schema.entry("type").or_insert("object".into());
+    // OpenAI reads these as a function that takes no arguments.
+    let lists_none = schema.get("properties").is_some_and(|listed| *listed == json!({}));
+    if schema.len() == 1 || lists_none {
+        schema.entry("additionalProperties").or_insert(false.into());
+    }
+    schema.into()
 }

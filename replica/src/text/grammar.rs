@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{anyhow, bail};
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{Matcher, ParserFactory, TokenParser};
 use serde_json::{Value, json};
 
-use super::schema::{MAX_PATTERN_BYTES, check_cost, narrow};
+use super::schema::{Budget, MAX_PATTERN_BYTES, narrow};
 use super::{CALL_CLOSE, CALL_OPEN, CallFormat, Vocabulary};
 
 /// The stack for any thread that compiles or follows a grammar. llguidance recurses once for each
@@ -33,11 +33,18 @@ pub enum Shape {
 
 pub struct ToolGrammar {
     pub format: CallFormat,
-    /// Each tool's name and the schema of its arguments.
-    pub tools: Vec<(String, Value)>,
+    pub tools: Vec<ToolSchema>,
     /// The model may answer instead of calling.
     pub optional: bool,
     pub parallel: bool,
+}
+
+pub struct ToolSchema {
+    pub name: String,
+    /// `None` lets the arguments be any object.
+    pub schema: Option<Value>,
+    /// A schema that is not binding is given up if it cannot be enforced.
+    pub binding: bool,
 }
 
 /// Compiles grammars for one vocabulary.
@@ -93,17 +100,34 @@ impl Grammars {
             Some(calls) => write_calls(&mut lark, calls, answer.is_some())?,
             None => writeln!(lark, "body: @answer")?,
         }
-        for (index, (_, schema)) in calls.into_iter().flat_map(|calls| calls.tools).enumerate() {
-            parts.push(named(format!("arguments_{index}"), Shape::Json(schema))?);
+        let mut budget = Budget::default();
+        for (index, tool) in calls.into_iter().flat_map(|calls| calls.tools).enumerate() {
+            parts.push(self.arguments(format!("arguments_{index}"), tool, &mut budget)?);
         }
-        parts.extend(answer.map(|shape| named("answer".to_owned(), shape)).transpose()?);
+        parts.extend(answer.map(|shape| named("answer", shape, &mut budget)).transpose()?);
         parts.insert(0, GrammarWithLexer::from_lark(lark));
 
-        let parser =
-            self.factory.create_parser(TopLevelGrammar { grammars: parts, max_tokens: None });
-        let mut matcher = Matcher::new(Ok(parser.map_err(explain)?));
+        let parser = self.parser(parts);
+        let mut matcher = Matcher::new(Ok(parser?));
         let mask = matcher.compute_mask_or_eos().map_err(explain)?;
         Ok(Grammar { matcher, mask, slow: Arc::default() })
+    }
+
+    fn arguments(
+        &self,
+        name: String,
+        tool: ToolSchema,
+        budget: &mut Budget,
+    ) -> anyhow::Result<GrammarWithLexer> {
+        match tool.schema.map(|schema| named(&name, Shape::Json(schema), budget)) {
+            Some(part) if tool.binding => part.map_err(|error| anyhow!("{}: {error}", tool.name)),
+            Some(Ok(part)) if self.parser(vec![part.clone()]).is_ok() => Ok(part),
+            _ => named(&name, Shape::Json(json!({"type": "object"})), budget),
+        }
+    }
+
+    fn parser(&self, grammars: Vec<GrammarWithLexer>) -> anyhow::Result<TokenParser> {
+        self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None }).map_err(explain)
     }
 }
 
@@ -122,7 +146,7 @@ fn write_calls(lark: &mut String, calls: &ToolGrammar, shaped: bool) -> std::fmt
         }
         CallFormat::Llama => ("parameters", String::new(), String::new(), "; "),
     };
-    let choices = calls.tools.iter().enumerate().map(|(index, (name, _))| {
+    let choices = calls.tools.iter().enumerate().map(|(index, ToolSchema { name, .. })| {
         let head = format!(r#"{{"name": {}, "{key}": "#, json!(name));
         format!("{} @arguments_{index}", json!(head))
     });
@@ -147,11 +171,10 @@ fn join(alternatives: impl Iterator<Item = String>) -> String {
     alternatives.collect::<Vec<_>>().join(" | ")
 }
 
-fn named(name: String, shape: Shape) -> anyhow::Result<GrammarWithLexer> {
+fn named(name: &str, shape: Shape, budget: &mut Budget) -> anyhow::Result<GrammarWithLexer> {
     let grammar = match shape {
         Shape::Json(mut schema) => {
-            check_cost(&schema)?;
-            narrow(&mut schema);
+            narrow(&mut schema, budget)?;
             GrammarWithLexer::from_json_schema(schema)
         }
         Shape::Regex(source) | Shape::Lark(source) if source.len() > MAX_PATTERN_BYTES => {
@@ -164,7 +187,7 @@ fn named(name: String, shape: Shape) -> anyhow::Result<GrammarWithLexer> {
         }
         Shape::Lark(source) => GrammarWithLexer::from_lark(source),
     };
-    Ok(GrammarWithLexer { name: Some(name), ..grammar })
+    Ok(GrammarWithLexer { name: Some(name.to_owned()), ..grammar })
 }
 
 /// One sequence's position in a grammar. Clones share the automaton that is built as they go.

@@ -1,14 +1,16 @@
 //! Between text and tokens: the tokenizer, the chat template and output grammars.
 
+mod call_style;
 mod grammar;
-mod python_json;
+mod jinja;
 mod schema;
 mod template;
 mod tokenizer;
+pub mod tokenizer_files;
 mod vocabulary;
 
-pub use grammar::{GRAMMAR_STACK_BYTES, Grammar, Grammars, Shape, ToolGrammar};
-pub use python_json::python_json;
+pub use grammar::{GRAMMAR_STACK_BYTES, Grammar, Grammars, Shape, ToolGrammar, ToolSchema};
+pub use jinja::python_json;
 pub use template::{ChatTemplate, Conversation};
 pub use tokenizer::{Encoded, Tokenizer, Truncation};
 pub use vocabulary::Vocabulary;

@@ -3,28 +3,32 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context;
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::Value;
+use minijinja::value::Serde;
 use plimsoll_protocol::ApiError;
-use serde_json::{Map, Value as Json};
+use serde_json::{Map, Value as Json, json};
 
-use super::{CALL_OPEN, CallFormat, THINK_OPEN, python_json};
+use super::call_style::CallStyle;
+use super::jinja::Jinja;
+use super::tokenizer_files::content;
+use super::{THINK_CLOSE, THINK_OPEN};
 
 const DEFAULT: &str = "default";
 /// Some checkpoints keep a second template, under this name, for requests with tools.
 const TOOL_USE: &str = "tool_use";
 /// Put after the text to be continued, where it keeps `trim` from eating trailing spaces.
 const CONTINUE_HERE: &str = "\u{e000}continue here\u{e000}";
-/// Stops templates whose work grows with the square of the number of messages.
-const MAX_INSTRUCTIONS: u64 = 50_000_000;
+/// A text that no template writes by itself.
+pub(super) const PROBE: &str = "probe_text";
 
 pub struct ChatTemplate {
-    environment: Environment<'static>,
-    /// The template has a place for tools.
-    pub describes_tools: bool,
-    /// `None` if the template teaches a format that we cannot parse.
-    pub call_format: Option<CallFormat>,
+    default: Jinja,
+    tool_use: Jinja,
+    /// `bos_token` and its like.
+    special_tokens: Map<String, Json>,
+    pub calls: CallStyle,
+    /// The template neither refuses nor drops a system message.
+    pub has_system_role: bool,
     /// The model may reason between `<think>` and `</think>` before it answers.
     pub reasons: bool,
 }
@@ -40,8 +44,12 @@ pub struct Conversation {
 }
 
 impl ChatTemplate {
-    /// `file` is the text of `chat_template.jinja`, which takes the place of the config's template.
-    pub fn new(tokenizer_config: &Json, file: Option<&str>) -> anyhow::Result<Option<Self>> {
+    /// Templates in files take the place of all those in the config.
+    pub fn new(
+        tokenizer_config: &Json,
+        file: Option<&str>,
+        tool_use_file: Option<&str>,
+    ) -> anyhow::Result<Option<Self>> {
         let configured = &tokenizer_config["chat_template"];
         let named = |name: &str| {
             let entry = configured.as_array()?.iter().find(|entry| entry["name"] == name)?;
@@ -50,29 +58,30 @@ impl ChatTemplate {
         let Some(default) = file.or(configured.as_str()).or_else(|| named(DEFAULT)) else {
             return Ok(None);
         };
-        let tool_use = file.or_else(|| named(TOOL_USE)).unwrap_or(default);
-
-        let mut environment = python_environment()?;
-        for (name, source) in [(DEFAULT, default), (TOOL_USE, tool_use)] {
-            let added = environment.add_template_owned(name, plain_jinja(source));
-            added.context("the chat template does not parse")?;
-        }
-        for (name, value) in tokenizer_config.as_object().into_iter().flatten() {
-            let text = value.as_str().or(value["content"].as_str());
-            if let Some(text) = text.filter(|_| name.ends_with("_token")) {
-                environment.add_global(name.clone(), text);
-            }
-        }
-        let variables = environment.get_template(TOOL_USE)?.undeclared_variables(false);
-        let describes_tools = variables.contains("tools") || tool_use.contains("tools is defined");
-        let teaches_hermes = tool_use.contains(CALL_OPEN) && !tool_use.contains("<function=");
-        let call_format = if teaches_hermes || !describes_tools {
-            Some(CallFormat::Hermes)
-        } else {
-            tool_use.contains("<|start_header_id|>").then_some(CallFormat::Llama)
+        let tool_use = tool_use_file.or(file).or_else(|| named(TOOL_USE)).unwrap_or(default);
+        let compile = |source| Jinja::compile(source).context("the chat template does not parse");
+        let entries = tokenizer_config.as_object().into_iter().flatten();
+        let special_tokens = entries.filter_map(|(name, value)| {
+            let text = content(value)?;
+            name.ends_with("_token").then(|| (name.clone(), text.into()))
+        });
+        let mut template = Self {
+            default: compile(default)?,
+            tool_use: compile(tool_use)?,
+            special_tokens: special_tokens.collect(),
+            calls: CallStyle::default(),
+            has_system_role: false,
+            // Where the model opens its own reasoning, a template may name only the end of it.
+            reasons: default.contains(THINK_OPEN) || default.contains(THINK_CLOSE),
         };
-        let reasons = default.contains(THINK_OPEN);
-        Ok(Some(Self { environment, describes_tools, call_format, reasons }))
+        let probe =
+            json!([{"role": "system", "content": PROBE}, {"role": "user", "content": "Hi"}]);
+        let probe = Conversation { messages: serde_json::from_value(probe)?, ..Default::default() };
+        template.has_system_role = template.render(probe).is_ok_and(|text| text.contains(PROBE));
+        if template.tool_use.reads("tools") || tool_use.contains("tools is defined") {
+            template.calls = CallStyle::of(&template, tool_use);
+        }
+        Ok(Some(template))
     }
 
     pub fn render(&self, mut conversation: Conversation) -> Result<String, ApiError> {
@@ -83,22 +92,19 @@ impl ChatTemplate {
             }
             _ => None,
         };
-        let variables = conversation.variables.iter();
+        let variables = self.special_tokens.iter().chain(&conversation.variables);
         let mut context: BTreeMap<&str, Value> =
             variables.map(|(name, value)| (name.as_str(), Serde(value).into())).collect();
+        context.entry("documents").or_insert(().into());
         context.insert("messages", Serde(&conversation.messages).into());
         context.insert("tools", Serde(&conversation.tools).into());
         context.insert("add_generation_prompt", conversation.add_generation_prompt.into());
 
-        let name = if conversation.tools.is_some() { TOOL_USE } else { DEFAULT };
-        let rendered = self
-            .environment
-            .get_template(name)
-            .and_then(|template| template.render(Value::from_pairs(context)))
-            .map_err(|error| {
-                let reason = error.detail().map_or_else(|| error.to_string(), str::to_owned);
-                ApiError::invalid("messages", format!("The chat template refused: {reason}"))
-            })?;
+        let template = if conversation.tools.is_some() { &self.tool_use } else { &self.default };
+        let rendered = template.render(Value::from_pairs(context)).map_err(|error| {
+            let reason = error.detail().map_or_else(|| error.to_string(), str::to_owned);
+            ApiError::invalid("messages", format!("The chat template refused: {reason}"))
+        })?;
         match continued {
             Some(text) => end_with(rendered, &text),
             None => Ok(rendered),
@@ -120,43 +126,8 @@ fn end_with(mut prompt: String, text: &str) -> Result<String, ApiError> {
     Ok(prompt)
 }
 
-/// Jinja reads any line ending as `\n`. The `generation` tag only marks text for training.
-fn plain_jinja(source: &str) -> String {
-    let mut source = source.replace("\r\n", "\n");
-    for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
-        for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
-            source = source
-                .replace(&format!("{open} {tag} {close}"), &format!("{open} {plain} {close}"));
-        }
-    }
-    source
-}
-
-fn python_environment() -> Result<Environment<'static>, Error> {
-    let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_fuel(Some(MAX_INSTRUCTIONS));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    // Unlike Python, minijinja can iterate over none.
-    environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_filter("tojson", |value: Value, options: Kwargs| {
-        python_json(&value, options.get("indent")?).map_err(invalid)
-    });
-    environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-    environment.add_function("strftime_now", |format: String| {
-        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
-    });
-    Ok(environment)
-}
-
-fn invalid(reason: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, reason.to_string())
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn render(source: &str, content: &str, continue_final_message: bool) -> Result<String, String> {
@@ -168,7 +139,7 @@ mod tests {
             continue_final_message,
             ..Conversation::default()
         };
-        let template = ChatTemplate::new(&config, Some(source)).unwrap().unwrap();
+        let template = ChatTemplate::new(&config, Some(source), None).unwrap().unwrap();
         template.render(conversation).map_err(|error| error.message)
     }
 
@@ -186,7 +157,7 @@ mod tests {
     fn a_file_also_replaces_the_template_for_tools() {
         let named = [DEFAULT, TOOL_USE].map(|name| json!({"name": name, "template": name}));
         for (file, expected) in [(None, TOOL_USE), (Some("file"), "file")] {
-            let template = ChatTemplate::new(&json!({"chat_template": named}), file).unwrap();
+            let template = ChatTemplate::new(&json!({"chat_template": named}), file, None).unwrap();
             let conversation = Conversation { tools: Some(Vec::new()), ..Conversation::default() };
             assert_eq!(template.unwrap().render(conversation).unwrap(), expected);
         }
@@ -198,7 +169,7 @@ mod tests {
                       {{ messages[0].extra.a | tojson(indent=1) }}{{ strftime_now('%Y') | length }}";
         let expected = "{\"z\": \"<é>\", \"a\": [1, 2]}[\n 1,\n 2\n]4";
         assert_eq!(render(source, "", false).unwrap(), expected);
-        assert_eq!(render("{{ tools is iterable }}", "", false).unwrap(), "False");
+        assert_eq!(render("{{ tools }} {{ documents }}", "", false).unwrap(), "None None");
         assert_eq!(
             render("{{ raise_exception('Roles must alternate') }}", "", false).unwrap_err(),
             "The chat template refused: Roles must alternate"

@@ -1,9 +1,8 @@
 //! The checkpoint's tokenizer, without the padding and truncation that its file may switch on.
 
-use std::path::Path;
-
 use anyhow::anyhow;
 use plimsoll_protocol::ApiError;
+use serde_json::Value;
 use tokenizers::{DecodeOptions, EncodeOptions, Inputs, TruncationDirection, TruncationParams};
 
 use super::Vocabulary;
@@ -11,8 +10,9 @@ use super::Vocabulary;
 /// Up to this size a text is always tokenised whole, so that a refusal can give its exact length.
 const ALWAYS_COUNTED_BYTES: usize = 1 << 20;
 /// Cutting a text changes the tokens next to the cut.
-const DISTURBED_TOKENS: usize = 1024;
-const USUAL_TOKEN_BYTES: usize = 4;
+const DISTURBED_TOKENS: usize = 256;
+/// A huge text is counted in pieces of this size.
+const PIECE_BYTES: usize = 256 << 10;
 
 pub struct Tokenizer(tokenizers::Tokenizer);
 
@@ -38,9 +38,12 @@ impl Truncation {
 }
 
 impl Tokenizer {
-    pub fn load(path: &Path) -> anyhow::Result<Self> {
-        let loaded = tokenizers::from_file(path);
-        loaded.map(Self).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))
+    /// `definition` is in the format of `tokenizer.json`.
+    pub fn new(mut definition: Value) -> anyhow::Result<Self> {
+        tokenizers::canonicalize_value(&mut definition)?;
+        let canonical = definition.to_string();
+        drop(definition);
+        tokenizers::from_json(&canonical).map(Self).map_err(|error| anyhow!("{error}"))
     }
 
     pub fn vocabulary(&self) -> Vocabulary {
@@ -75,25 +78,28 @@ impl Tokenizer {
     }
 
     /// The start or end of a huge text, if that alone has over `tokens` undisturbed tokens.
-    /// Tokenising can take 50 times a text's size in memory, so the rest is better left unread.
+    /// Tokenising can take 50 times a text's size in memory, so it is counted a piece at a time.
     pub fn excerpt<'t>(
         &self,
         text: &'t str,
         tokens: usize,
         from_end: bool,
     ) -> Result<Option<&'t str>, ApiError> {
-        let wanted = tokens + DISTURBED_TOKENS;
-        let mut bytes = wanted * USUAL_TOKEN_BYTES;
-        while text.len() > ALWAYS_COUNTED_BYTES.max(2 * bytes) {
-            let part = if from_end {
-                &text[text.ceil_char_boundary(text.len() - bytes)..]
+        let (mut unread, mut counted) = (text, 0);
+        while text.len() > ALWAYS_COUNTED_BYTES && unread.len() > PIECE_BYTES {
+            let piece;
+            if from_end {
+                (unread, piece) =
+                    unread.split_at(unread.ceil_char_boundary(unread.len() - PIECE_BYTES));
             } else {
-                &text[..text.floor_char_boundary(bytes)]
-            };
-            if self.encode(part, false, None)?.ids.len() > wanted {
-                return Ok(Some(part));
+                (piece, unread) = unread.split_at(unread.floor_char_boundary(PIECE_BYTES));
             }
-            bytes *= 2;
+            counted += self.encode(piece, false, None)?.ids.len().saturating_sub(DISTURBED_TOKENS);
+            if counted > tokens {
+                let read =
+                    if from_end { unread.len()..text.len() } else { 0..text.len() - unread.len() };
+                return Ok(Some(&text[read]));
+            }
         }
         Ok(None)
     }
