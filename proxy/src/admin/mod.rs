@@ -12,7 +12,7 @@ use std::{io, sync::Arc};
 use axum::{
     Json, Router,
     body::Bytes,
-    extract::{DefaultBodyLimit, State},
+    extract::{DefaultBodyLimit, Query, State, rejection::QueryRejection},
     http::{StatusCode, header::CONTENT_TYPE},
     middleware,
     response::{IntoResponse, Response},
@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tower_http::{CompressionLevel, compression::CompressionLayer};
 
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Search};
 use status::Status;
 
 type Shared = State<Arc<Fleet>>;
@@ -48,7 +48,7 @@ pub(crate) async fn serve(fleet: Arc<Fleet>, listener: std::net::TcpListener) ->
     let routes = Router::new()
         .route("/load", status.clone())
         .route("/status", status)
-        .route("/activity", get(async |State(fleet): Shared| Json(fleet.journal().activity())))
+        .route("/activity", get(activity))
         .route("/metrics", get(prometheus))
         .route(
             "/drain",
@@ -70,6 +70,13 @@ pub(crate) async fn serve(fleet: Arc<Fleet>, listener: std::net::TcpListener) ->
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(fleet);
     axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).await
+}
+
+async fn activity(State(fleet): Shared, search: Result<Query<Search>, QueryRejection>) -> Response {
+    match search {
+        Ok(Query(search)) => Json(fleet.journal().activity(&search).await).into_response(),
+        Err(why) => refuse(400, why.body_text()),
+    }
 }
 
 async fn prometheus(State(fleet): Shared) -> Response {

@@ -2,7 +2,7 @@
 //!
 //! Discovery turns each `[[upstream]]` into addresses, the roster keeps one member and one probe
 //! task for each, and the probes feed the balancer. Requests touch only [`Fleet::config`],
-//! [`Fleet::balancer`] and [`Fleet::record`].
+//! [`Fleet::balancer`] and [`Fleet::new_record`].
 
 mod discovery;
 mod group;
@@ -27,12 +27,12 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use plimsoll_routing::Balancer;
 
-pub use journal::{Ending, Finished};
+pub use journal::{Ending, Record};
 pub use upstream::{Engine, Upstream};
 
 use crate::config::{Config, Source};
 use crate::connector::Connector;
-pub(crate) use journal::{Journal, new_recorder};
+pub(crate) use journal::{Journal, Search, new_recorder};
 use roster::Roster;
 
 /// Up to this many upstreams are probed at the full rate; beyond, the total rate stays level.
@@ -102,14 +102,9 @@ impl Fleet {
         &self.proxy_id
     }
 
-    /// Notes a finished request in the metrics, the log and the dashboard.
-    pub fn record(&self, finished: &Finished) {
-        self.journal.record(finished);
-    }
-
-    /// Counts events as they are relayed, so that a long stream shows before it ends.
-    pub fn count_events(&self, events: u32) {
-        self.journal.count_tokens(events.into());
+    /// The record of a request that arrives now, for the metrics, the log and the dashboard.
+    pub fn new_record(&self) -> Record<'_> {
+        Record::new(&self.journal)
     }
 
     /// Whether a new request could be served.

@@ -1,12 +1,9 @@
 //! One request: who sent it, whether it may pass, and the answers that the proxy gives itself.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use pingora::protocols::http::date::get_cached_date;
 use plimsoll_protocol::{ApiError, Route, header};
-use plimsoll_routing::{Placement, Usage};
-use tokio::time::Instant;
 
 use super::Gateway;
 use super::call::Call;
@@ -14,43 +11,19 @@ use super::client::{Client, Head, Unread};
 use super::forward::Forward;
 use super::headers::{self, put};
 use crate::config::Config;
-use crate::fleet::{Ending, Finished, Upstream};
-
-/// nginx's status for a client that left before its answer. It is logged, never sent.
-const CLIENT_LEFT: u16 = 499;
+use crate::fleet::{Ending, Record};
 
 pub struct Visit<'a> {
     pub gateway: &'a Gateway,
     pub client: &'a mut Client,
     pub config: Arc<Config>,
-    pub arrived: Instant,
-    pub record: Record,
-}
-
-/// Filled in as the request goes along; the fields are [`Finished`]'s.
-#[derive(Default)]
-pub struct Record {
-    pub id: String,
-    pub route: Option<Route>,
-    pub model: Option<String>,
-    pub upstream: Option<Arc<Upstream>>,
-    pub placement: Option<Placement>,
-    pub status: Option<u16>,
-    pub ending: Ending,
-    pub error: Option<String>,
-    pub attempts: u32,
-    pub continuations: u32,
-    pub upload: Duration,
-    pub queued: Duration,
-    pub first_token: Option<Duration>,
-    pub usage: Option<Usage>,
-    pub events: u32,
+    pub record: Record<'a>,
 }
 
 impl<'a> Visit<'a> {
     pub fn new(gateway: &'a Gateway, client: &'a mut Client) -> Self {
         let config = gateway.fleet.config().clone();
-        Self { gateway, client, config, arrived: Instant::now(), record: Record::default() }
+        Self { gateway, client, config, record: gateway.fleet.new_record() }
     }
 
     pub async fn serve(&mut self, is_last: bool, is_surplus: bool) {
@@ -61,7 +34,7 @@ impl<'a> Visit<'a> {
             Err(Unread::Gone) => self.abandon(),
         }
         self.flush().await;
-        self.report();
+        self.record.end();
     }
 
     /// Reads the request. Gives it back if a replica must answer, or else queues the answer.
@@ -71,7 +44,8 @@ impl<'a> Visit<'a> {
         is_surplus: bool,
     ) -> Result<Option<Call<'a>>, Unread> {
         let fleet = &self.gateway.fleet;
-        let head = self.client.read_head(self.arrived + self.config.timeouts.client_header).await?;
+        let head =
+            self.client.read_head(self.record.arrived + self.config.timeouts.client_header).await?;
         if is_last {
             self.client.close_after_answer();
         }
@@ -99,7 +73,7 @@ impl<'a> Visit<'a> {
             return Ok(None);
         }
         let body = self.client.read_body(&head, &self.gateway.budget, &self.config).await?;
-        self.record.upload = self.arrived.elapsed();
+        self.record.upload = self.record.arrived.elapsed();
         Ok(Some(Call::new(route, &head, body, key)?))
     }
 
@@ -161,28 +135,6 @@ impl<'a> Visit<'a> {
     pub fn abandon(&mut self) {
         self.record.ending = Ending::Cancelled;
         self.client.close_after_answer();
-    }
-
-    fn report(&self) {
-        let record = &self.record;
-        self.gateway.fleet.record(&Finished {
-            id: &record.id,
-            route: record.route,
-            model: record.model.as_deref(),
-            upstream: record.upstream.as_ref(),
-            placement: record.placement,
-            status: record.status.unwrap_or(CLIENT_LEFT),
-            ending: record.ending,
-            error: record.error.as_deref(),
-            attempts: record.attempts,
-            continuations: record.continuations,
-            upload: record.upload,
-            queued: record.queued,
-            first_token: record.first_token,
-            total: self.arrived.elapsed(),
-            usage: record.usage,
-            events: record.events,
-        });
     }
 }
 

@@ -1,10 +1,13 @@
 //! One point a second, so that the dashboard's charts are full as soon as it opens.
 
-use std::{collections::VecDeque, time::SystemTime};
+use std::{
+    collections::VecDeque,
+    time::{Duration, SystemTime},
+};
 
 use serde::Serialize;
 
-use super::{Finished, milliseconds, unix_seconds};
+use super::{milliseconds, running::Waits, unix_seconds};
 
 const SECONDS_KEPT: usize = 300;
 
@@ -15,10 +18,12 @@ pub struct Point {
     in_flight: usize,
     queued: usize,
     tokens: u64,
-    /// How many streams ended, and the sum and the worst of their times to first token.
+    /// How many streams got their first token, and the sum and the worst of their waits.
     streams: u32,
     first_token_sum_ms: f64,
     first_token_max_ms: f64,
+    #[serde(flatten)]
+    waits: Waits,
 }
 
 #[derive(Default)]
@@ -29,15 +34,20 @@ pub struct History {
 }
 
 impl History {
-    pub fn record(&mut self, finished: &Finished) {
-        if let Some(first_token) = finished.first_token.map(milliseconds) {
-            self.open.streams += 1;
-            self.open.first_token_sum_ms += first_token;
-            self.open.first_token_max_ms = self.open.first_token_max_ms.max(first_token);
-        }
+    pub fn record_first_token(&mut self, waited: Duration) {
+        let waited = milliseconds(waited);
+        self.open.streams += 1;
+        self.open.first_token_sum_ms += waited;
+        self.open.first_token_max_ms = self.open.first_token_max_ms.max(waited);
     }
 
-    pub fn close_second(&mut self, in_flight: usize, queued: usize, tokens_so_far: u64) {
+    pub fn close_second(
+        &mut self,
+        in_flight: usize,
+        queued: usize,
+        waits: Waits,
+        tokens_so_far: u64,
+    ) {
         if self.points.len() == SECONDS_KEPT {
             self.points.pop_front();
         }
@@ -45,6 +55,7 @@ impl History {
             at: unix_seconds(SystemTime::now()),
             in_flight,
             queued,
+            waits,
             tokens: tokens_so_far.wrapping_sub(self.tokens_before),
             ..std::mem::take(&mut self.open)
         });

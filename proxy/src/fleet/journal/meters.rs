@@ -1,5 +1,7 @@
 //! Prometheus series of requests. No label takes a value that a client made up.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 use metrics::{
     Counter, Histogram, counter, describe_counter, describe_histogram, histogram,
@@ -7,7 +9,7 @@ use metrics::{
 };
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
-use super::Finished;
+use super::Record;
 
 /// Models beyond this many, and names that no upstream lists, are counted as "other".
 const MAX_MODELS: usize = 64;
@@ -57,22 +59,37 @@ impl Meters {
         self.output_tokens.absolute(total);
     }
 
-    pub fn record(&mut self, finished: &Finished) {
-        if finished.attempts > 1 {
-            let retries = (finished.attempts - 1).saturating_sub(finished.continuations);
+    pub fn record_first_token(&mut self, record: &Record, waited: Duration) {
+        self.with_model(record, |meters, _, _| meters.first_token.record(waited));
+    }
+
+    pub fn record_end(&mut self, record: &Record, total: Duration) {
+        if record.attempts > 1 {
+            let retries = (record.attempts - 1).saturating_sub(record.continuations);
             self.retries.increment(retries.into());
-            self.continuations.increment(finished.continuations.into());
+            self.continuations.increment(record.continuations.into());
         }
-        let named = finished.model.unwrap_or(OTHER);
+        self.with_model(record, |meters, recorder, model| {
+            meters.record_end(recorder, model, record, total);
+        });
+    }
+
+    /// Gives `update` the series of the request's model, and their label.
+    fn with_model(
+        &mut self,
+        record: &Record,
+        update: impl FnOnce(&mut ModelMeters, &PrometheusRecorder, &str),
+    ) {
+        let named = record.model.as_deref().unwrap_or(OTHER);
         if let Some(meters) = self.by_model.get_mut(named) {
-            return meters.record(&self.recorder, named, finished);
+            return update(meters, &self.recorder, named);
         }
         let has_room = self.by_model.len() < MAX_MODELS;
-        let is_listed = finished.upstream.is_some_and(|upstream| upstream.lists(named));
+        let is_listed = record.upstream.as_ref().is_some_and(|upstream| upstream.lists(named));
         let model = if has_room && is_listed { named } else { OTHER };
         let register = || with_local_recorder(&self.recorder, || ModelMeters::new(model));
         let meters = self.by_model.entry(model.to_owned()).or_insert_with(register);
-        meters.record(&self.recorder, model, finished);
+        update(meters, &self.recorder, model);
     }
 }
 
@@ -89,8 +106,14 @@ impl ModelMeters {
         }
     }
 
-    fn record(&mut self, recorder: &PrometheusRecorder, model: &str, finished: &Finished) {
-        let key @ (route, outcome) = (finished.route_name(), finished.outcome());
+    fn record_end(
+        &mut self,
+        recorder: &PrometheusRecorder,
+        model: &str,
+        record: &Record,
+        total: Duration,
+    ) {
+        let key @ (route, outcome) = (record.route_name(), record.outcome());
         match self.requests.iter().find(|(known, _)| *known == key) {
             Some((_, requests)) => requests.increment(1),
             None => {
@@ -104,16 +127,13 @@ impl ModelMeters {
             }
         }
         // Instant refusals would make the fleet look fast just when it is overloaded.
-        if finished.attempts > 0 || !finished.queued.is_zero() {
-            self.queue.record(finished.queued);
+        if record.attempts > 0 || !record.queued.is_zero() {
+            self.queue.record(record.queued);
         }
-        if outcome == "ok" && finished.route.is_some_and(|route| route.counts_as_load()) {
-            self.duration.record(finished.total);
+        if outcome == "ok" && record.route.is_some_and(|route| route.counts_as_load()) {
+            self.duration.record(total);
         }
-        if let Some(first_token) = finished.first_token {
-            self.first_token.record(first_token);
-        }
-        if let Some(usage) = finished.usage {
+        if let Some(usage) = record.usage {
             self.prompt_tokens.increment(usage.prompt_tokens);
             self.cached_tokens.increment(usage.cached_tokens.unwrap_or(0));
         }

@@ -1,9 +1,12 @@
 //! What became of each request: a log line, metrics, and the dashboard's charts and lists.
 
-mod finished;
+mod entry;
 mod history;
 mod meters;
 mod recent;
+mod record;
+mod running;
+mod search;
 
 use std::{
     collections::HashMap,
@@ -14,40 +17,49 @@ use std::{
 
 use metrics_exporter_prometheus::PrometheusHandle;
 use parking_lot::Mutex;
-use plimsoll_protocol::Route;
 use plimsoll_routing::{Balancer, Snapshot, State, UpstreamId};
 use serde::Serialize;
-use tokio::time::MissedTickBehavior;
+use tokio::time::{Instant, MissedTickBehavior};
 
-pub use finished::{Ending, Finished};
 pub use meters::new_recorder;
+pub use record::{Ending, Record};
+pub use search::Search;
 
 use super::Upstream;
+use entry::Entry;
 use history::History;
 use meters::Meters;
 use recent::Recent;
+use running::{Running, Waits};
+use search::{Found, Hits};
 
 /// Text from a client or an upstream is cut to this many bytes before it is kept or logged.
 const MAX_TEXT_BYTES: usize = 200;
+/// Requests that are read under one hold of the lock, which the data path may be waiting for.
+const READ_AT_ONCE: usize = 128;
 
 pub struct Journal {
     books: Mutex<Books>,
     output_tokens: AtomicU64,
     exporter: PrometheusHandle,
+    started: Instant,
 }
 
-/// Under one lock, which a request takes once.
 struct Books {
     meters: Meters,
+    running: Running,
     recent: Recent,
     history: History,
 }
 
-/// The charts' points and the recent requests.
+/// The charts' points and the requests that were asked for.
 #[derive(Serialize)]
 pub struct Activity {
     history: Vec<history::Point>,
-    requests: Vec<recent::Entry>,
+    #[serde(flatten)]
+    waits: Waits,
+    #[serde(flatten)]
+    found: Found,
 }
 
 impl Journal {
@@ -56,28 +68,17 @@ impl Journal {
         Self {
             exporter: recorder.handle(),
             output_tokens: AtomicU64::new(0),
+            started: Instant::now(),
             books: Mutex::new(Books {
                 meters: Meters::new(recorder),
+                running: Running::default(),
                 recent: Recent::default(),
                 history: History::default(),
             }),
         }
     }
 
-    pub fn record(&self, finished: &Finished) {
-        if matches!(finished.route, Some(Route::Health | Route::Ready | Route::Load)) {
-            return;
-        }
-        finished.log();
-        self.count_tokens(finished.output_tokens().saturating_sub(finished.events.into()));
-        let now = SystemTime::now();
-        let mut books = self.books.lock();
-        books.meters.record(finished);
-        books.recent.record(finished, now);
-        books.history.record(finished);
-    }
-
-    pub fn count_tokens(&self, tokens: u64) {
+    fn count_tokens(&self, tokens: u64) {
         self.output_tokens.fetch_add(tokens, Relaxed);
     }
 
@@ -90,9 +91,15 @@ impl Journal {
         let mut states = Logged::new();
         loop {
             seconds.tick().await;
+            let waits = self.waits().await;
             let snapshot = balancer.snapshot();
             let tokens = self.output_tokens.load(Relaxed);
-            self.books.lock().history.close_second(snapshot.in_flight, snapshot.queued, tokens);
+            self.books.lock().history.close_second(
+                snapshot.in_flight,
+                snapshot.queued,
+                waits,
+                tokens,
+            );
             self.exporter.run_upkeep();
             states = log_changes(&states, snapshot);
         }
@@ -104,9 +111,43 @@ impl Journal {
         self.exporter.render()
     }
 
-    pub fn activity(&self) -> Activity {
-        let books = self.books.lock();
-        Activity { history: books.history.points(), requests: books.recent.entries() }
+    pub async fn activity(&self, search: &Search) -> Activity {
+        let (now, mut hits, mut waits) =
+            (Instant::now(), Hits::new(search, self.started), Waits::default());
+        // Running ones first: a request that ends meanwhile is then seen twice, and never missed.
+        self.scan(
+            |books, at| books.running.get(at),
+            |entry| {
+                waits.note(entry, now);
+                hits.note(entry, now);
+            },
+        )
+        .await;
+        self.scan(|books, at| books.recent.get(at), |entry| hits.note(entry, now)).await;
+        Activity { history: self.books.lock().history.points(), waits, found: hits.finish(now) }
+    }
+
+    async fn waits(&self) -> Waits {
+        let (now, mut waits) = (Instant::now(), Waits::default());
+        self.scan(|books, at| books.running.get(at), |entry| waits.note(entry, now)).await;
+        waits
+    }
+
+    /// Reads the entries at 0, 1, 2 and so on, until `get` has no more.
+    async fn scan(&self, get: fn(&Books, usize) -> Option<&Entry>, mut read: impl FnMut(&Entry)) {
+        for start in (0..).step_by(READ_AT_ONCE) {
+            {
+                let books = self.books.lock();
+                for at in start..start + READ_AT_ONCE {
+                    match get(&books, at) {
+                        None => return,
+                        Some(entry) if entry.is_vacant() => {}
+                        Some(entry) => read(entry),
+                    }
+                }
+            }
+            tokio::task::yield_now().await;
+        }
     }
 }
 

@@ -1,85 +1,130 @@
-//! The last requests, and separately the last troubled ones, which heavy traffic would flush.
+//! Requests that have ended. Each kind has room of its own, so that a flood of one kind does not
+//! push out another.
 
-use std::{collections::VecDeque, time::SystemTime};
+use std::time::Duration;
 
-use plimsoll_routing::Placement;
-use serde::{Serialize, Serializer};
+use tokio::time::Instant;
 
-use super::{Finished, cut, milliseconds, unix_seconds};
+use super::{Record, entry::Entry};
 
-const ORDINARY_KEPT: usize = 400;
-const TROUBLED_KEPT: usize = 100;
+const ORDINARY_KEPT: usize = 1000;
+const REFUSED_KEPT: usize = 200;
+const BROKEN_KEPT: usize = 2000;
+/// The slowest are kept for each of the last `PERIODS` periods that had any request.
+const SLOWEST_KEPT: usize = 25;
+const PERIODS: usize = 15;
+const PERIOD: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Default, Serialize)]
-pub struct Entry {
-    ended_at: f64,
-    id: String,
-    route: &'static str,
-    model: String,
-    upstream: String,
-    #[serde(serialize_with = "as_text")]
-    why: Option<Placement>,
-    status: u16,
-    outcome: &'static str,
-    error: String,
-    troubled: bool,
-    attempts: u32,
-    upload_ms: f64,
-    queue_ms: f64,
-    first_token_ms: Option<f64>,
-    total_ms: f64,
-    prompt_tokens: Option<u64>,
-    output_tokens: u64,
-}
-
-fn as_text<S: Serializer>(placement: &Option<Placement>, out: S) -> Result<S::Ok, S::Error> {
-    placement.map(|placement| placement.to_string()).serialize(out)
-}
-
-#[derive(Default)]
 pub struct Recent {
-    ordinary: VecDeque<Entry>,
-    troubled: VecDeque<Entry>,
+    ordinary: Ring,
+    /// Turned away by the proxy without an attempt.
+    refused: Ring,
+    /// Failed on a replica, or retried.
+    broken: Ring,
+    slowest: Slowest,
+    slowest_to_start: Slowest,
+}
+
+impl Default for Recent {
+    fn default() -> Self {
+        Self {
+            ordinary: Ring::new(ORDINARY_KEPT),
+            refused: Ring::new(REFUSED_KEPT),
+            broken: Ring::new(BROKEN_KEPT),
+            slowest: Slowest::default(),
+            slowest_to_start: Slowest::default(),
+        }
+    }
 }
 
 impl Recent {
-    pub fn record(&mut self, finished: &Finished, now: SystemTime) {
-        let troubled = finished.is_troubled();
-        let (entries, kept) = match troubled {
-            true => (&mut self.troubled, TROUBLED_KEPT),
-            false => (&mut self.ordinary, ORDINARY_KEPT),
+    pub fn record(&mut self, record: &Record, total: Duration) {
+        let ring = match (record.is_troubled(), record.attempts) {
+            (false, _) => &mut self.ordinary,
+            (true, 0) => &mut self.refused,
+            (true, _) => &mut self.broken,
         };
-        // The oldest entry's strings are refilled, which allocates nothing.
-        let is_full = entries.len() == kept;
-        let old = entries.pop_front_if(|_| is_full).unwrap_or_default();
-        entries.push_back(Entry {
-            ended_at: unix_seconds(now),
-            id: refill(old.id, Some(finished.id)),
-            route: finished.route_name(),
-            model: refill(old.model, finished.model),
-            upstream: refill(old.upstream, finished.upstream.map(|u| u.name.as_str())),
-            why: finished.placement,
-            status: finished.status,
-            outcome: finished.outcome(),
-            error: refill(old.error, finished.error),
-            troubled,
-            attempts: finished.attempts,
-            upload_ms: milliseconds(finished.upload),
-            queue_ms: milliseconds(finished.queued),
-            first_token_ms: finished.first_token.map(milliseconds),
-            total_ms: milliseconds(finished.total),
-            prompt_tokens: finished.usage.map(|usage| usage.prompt_tokens),
-            output_tokens: finished.output_tokens(),
-        });
+        let ended = record.arrived + total;
+        let entry = ring.oldest();
+        entry.fill(record, Some(total));
+        let wait = entry.wait(ended);
+        let places = [
+            self.slowest.place_for(total, ended),
+            wait.and_then(|wait| self.slowest_to_start.place_for(wait, ended)),
+        ];
+        places.into_iter().flatten().for_each(|entry| entry.fill(record, Some(total)));
     }
 
-    pub fn entries(&self) -> Vec<Entry> {
-        self.ordinary.iter().chain(&self.troubled).cloned().collect()
+    /// Numbers all the places, vacant ones too. A slow request is in up to three.
+    pub fn get(&self, mut at: usize) -> Option<&Entry> {
+        let rings = [&self.ordinary, &self.refused, &self.broken].map(|ring| &ring.entries);
+        for entries in
+            rings.into_iter().chain([&self.slowest.entries, &self.slowest_to_start.entries])
+        {
+            match entries.get(at) {
+                None => at -= entries.len(),
+                found => return found,
+            }
+        }
+        None
     }
 }
 
-fn refill(mut buffer: String, text: Option<&str>) -> String {
-    buffer.clear();
-    buffer.push_str(cut(text.unwrap_or_default()));
-    buffer
+struct Ring {
+    entries: Vec<Entry>,
+    next: usize,
+}
+
+impl Ring {
+    fn new(size: usize) -> Self {
+        Self { entries: vec![Entry::default(); size], next: 0 }
+    }
+
+    fn oldest(&mut self) -> &mut Entry {
+        let at = self.next;
+        self.next = (at + 1) % self.entries.len();
+        &mut self.entries[at]
+    }
+}
+
+/// A ring of periods, each with its slowest requests.
+struct Slowest {
+    entries: Vec<Entry>,
+    period: usize,
+    period_ends: Option<Instant>,
+    /// The time of each entry of this period.
+    times: [Duration; SLOWEST_KEPT],
+    least: usize,
+}
+
+impl Default for Slowest {
+    fn default() -> Self {
+        Self {
+            entries: vec![Entry::default(); PERIODS * SLOWEST_KEPT],
+            period: 0,
+            period_ends: None,
+            times: [Duration::ZERO; SLOWEST_KEPT],
+            least: 0,
+        }
+    }
+}
+
+impl Slowest {
+    /// The entry to fill, if `time` is among this period's longest.
+    fn place_for(&mut self, time: Duration, now: Instant) -> Option<&mut Entry> {
+        if self.period_ends.is_none_or(|end| now >= end) {
+            self.period = (self.period + 1) % PERIODS;
+            self.period_ends = Some(now + PERIOD);
+            self.times.fill(Duration::ZERO);
+            let entries = &mut self.entries[self.period * SLOWEST_KEPT..][..SLOWEST_KEPT];
+            entries.iter_mut().for_each(Entry::vacate);
+        }
+        let at = self.least;
+        if time <= self.times[at] {
+            return None;
+        }
+        self.times[at] = time;
+        self.least = (0..SLOWEST_KEPT).min_by_key(|&at| self.times[at]).unwrap_or(0);
+        Some(&mut self.entries[self.period * SLOWEST_KEPT + at])
+    }
 }

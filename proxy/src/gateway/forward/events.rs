@@ -68,7 +68,7 @@ impl Forward<'_, '_> {
         let Some(error) = error else { return Ok(Outcome::Success) };
         let detail = "it sent an error event";
         self.visit.record.ending = Ending::Failed;
-        self.visit.record.error = Some(format!("{}: {detail}", lease.upstream().name));
+        self.visit.record.attempt_failed(detail);
         Ok(match error {
             StreamError::Request => Outcome::Rejected,
             StreamError::Replica => Outcome::Failed(Failure::new(Fault::Error, detail)),
@@ -156,11 +156,10 @@ impl Forward<'_, '_> {
         }
         if count > 0 && !std::mem::replace(&mut leg.has_output, true) {
             lease.first_token();
-            self.visit.record.first_token.get_or_insert(self.visit.arrived.elapsed());
+            self.visit.record.first_token_came();
         }
         lease.progress(count);
-        self.visit.record.events += count;
-        self.visit.gateway.fleet.count_events(count);
+        self.visit.record.count_events(count);
         Ok(())
     }
 }

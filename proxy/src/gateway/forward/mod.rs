@@ -56,6 +56,7 @@ impl<'v, 'a> Forward<'v, 'a> {
     pub fn new(visit: &'v mut Visit<'a>, mut call: Call<'a>) -> Self {
         call.summary.continuable &= visit.config.continue_streams;
         visit.record.model = call.summary.model.take();
+        visit.record.streamed = call.summary.streamed;
         let search = placing::Search::default();
         Self { visit, call, transcript: None, last_failure: None, kept: None, search }
     }
@@ -90,8 +91,7 @@ impl<'v, 'a> Forward<'v, 'a> {
                 }
                 Err(Stop::Failed(failure)) => failure,
             };
-            self.visit.record.error =
-                Some(format!("{}: {}", lease.upstream().name, failure.detail));
+            self.visit.record.attempt_failed(&failure.detail);
             self.last_failure = Some(failure.clone());
             if !self.visit.client.has_answered() {
                 ticket = lease.retry(failure);

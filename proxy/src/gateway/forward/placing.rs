@@ -2,7 +2,6 @@
 
 use plimsoll_protocol::ApiError;
 use plimsoll_routing::{Refusal, Request, UpstreamId};
-use tokio::time::Instant;
 
 use super::{Forward, Lease, Ticket};
 use crate::gateway::client::Gone;
@@ -70,10 +69,7 @@ impl Forward<'_, '_> {
             verdict = self.await_ticket(ticket).await?;
         }
         if let Ok(lease) = &verdict {
-            let record = &mut self.visit.record;
-            record.attempts += 1;
-            record.upstream = Some(lease.upstream().clone());
-            record.placement = Some(lease.placement());
+            self.visit.record.attempt_began(lease);
         }
         Ok(verdict)
     }
@@ -82,9 +78,9 @@ impl Forward<'_, '_> {
         if ticket.is_decided() {
             return Ok(ticket.await);
         }
-        let since = Instant::now();
+        self.visit.record.entered_queue();
         let verdict = self.visit.client.wait(None, ticket).await;
-        self.visit.record.queued += since.elapsed();
+        self.visit.record.left_queue();
         verdict.map_err(|_| Gone)
     }
 }

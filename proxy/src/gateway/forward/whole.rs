@@ -112,6 +112,9 @@ impl<'a> Forward<'_, 'a> {
         self.visit.queue_head(start.status, start.headers, answer.length());
         self.visit.client.queue_body(&start.body);
         drop(start.body);
+        if self.call.summary.streamed {
+            self.visit.record.first_token_came();
+        }
         while !answer.is_done() {
             if !self.visit.flush().await {
                 return Err(Stop::Gone);
