@@ -114,6 +114,13 @@ def test_a_decimal_as_pydantic_2_12_describes_it(answers):
     assert len({Decimal(json.loads(text)) for text in texts}) > 8
 
 
+def test_an_enum_with_hundreds_of_variants_as_schemars_describes_it(answers):
+    closed = {"type": "object", "additionalProperties": False}
+    names = [f"Variant{index}" for index in range(400)]
+    texts = answers({"oneOf": [keyed(name) | closed for name in names]})
+    assert set(texts) <= {json.dumps({name: 1}) for name in names}
+
+
 def test_one_of_never_gives_an_answer_that_fits_two_branches(answers):
     listed = {name: {"const": 1} for name in "ab"}
     schema = {"type": "object", "properties": listed, "additionalProperties": False}

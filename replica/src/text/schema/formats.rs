@@ -29,8 +29,11 @@ pub fn rewrite(schema: &mut Schema) {
     }
     schema.shift_remove("format");
     if let Some((minimum, maximum)) = integer_range(&format) {
-        if !schema.contains_key("$ref") {
-            append(schema, "allOf", json!({"minimum": minimum, "maximum": maximum}));
+        for (keyword, bound, sign) in [("minimum", minimum, -1.0), ("maximum", maximum, 1.0)] {
+            let own = schema.entry(keyword).or_insert(bound.into());
+            if own.as_f64().is_some_and(|own| own * sign > bound as f64 * sign) {
+                *own = bound.into();
+            }
         }
         return;
     }

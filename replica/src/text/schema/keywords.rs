@@ -51,7 +51,7 @@ fn demands(schema: &Value) -> impl Iterator<Item = (&str, &Value)> {
 
 /// The target of a schema that is only a `$ref`, or else the schema itself.
 fn follow<'a>(root: &'a Value, schema: &'a Value) -> &'a Value {
-    if demands(schema).count() == 1 { resolve(root, schema) } else { schema }
+    if demands(schema).nth(1).is_none() { resolve(root, schema) } else { schema }
 }
 
 fn allows_all(schema: &Value) -> bool {
@@ -104,7 +104,7 @@ fn negation(root: &Value, schema: &Value) -> Option<Value> {
     if allows_all(schema) || ["string", "number", "boolean", "array", "null"].iter().all(has) {
         return Some(false.into());
     }
-    match demands(schema).collect::<Vec<_>>()[..] {
+    match demands(schema).take(2).collect::<Vec<_>>()[..] {
         [("const", Value::Number(number))] => {
             Some(json!({"anyOf": [{"exclusiveMaximum": number}, {"exclusiveMinimum": number}]}))
         }
@@ -125,8 +125,10 @@ fn keys(root: &Value, names: &Value, budget: &mut Budget) -> Result<Option<Value
             ("type", kind) if kind == "string" => {}
             ("const" | "enum", _) if listed.is_none() => listed = constants(names),
             ("pattern", Value::String(pattern)) => patterns.push(pattern.clone()),
-            ("minLength", Value::Number(least)) => patterns.push(format!("^(?s:.){{{least},}}$")),
-            ("maxLength", Value::Number(most)) => patterns.push(format!("^(?s:.){{0,{most}}}$")),
+            ("minLength", least) if least.is_u64() => {
+                patterns.push(format!("^(?s:.){{{least},}}$"))
+            }
+            ("maxLength", most) if most.is_u64() => patterns.push(format!("^(?s:.){{0,{most}}}$")),
             ("format", Value::String(format)) => match formats::pattern(format) {
                 None if formats::is_built_in(format) => return Ok(None),
                 pattern => patterns.extend(pattern),

@@ -10,11 +10,15 @@ use super::{Budget, COMPOSING, Schema, append, constants, list, pointer, resolve
 
 /// How deep in `$ref` and `allOf` a branch is read.
 const MAX_DEPTH: usize = 4;
+/// What reading one schema takes of the budget, beside its names.
+const READING_COST: usize = 16;
 
 /// What a branch demands of an object, at the least.
 #[derive(Default)]
 pub struct Outline<'a> {
     is_object: bool,
+    /// It has no properties but those listed.
+    is_closed: bool,
     pub properties: BTreeMap<&'a str, &'a Value>,
     required: BTreeSet<&'a str>,
 }
@@ -34,10 +38,12 @@ impl<'a> Outline<'a> {
         budget: &mut Budget,
     ) -> Result<()> {
         self.is_object |= schema.get("type").is_some_and(|kind| kind == "object");
+        self.is_closed |= schema.get("additionalProperties").is_some_and(|others| others == false)
+            && !schema.contains_key("patternProperties");
         let listed = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
         self.properties.extend(listed.map(|(name, property)| (name.as_str(), property)));
         self.required.extend(list(schema, "required").iter().filter_map(Value::as_str));
-        budget.spend(1 + self.properties.len() + self.required.len())?;
+        budget.spend(READING_COST + self.properties.len() + self.required.len())?;
         let target =
             schema.get("$ref").and_then(|to| root.pointer(to.as_str()?.strip_prefix('#')?));
         let parts = target.into_iter().chain(list(schema, "allOf")).filter_map(Value::as_object);
@@ -78,11 +84,15 @@ fn separation(root: &Value, schema: &Schema, budget: &mut Budget) -> Result<Opti
             let mut names = other.required.iter();
             let name = names.find(|name| !is_used(name) && !parent.required.contains(*name));
             let Some(&name) = name else { return Ok(None) };
-            budget.spend(other.required.len() + name.len())?;
-            forbidden[index].insert(name.to_owned());
+            budget.spend(other.required.len())?;
+            if !own.is_closed {
+                forbidden[index].insert(name);
+            }
         }
     }
-    Ok(Some(Separation::Forbid(forbidden)))
+    budget.spend(forbidden.iter().flatten().map(|name| name.len()).sum())?;
+    let owned = |names: BTreeSet<&str>| names.into_iter().map(str::to_owned).collect();
+    Ok(Some(Separation::Forbid(forbidden.into_iter().map(owned).collect())))
 }
 
 fn is_tag(root: &Value, outlines: &[Outline], name: &str, budget: &mut Budget) -> Result<bool> {
@@ -128,6 +138,7 @@ pub fn separate(
             match (&separation, target) {
                 (Separation::Tag(tag), Some(target)) => drop(targets.insert((target, tag.clone()))),
                 (Separation::Tag(tag), None) => require(branch, tag),
+                (Separation::Forbid(names), _) if names[index].is_empty() => {}
                 (Separation::Forbid(names), _) => {
                     let names = names[index].iter().map(|name| (name.clone(), false.into()));
                     append(branch, "allOf", json!({"properties": Schema::from_iter(names)}));
