@@ -10,22 +10,39 @@ pub mod support;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use nix::sys::signal::Signal;
 use plimsoll_benches::bench::{Api, Client, RequestOptions};
+use plimsoll_benches::modelled::sampled_length;
 use plimsoll_benches::workload::{Conversation, Role, Segment, Turn};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use serde_json::json;
 use support::{Process, Proxy, eventually};
 use tokio::net::TcpSocket;
-use tokio::time::sleep;
+use tokio::time::{sleep, sleep_until};
 
 const REPLICAS: usize = 4;
 const CLIENTS: usize = 32;
 const PROMPTS: u64 = 64;
 const SHORT_FORM_REQUESTS: usize = 1500;
+/// Further clients, whose answers take seconds and so can meet several deaths.
+const SLOW_CLIENTS: usize = 12;
+const SLOW_ANSWER_TOKENS: usize = 1200;
+const FAULTS: [&str; 8] = [
+    "kill",
+    "reload",
+    "kills 2 s apart",
+    "freeze",
+    "two kills at once",
+    "broken reload",
+    "freeze, then kill",
+    "reload",
+];
+/// Deaths closer than this, and not together, are what a request that kills replicas looks like.
+const LEAST_BETWEEN_DEATHS: Duration = Duration::from_secs(1);
 /// Long enough for a frozen replica to be noticed.
 const TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -94,7 +111,27 @@ async fn cases(undisturbed: &Client) -> Vec<Case> {
     join_all((0..PROMPTS).map(case)).await
 }
 
-/// One fault, and its repair. Faults follow each other, so most of the fleet is always alive.
+/// Asks for a long sampled answer, and checks that each token could follow from those before it.
+async fn sample(client: &Client, number: usize) -> Result<(), String> {
+    let (api, field, prompt) = match number % 2 {
+        0 => (Api::Chat, "messages", json!([{"role": "user", "content": number.to_string()}])),
+        _ => (Api::Completions, "prompt", json!(number.to_string())),
+    };
+    let mut body = json!({field: prompt, "temperature": 1, "max_tokens": SLOW_ANSWER_TOKENS});
+    if number % 4 < 2 {
+        body["stream"] = true.into();
+        body["stream_options"] = json!({"include_usage": true});
+    }
+    let body = body.to_string().into_bytes();
+    let answer = client.send(api, body.clone()).await?;
+    let counted = answer.usage.map(|usage| usage.completion_tokens as usize);
+    match [sampled_length(&body, &answer.text), counted] {
+        [Some(SLOW_ANSWER_TOKENS), Some(SLOW_ANSWER_TOKENS)] => Ok(()),
+        lengths => Err(format!("a sampled answer's true and stated lengths are {lengths:?}")),
+    }
+}
+
+/// One fault, and its repair. Faults follow each other, so some of the fleet is always alive.
 async fn disturb(fault: &str, proxy: &Proxy, replicas: &mut [Replica], random: &mut StdRng) {
     let victim = random.random_range(0..replicas.len());
     let outage = Duration::from_millis(random.random_range(50..1000));
@@ -111,6 +148,17 @@ async fn disturb(fault: &str, proxy: &Proxy, replicas: &mut [Replica], random: &
             replicas[victim].process = None;
             sleep(outage).await;
             replicas[victim].start().await;
+        }
+        "kills 2 s apart" | "two kills at once" => {
+            let (count, gap) = if fault == "two kills at once" { (2, 0) } else { (3, 2) };
+            for victim in victim..victim + count {
+                replicas[victim % REPLICAS].process = None;
+                sleep(Duration::from_secs(gap)).await;
+            }
+            sleep(outage).await;
+            for victim in victim..victim + count {
+                replicas[victim % REPLICAS].start().await;
+            }
         }
         "freeze" => {
             let process = replicas[victim].process.as_ref().unwrap();
@@ -144,8 +192,17 @@ async fn no_request_is_lost() {
 
     let (sent, halfway_memory) = (Cell::new(0), Cell::new(0));
     let failures = RefCell::new(BTreeMap::<String, usize>::new());
+    let (faults, sampled) = (Cell::new(0), Cell::new(0));
+    let goes_on = || sent.get() < total || faults.get() < FAULTS.len();
+    let slow_traffic = join_all((0..SLOW_CLIENTS).map(async |_| {
+        while goes_on() {
+            if let Err(failure) = sample(&client, sampled.replace(sampled.get() + 1)).await {
+                *failures.borrow_mut().entry(failure).or_default() += 1;
+            }
+        }
+    }));
     let traffic = join_all((0..CLIENTS).map(async |_| {
-        while sent.get() < total {
+        while goes_on() {
             let number = sent.replace(sent.get() + 1);
             if number == total / 2 {
                 halfway_memory.set(proxy.process.peak_memory_bytes());
@@ -167,21 +224,27 @@ async fn no_request_is_lost() {
             *failures.borrow_mut().entry(failure).or_default() += 1;
         }
     }));
-    let faults = async {
-        let (mut random, mut count) = (StdRng::seed_from_u64(1), 0);
-        let kinds = ["kill", "reload", "kill", "freeze", "broken reload", "freeze, then kill"];
-        while sent.get() < total {
+    let disturbances = async {
+        let (mut random, mut calm_until) = (StdRng::seed_from_u64(1), Instant::now());
+        while goes_on() {
+            let fault = FAULTS[faults.get() % FAULTS.len()];
             sleep(Duration::from_millis(300)).await;
-            disturb(kinds[count % kinds.len()], &proxy, &mut replicas, &mut random).await;
-            count += 1;
+            if fault.contains("kill") {
+                sleep_until(calm_until.into()).await;
+            }
+            disturb(fault, &proxy, &mut replicas, &mut random).await;
+            if fault.contains("kill") {
+                calm_until = Instant::now() + LEAST_BETWEEN_DEATHS;
+            }
+            faults.set(faults.get() + 1);
         }
-        count
     };
-    let (_, faults) = tokio::join!(traffic, faults);
+    tokio::join!(traffic, slow_traffic, disturbances);
 
+    let (total, sampled, faults) = (sent.get(), sampled.get(), faults.get());
     let (halfway, end) = (halfway_memory.get() >> 20, proxy.process.peak_memory_bytes() >> 20);
     println!(
-        "{total} requests, {faults} faults; the proxy's peak memory: {halfway} MB halfway, {end} MB at the end"
+        "{total} short requests and {sampled} long ones, {faults} faults; the proxy's peak memory: {halfway} MB halfway, {end} MB at the end"
     );
     let metrics = proxy.admin_text("/metrics").await;
     metrics

@@ -20,15 +20,14 @@ impl ApiKeys {
         self.digests.is_empty()
     }
 
-    /// If `key` is accepted, an id for it that is the same in every process.
+    /// If `key` is accepted, its [`stable_hash`].
     pub fn identify(&self, key: &[u8]) -> Option<u64> {
         let presented: [u8; 32] = Sha256::digest(key).into();
         let mut found = Choice::from(0);
         for digest in &self.digests {
             found.conditional_assign(&Choice::from(1), digest.ct_eq(&presented));
         }
-        let id = presented.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
-        id.filter(|_| found.into())
+        bool::from(found).then(|| shorten(presented))
     }
 }
 
@@ -36,6 +35,15 @@ impl fmt::Debug for ApiKeys {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ApiKeys({} hidden)", self.digests.len())
     }
+}
+
+/// A one-way hash of `parts` joined, the same in every process and every build.
+pub fn stable_hash(parts: &[&[u8]]) -> u64 {
+    shorten(parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into())
+}
+
+fn shorten(digest: [u8; 32]) -> u64 {
+    u64::from_le_bytes(*digest.first_chunk().expect("32 is over 8"))
 }
 
 /// The token in an `Authorization: Bearer ...` value. The scheme's case does not matter.

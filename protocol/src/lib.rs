@@ -10,6 +10,6 @@ pub mod skip;
 pub mod sse;
 
 pub use error::ApiError;
-pub use keys::{ApiKeys, bearer_token};
+pub use keys::{ApiKeys, bearer_token, stable_hash};
 pub use load::LoadReport;
 pub use route::Route;

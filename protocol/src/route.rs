@@ -19,8 +19,10 @@ pub enum Route {
     Rerank,
     Audio,
     Tokenize,
-    /// An engine's own API, or a route that the operator added. [`Route::of`] never gives it.
+    /// An engine's own API. Only the proxy knows these, so [`Route::of`] never gives it.
     Native,
+    /// One that the operator added, which [`Route::of`] never gives either.
+    Custom,
     Models,
     /// One entry of the model list.
     Model,
@@ -98,6 +100,7 @@ impl Route {
             Self::Audio => "audio",
             Self::Tokenize => "tokenize",
             Self::Native => "native",
+            Self::Custom => "custom",
             Self::Models | Self::Model => "models",
             Self::Health => "health",
             Self::Ready => "ready",

@@ -48,6 +48,21 @@ fn find_quote(bytes: &[u8]) -> Option<usize> {
     found.or_else(|| Some(near.len() + memchr(b'"', far)?))
 }
 
+/// Passes over blocks with no quote or bracket, which is most of an embedding or a list of ids.
+fn skip_numbers(bytes: &[u8], mut at: usize) -> usize {
+    const BLOCK: usize = 32;
+    // Without branches, so that it is vectorised. The mask makes each brace a square bracket.
+    let has_mark = |block: &[u8; BLOCK]| {
+        block.iter().fold(false, |found, &byte| {
+            found | (byte == b'"') | (byte & !0x20 == b'[') | (byte & !0x20 == b']')
+        })
+    };
+    while bytes[at..].first_chunk().is_some_and(|block| !has_mark(block)) {
+        at += BLOCK;
+    }
+    at
+}
+
 /// The length of the array or object that `bytes` starts with, a value in an enclosing object.
 pub fn container_end(bytes: &[u8]) -> Result<usize, ScanError> {
     let mut depth = 0;
@@ -61,6 +76,7 @@ pub fn container_end(bytes: &[u8]) -> Result<usize, ScanError> {
             b'{' | b'[' => depth += 1,
             b'}' | b']' if depth == 1 => return Ok(at),
             b'}' | b']' => depth -= 1,
+            b'0'..=b'9' => at = skip_numbers(bytes, at),
             _ => {}
         }
     }

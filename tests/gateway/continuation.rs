@@ -8,14 +8,50 @@ use futures::FutureExt;
 use serde_json::{Value, json};
 
 use crate::helpers::*;
-use crate::support::wire::{Answered, chat_chunk};
-use crate::support::{Mock, Proxy, Reply, Request};
+use crate::support::wire::Answered;
+use crate::support::{Mock, Proxy, Reply, Request, eventually};
 
 /// What the toy model always says. Each character is a token, and an event holds up to three.
 const ANSWER: &str = "One, two:\n\n  \"é\" STAR and then STOP more text.";
 const PROMPT: &str = "Count";
 
-/// Answers as vLLM would behind a template that trims, and dies after `lifetime` events.
+/// The toy chat template, as `x_template` varies it. It trims, as Llama 3's does.
+fn render(body: &Value) -> String {
+    let (opening, reopening) = match body["x_template"].as_str() {
+        // The generation prompt opens the reasoning, and an earlier message is written without it.
+        Some("thinks") => ("<t>", ""),
+        // The system prompt goes only into a user's message that is the last.
+        Some("late system") => ("sys", ""),
+        _ => ("", ""),
+    };
+    match (&body["prompt"], body["messages"][1]["content"].as_str()) {
+        (Value::String(prompt), _) => prompt.clone(),
+        (Value::Array(ids), _) => decode(ids),
+        (_, None) => format!("{PROMPT}{opening}"),
+        (_, Some(written)) if body["x_template"] == "keeps space" => format!("{PROMPT}{written}"),
+        (_, Some(written)) => {
+            assert_eq!(body["continue_final_message"], true);
+            assert_eq!(body["add_generation_prompt"], false);
+            format!("{PROMPT}{reopening}{}", written.trim_end())
+        }
+    }
+}
+
+fn decode(ids: &[Value]) -> String {
+    ids.iter().map(|id| char::from_u32(id.as_u64().unwrap() as u32).unwrap()).collect()
+}
+
+fn add_tokenizer(mock: &Mock) {
+    mock.on("/tokenize", |request, reply| {
+        let tokens: Vec<u32> = render(&request.json()).chars().map(u32::from).collect();
+        reply.json(200, json!({"count": tokens.len(), "tokens": tokens}))
+    });
+    mock.on("/detokenize", |request, reply| {
+        reply.json(200, json!({"prompt": decode(request.json()["tokens"].as_array().unwrap())}))
+    });
+}
+
+/// Answers as vLLM would, and dies after `lifetime` events.
 async fn generate(
     request: Request,
     mut reply: Reply,
@@ -24,25 +60,16 @@ async fn generate(
 ) -> Option<Answered> {
     let body = request.json();
     let is_chat = request.path.contains("chat");
-    let written = match &body["prompt"] {
-        Value::String(prompt) => prompt[PROMPT.len()..].to_owned(),
-        Value::Array(ids) => {
-            ids[PROMPT.len()..].iter().map(|id| char::from(id.as_u64().unwrap() as u8)).collect()
-        }
-        _ if body["continue_final_message"] == true => {
-            assert_eq!(body["add_generation_prompt"], false);
-            body["messages"][1]["content"].as_str().unwrap().trim_end().to_owned()
-        }
-        _ => String::new(),
-    };
+    let prompt = render(&body);
+    let written = prompt[PROMPT.len()..].trim_start_matches("<t>").trim_start_matches("sys");
     let limit = body["max_completion_tokens"].as_f64().or(body["max_tokens"].as_f64());
     let limit = limit.unwrap_or(if is_chat { 1000.0 } else { 16.0 }) as usize;
-    // ":\n\n" is one token to this model, so a lone colon sends it another way.
-    let rest = if written.ends_with(':') && body["x_merges"] == true {
-        " astray"
-    } else {
-        ANSWER.strip_prefix(&written).unwrap()
-    };
+    // To this model ":\n\n" and each word are one token, so a part of one sends it another way.
+    let rest = ANSWER.strip_prefix(written).unwrap();
+    let is_mid_word =
+        written.ends_with(char::is_alphabetic) && rest.starts_with(char::is_alphabetic);
+    let is_astray = body["x_merges"] == true && (written.ends_with(':') || is_mid_word);
+    let rest = if is_astray { " astray" } else { rest };
     let rest = body["stop"].as_str().and_then(|stop| rest.split(stop).next()).unwrap_or(rest);
     let tokens: Vec<char> = rest.chars().take(limit).collect();
     let (reason, end_tokens) = if tokens.len() == limit { ("length", 0) } else { ("stop", 1) };
@@ -59,8 +86,7 @@ async fn generate(
     events.extend(tokens.chunks(3).map(|text| piece(text.iter().collect(), None)));
     events.push(piece(String::new(), Some(reason)));
     if body["stream_options"]["include_usage"] == true {
-        let (prompt, completion) =
-            (PROMPT.len() + written.chars().count(), tokens.len() + end_tokens);
+        let (prompt, completion) = (prompt.chars().count(), tokens.len() + end_tokens);
         let mut last = chunk(json!([]));
         last["usage"] = json!({"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion});
         events.push(last);
@@ -81,12 +107,7 @@ async fn generate(
 async fn toy_fleet() -> ([Mock; 3], Arc<AtomicUsize>) {
     let (fleet, attempts) = (mocks().await, Arc::new(AtomicUsize::new(0)));
     for mock in &fleet {
-        mock.on("/tokenize", |request, reply| {
-            assert_eq!(request.json()["add_special_tokens"], false);
-            let tokens: Vec<u32> =
-                request.json()["prompt"].as_str().unwrap().chars().map(u32::from).collect();
-            reply.json(200, json!({"count": tokens.len(), "tokens": tokens}))
-        });
+        add_tokenizer(mock);
         let attempts = attempts.clone();
         mock.on_post(move |request, reply| {
             let attempt = attempts.fetch_add(1, SeqCst);
@@ -141,8 +162,9 @@ async fn assert_continues(options: Value) {
     };
     let undisturbed = run("never").await;
     let length = events(&undisturbed).len();
+    // A chat's first event is held back, so a cut after it is retried under another id.
     for lifetimes in
-        (1..=length).map(|cut| cut.to_string()).chain(["3,2".into(), "4,1".into(), "2,0".into()])
+        (2..=length).map(|cut| cut.to_string()).chain(["3,2".into(), "4,1".into(), "2,0".into()])
     {
         assert_eq!(reading(&run(&lifetimes).await), reading(&undisturbed), "cut at {lifetimes}");
     }
@@ -152,6 +174,7 @@ async fn assert_continues(options: Value) {
 #[tokio::test]
 async fn a_chat_reads_the_same_wherever_it_is_cut() {
     assert_continues(json!({})).await;
+    assert_continues(json!({"x_template": "keeps space"})).await;
 }
 
 #[tokio::test]
@@ -182,37 +205,91 @@ async fn a_line_break_is_not_parted_from_its_punctuation() {
 }
 
 #[tokio::test]
-async fn a_replica_that_writes_the_overlap_differently_is_asked_again_with_less() {
-    let fleet = mocks::<2>().await;
+async fn a_word_that_a_stop_string_cut_short_is_written_again() {
+    assert_continues(json!({"x_merges": true, "stop": "</s>"})).await;
+}
+
+/// Replicas that die after "Yes.\n", and when asked for the rest write each of `rests` in turn.
+async fn sampling_fleet(rests: &'static [&str]) -> [Mock; 2] {
+    let (fleet, asked) = (mocks().await, Arc::new(AtomicUsize::new(0)));
     for mock in &fleet {
-        mock.set("/tokenize", 200, json!({"tokens": [1]}));
-        mock.on_post(|request, mut reply| async move {
-            reply.start_events().await;
-            match request.json()["messages"][1]["content"].as_str() {
-                Some("Yes") => reply.token(", indeed").await,
-                Some("Yes.") => reply.token(" Next").await,
-                _ => return reply.token("Yes.\n").map(|()| None).await,
+        add_tokenizer(mock);
+        let asked = asked.clone();
+        mock.on_post(move |request, mut reply| {
+            let is_rest = request.json()["messages"][1]["content"] == "Yes";
+            let rest = is_rest.then(|| rests[asked.fetch_add(1, SeqCst) % rests.len()]);
+            async move {
+                match rest {
+                    None => reply.start_events().await,
+                    Some("429") => return reply.json(429, json!({})).await,
+                    Some(rest) => return reply.answer(&request, rest).await,
+                }
+                reply.token("Yes.\n").map(|()| None).await
             }
-            reply.finish_chat().await
         });
     }
-    let proxy = Proxy::start("", &fleet.each_ref()).await;
-    assert_eq!(text_of(&fetch(proxy.chat(true)).await.1), "Yes.\nNext");
+    fleet
 }
 
 #[tokio::test]
-async fn an_engine_that_says_it_has_stopped_counts_as_a_break() {
-    for (_, last_words) in LAST_WORDS {
+async fn a_replica_is_asked_until_it_writes_the_overlap_to_the_byte() {
+    let fleet = sampling_fleet(&[", indeed", ". Next", ".", ".\nFine"]).await;
+    let proxy = Proxy::start("", &fleet.each_ref()).await;
+    assert_eq!(text_of(&fetch(proxy.chat(true)).await.1), "Yes.\nFine");
+
+    let fleet = sampling_fleet(&[". Next"]).await;
+    let proxy = Proxy::start("", &fleet.each_ref()).await;
+    let (_, stream) = fetch(proxy.chat(true)).await;
+    assert_broken(&stream);
+    assert_eq!(text_of(&stream), "Yes.\n");
+}
+
+#[tokio::test]
+async fn a_continuation_waits_for_room() {
+    let fleet = sampling_fleet(&["429", "429", "429", ".\nFine"]).await;
+    let proxy = Proxy::start("", &fleet.each_ref()).await;
+    assert_eq!(text_of(&fetch(proxy.chat(true)).await.1), "Yes.\nFine");
+}
+
+#[tokio::test]
+async fn a_continuation_waits_for_the_only_replica_to_restart() {
+    let [mut only, _] = sampling_fleet(&[]).await;
+    only.hold();
+    let proxy = Proxy::start("", &[&only]).await;
+    let stream = proxy.chat(true).send().await.unwrap();
+    only.kill().await;
+    eventually("it is down", async || proxy.column("state").await == ["down"]).await;
+    only.on_post(|request, reply| async move { reply.answer(&request, " there").await });
+    only.restart();
+    assert_eq!(text_of(&stream.text().await.unwrap()), "Hi there");
+}
+
+#[tokio::test]
+async fn a_finished_answer_ends_well_although_it_could_not_be_continued() {
+    let (fleet, attempts) = toy_fleet().await;
+    let proxy = Proxy::start("", &fleet.each_ref()).await;
+    let (path, body) = request_with(json!({"seed": 7, "max_tokens": 3}));
+    let (_, stream) = fetch(proxy.post(path).header("x-lifetimes", "3").json(&body)).await;
+    let read = reading(&stream);
+    let seen = json!([read["text"], read["reasons"], read["errors"], read["done"]]);
+    assert_eq!((seen, attempts.load(SeqCst)), (json!(["One", ["length"], [], 1]), 1));
+}
+
+#[tokio::test]
+async fn an_engine_that_says_it_has_stopped_or_gives_no_finish_reason_counts_as_a_break() {
+    for last_words in LAST_WORDS.map(|(_, words)| words).into_iter().chain(["[DONE]"]) {
         let fleet = mocks::<2>().await;
         for mock in &fleet {
-            mock.set("/tokenize", 200, json!({"tokens": [1]}));
-            mock.on_post(move |request, reply| async move {
+            add_tokenizer(mock);
+            mock.on_post(move |request, mut reply| async move {
                 if request.json()["continue_final_message"] == true {
                     return reply.answer(&request, " there").await;
                 }
-                let token = chat_chunk(json!({"content": "Hi"}), None);
-                let events = format!("data: {token}\n\ndata: {last_words}\n\ndata: [DONE]\n\n");
-                reply.send(200, "text/event-stream", &events).await
+                reply.start_events().await;
+                reply.token("Hi").await;
+                reply.event(last_words).await;
+                reply.event("[DONE]").await;
+                reply.end_chunks().await
             });
         }
         let proxy = Proxy::start("", &fleet.each_ref()).await;
@@ -231,13 +308,15 @@ async fn other_fields_keep_their_bytes() {
     let odd = r#""odd":{"b":1.0,"a":123456789012345678901234567890}"#;
     let body = format!(r#"{{"prompt":"{PROMPT}","stream":true,{odd}}}"#);
     fetch(proxy.post("/v1/completions").header("x-lifetimes", "2").body(body)).await;
-    let sent = fleet.iter().flat_map(Mock::posts);
+    let sent = fleet.iter().flat_map(Mock::posts).filter(|seen| seen.path == "/v1/completions");
     assert_eq!(sent.filter(|seen| str::from_utf8(&seen.body).unwrap().contains(odd)).count(), 2);
 }
 
 #[tokio::test]
 async fn where_it_would_be_unsound_the_client_gets_an_error() {
     let cases = [
+        ("", "vllm", json!({"x_template": "thinks"})),
+        ("", "vllm", json!({"x_template": "late system"})),
         ("", "vllm", json!({"seed": 7})),
         ("", "vllm", json!({"n": 2})),
         ("", "vllm", json!({"response_format": {"type": "json_object"}})),

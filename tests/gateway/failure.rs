@@ -76,10 +76,7 @@ async fn a_death_after_the_head_is_retried_unseen() {
     ] {
         let [dying, working] = mocks().await;
         answer_raw(&dying, format!("HTTP/1.1 200 OK\r\ncontent-type: {start}"));
-        working.set_other_load(5);
-        let proxy = Proxy::start("", &[&dying, &working]).await;
-        proxy.wait_for_report(0, 0).await;
-        proxy.wait_for_report(1, 5).await;
+        let proxy = preferring("", &dying, &working).await;
         let (status, stream) = fetch(proxy.chat(true)).await;
         assert_eq!((status, text_of(&stream), dying.posts().len()), (200, "Hi".into(), 1));
     }
@@ -89,10 +86,7 @@ async fn a_death_after_the_head_is_retried_unseen() {
 async fn an_aborted_answer_is_asked_for_again_and_never_relayed() {
     let [stopping, mut working] = mocks().await;
     stopping.set("/v1/chat/completions", 200, LAST_WORDS[0].1);
-    working.set_other_load(5);
-    let proxy = Proxy::start("[queue]\ntimeout = \"1s\"", &[&stopping, &working]).await;
-    proxy.wait_for_report(0, 0).await;
-    proxy.wait_for_report(1, 5).await;
+    let proxy = preferring("[queue]\ntimeout = \"1s\"", &stopping, &working).await;
     let (status, body) = fetch(proxy.chat(false)).await;
     assert!(status == 200 && body.contains("Hi") && stopping.posts().len() == 1, "{body}");
     working.kill().await;

@@ -40,6 +40,29 @@ pub fn answer_raw(mock: &Mock, bytes: String) {
     });
 }
 
+/// Answers each `POST` with these events, each in a piece of its own, and then ends or is cut.
+pub fn answer_events(mock: &Mock, events: String, ends: bool) {
+    mock.on_post(move |_, mut reply| {
+        let events = events.clone();
+        async move {
+            reply.start_events().await;
+            for event in events.split_inclusive("\n\n") {
+                reply.chunk(event).await;
+            }
+            if ends { reply.end_chunks().await } else { None }
+        }
+    });
+}
+
+/// A proxy that tries `first` before `second`, which seems to be loaded.
+pub async fn preferring(settings: &str, first: &Mock, second: &Mock) -> Proxy {
+    second.set_other_load(5);
+    let proxy = Proxy::start(settings, &[first, second]).await;
+    proxy.wait_for_report(0, 0).await;
+    proxy.wait_for_report(1, 5).await;
+    proxy
+}
+
 pub fn posts(fleet: &[Mock]) -> usize {
     fleet.iter().map(|mock| mock.posts().len()).sum()
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use nix::sys::signal::Signal;
 
 use crate::helpers::*;
+use crate::responses::{create, follow_up, stores};
 use crate::support::{Mock, Process, Proxy, client, eventually};
 
 #[tokio::test]
@@ -112,6 +113,28 @@ async fn an_upgrade_loses_no_request() {
     proxy.client = client();
     chat_in_turn(&proxy, 1).await;
     proxy.wait_for_upstreams(1).await;
+}
+
+#[tokio::test]
+async fn an_upgrade_keeps_drains_and_the_owners_of_stored_responses() {
+    let fleet = stores().await;
+    // The proxy chooses no id for an engine that it does not know.
+    for mock in &fleet {
+        mock.set("/v1/models", 200, r#"{"data":[{"id":"mock"}]}"#);
+    }
+    let mut proxy = Proxy::start("", &fleet.each_ref()).await;
+    let id = create(&proxy, "alice", false).await;
+    let mut drain = Process::command();
+    drain.args(["drain", &fleet[1].url(), "--admin", &proxy.admin_url]);
+    assert!(Process::spawn(&mut drain).exit_status().await.success());
+
+    let _successor = rival(&proxy, Some(proxy.process.pid()));
+    assert!(proxy.process.exit_status().await.success());
+    proxy.client = client();
+    assert_eq!(proxy.column("state").await, ["ready", "draining", "ready"]);
+    assert_eq!(fetch(follow_up(&proxy, "bob", &id)).await.0, 404);
+    assert_eq!(fetch(follow_up(&proxy, "alice", &id)).await.0, 200);
+    assert_eq!(posts(&fleet), 2);
 }
 
 #[tokio::test]

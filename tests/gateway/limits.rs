@@ -62,20 +62,34 @@ async fn deep_nesting_and_bad_http_are_refused() {
 }
 
 #[tokio::test]
-async fn uploads_together_stay_within_the_default_budget() {
+async fn announced_bodies_take_none_of_the_budget() {
     let mock = Mock::start().await;
     let proxy = Proxy::start("", &[&mock]).await;
-    let mut uploads = join_all((0..40).map(|_| Raw::send(&proxy, announcing(64 * MIB)))).await;
-    let statuses = join_all(uploads.iter_mut().map(Raw::status)).await;
-    let count = |status| statuses.iter().filter(|&&seen| seen == status).count();
-    assert_eq!([count(100), count(429)], [14, 26]);
+    let sizes = [64 * MIB; 40].into_iter().chain([MIB; 128]);
+    let mut uploads = join_all(sizes.map(|size| Raw::send(&proxy, announcing(size)))).await;
+    assert_eq!(join_all(uploads.iter_mut().map(Raw::status)).await, [100; 168]);
+    chat_in_turn(&proxy, 1).await;
+    assert_eq!(fetch(proxy.post("/v1/embeddings").body(" ".repeat(10 * MIB))).await.0, 200);
+}
+
+#[tokio::test]
+async fn uploads_together_stay_within_the_budget_and_leave_room_for_small_requests() {
+    let mock = Mock::start().await;
+    let limits = "[limits]\nmax_body_bytes = '4MiB'\nmax_buffered_bytes = '16MiB'";
+    let proxy = Proxy::start(limits, &[&mock]).await;
+    let mut uploads = join_all((0..20).map(|_| Raw::send(&proxy, announcing(MIB)))).await;
+    for upload in &mut uploads {
+        assert_eq!(upload.status().await, 100);
+    }
+    for upload in &mut uploads {
+        upload.write(vec![b' '; MIB - 1]).await;
+    }
+    let is_full = async || Raw::send(&proxy, announcing(MIB)).await.status().await == 429;
+    eventually("the budget is used up", is_full).await;
     chat_in_turn(&proxy, 1).await;
 
     drop(uploads);
-    eventually("the budget is free again", async || {
-        Raw::send(&proxy, announcing(64 * MIB)).await.status().await == 100
-    })
-    .await;
+    eventually("the budget is free again", async || !is_full().await).await;
 }
 
 #[tokio::test]

@@ -4,8 +4,10 @@
 pub mod support;
 
 mod access;
+mod blame;
 mod continuation;
 mod counting;
+mod engine_words;
 mod failure;
 mod helpers;
 mod lifecycle;
@@ -14,4 +16,8 @@ mod passing;
 mod queue;
 mod real_replicas;
 mod responses;
+mod routes;
 mod streams;
+mod typed_streams;
+mod usage;
+mod vllm;

@@ -42,10 +42,7 @@ async fn large_bodies_are_intact_on_a_retry() {
         {
             let [failing, working] = mocks().await;
             failing.on_post(|_, _| async { None });
-            working.set_other_load(5);
-            let proxy = Proxy::start("", &[&failing, &working]).await;
-            proxy.wait_for_report(0, 0).await;
-            proxy.wait_for_report(1, 5).await;
+            let proxy = preferring("", &failing, &working).await;
 
             let head = chat_head(&format!("{framing}expect: 100-continue\r\n"));
             let mut client = Raw::send(&proxy, head).await;
@@ -94,9 +91,9 @@ async fn headers_cross_unless_they_describe_a_connection() {
 async fn long_answers_arrive_whole_in_any_framing() {
     let mock = Mock::start().await;
     let proxy = Proxy::start("", &[&mock]).await;
-    for size in [0, 100_000, 9 << 20] {
-        let body = "x".repeat(size);
-        let chunk = if size == 0 { String::new() } else { format!("{size:x}\r\n{body}\r\n") };
+    for size in [8, 100_000, 9 << 20] {
+        let body = format!(r#"{{"a":"{}"}}"#, "x".repeat(size - 8));
+        let chunk = format!("{size:x}\r\n{body}\r\n");
         for rest in [
             format!("content-length: {size}\r\n\r\n{body}"),
             format!("transfer-encoding: chunked\r\n\r\n{chunk}0\r\n\r\n"),

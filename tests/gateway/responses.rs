@@ -1,5 +1,7 @@
 //! Stored responses, which live on one replica and belong to one key.
 
+use std::sync::{Arc, Mutex};
+
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
@@ -7,16 +9,19 @@ use crate::access::KEYS;
 use crate::helpers::*;
 use crate::support::{Mock, Proxy};
 
-/// Replicas that each make one id, and know only that one.
-async fn stores() -> [Mock; 3] {
+/// Replicas that each know only the responses that they made. Like vLLM, they take a `request_id`.
+pub async fn stores() -> [Mock; 3] {
     let fleet = mocks().await;
-    for (number, mock) in fleet.iter().enumerate() {
-        let id = format!("resp_{number}");
-        mock.set(&format!("/v1/responses/{id}"), 200, "{}");
+    for mock in &fleet {
+        let made = Arc::new(Mutex::new(Vec::new()));
         mock.on_post(move |request, mut reply| {
-            let (body, response) = (request.json(), json!({"id": id, "object": "response"}));
+            let (body, mut made) = (request.json(), made.lock().unwrap());
+            let is_known = body.get("previous_response_id").is_none_or(|id| made.contains(id));
+            let own_id = json!(format!("resp_{}", rand::random::<u64>()));
+            let response = json!({"id": body.get("request_id").unwrap_or(&own_id)});
+            made.push(response["id"].clone());
             async move {
-                if body.get("previous_response_id").is_some_and(|id| *id != response["id"]) {
+                if !is_known {
                     return reply.json(404, json!({})).await;
                 }
                 if body["stream"] != true {
@@ -33,7 +38,7 @@ async fn stores() -> [Mock; 3] {
     fleet
 }
 
-async fn create(proxy: &Proxy, key: &str, stream: bool) -> String {
+pub async fn create(proxy: &Proxy, key: &str, stream: bool) -> String {
     let request = proxy.post("/v1/responses").bearer_auth(key).json(&json!({"stream": stream}));
     let (_, body) = fetch(request).await;
     let response = match stream {
@@ -43,7 +48,7 @@ async fn create(proxy: &Proxy, key: &str, stream: bool) -> String {
     response["id"].as_str().unwrap().to_owned()
 }
 
-fn follow_up(proxy: &Proxy, key: &str, id: &str) -> RequestBuilder {
+pub fn follow_up(proxy: &Proxy, key: &str, id: &str) -> RequestBuilder {
     proxy.post("/v1/responses").bearer_auth(key).json(&json!({"previous_response_id": id}))
 }
 
@@ -53,6 +58,8 @@ async fn a_follow_up_goes_straight_to_the_holder() {
         let fleet = stores().await;
         let proxy = Proxy::start("", &fleet.each_ref()).await;
         let id = create(&proxy, "any", stream).await;
+        let holder = fleet.iter().find(|mock| !mock.posts().is_empty()).unwrap();
+        holder.set(&format!("/v1/responses/{id}"), 200, "{}");
         for _ in 0..6 {
             assert_eq!(fetch(follow_up(&proxy, "any", &id)).await.0, 200);
             assert_eq!(
@@ -65,14 +72,53 @@ async fn a_follow_up_goes_straight_to_the_holder() {
 }
 
 #[tokio::test]
-async fn an_id_from_another_proxy_is_searched_for() {
-    let fleet = stores().await;
-    let proxy = Proxy::start("", &fleet.each_ref()).await;
-    for id in ["resp_0", "resp_1", "resp_2"] {
-        assert_eq!(fetch(follow_up(&proxy, "any", id)).await.0, 200);
+async fn through_another_proxy_a_response_is_its_owners_alone() {
+    let (alice, bob) = ("sk-alice-secret", "sk-bob-secret");
+    for keys in ["", KEYS] {
+        let fleet = stores().await;
+        let first = Proxy::start(keys, &fleet.each_ref()).await;
+        let by_name: String = fleet.iter().map(Mock::table).collect();
+        let by_name = format!("{keys}\n{}", by_name.replace("127.0.0.1", "localhost"));
+        for second in
+            [Proxy::start(keys, &fleet.each_ref()).await, Proxy::with_config(&by_name).await]
+        {
+            second.wait_for_upstreams(3).await;
+            for stream in [false, true, false] {
+                let id = create(&first, alice, stream).await;
+                let sent = posts(&fleet);
+                assert_eq!(
+                    refusal(follow_up(&second, bob, &id)).await,
+                    (404, "response_not_found".into())
+                );
+                let claim = second.post("/v1/responses").json(&json!({"request_id": id}));
+                assert_eq!(fetch(claim.bearer_auth(bob)).await.0, 400);
+                let keyless = second.get(&format!("/v1/responses/{id}"));
+                assert_eq!(fetch(keyless).await.0, if keys.is_empty() { 404 } else { 401 });
+                assert_eq!(posts(&fleet), sent);
+                assert_eq!(fetch(follow_up(&second, alice, &id)).await.0, 200);
+            }
+        }
     }
-    assert_eq!(fetch(follow_up(&proxy, "any", "resp_9")).await.0, 404);
-    proxy.wait_for_load(0).await;
+}
+
+#[tokio::test]
+async fn stacked_proxies_agree_on_the_owner() {
+    let fleet = stores().await;
+    let inner = Proxy::start("", &fleet.each_ref()).await;
+    let outer = Proxy::with_config(&format!("{KEYS}\n[[upstream]]\nurl = {:?}", inner.url)).await;
+    outer.wait_for_upstreams(1).await;
+    let id = create(&outer, "sk-alice-secret", false).await;
+    assert_eq!(fetch(follow_up(&outer, "sk-alice-secret", &id)).await.0, 200);
+    assert_eq!(fetch(follow_up(&inner, "sk-bob-secret", &id)).await.0, 404);
+}
+
+#[tokio::test]
+async fn a_response_that_is_not_stored_keeps_its_bytes() {
+    let mock = Mock::start().await;
+    let proxy = Proxy::start("", &[&mock]).await;
+    let body = r#"{ "input": "Hi", "store": false }"#;
+    fetch(proxy.post("/v1/responses").body(body)).await;
+    assert_eq!(mock.posts()[0].body, body);
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
+use crate::engine_words::*;
 use crate::helpers::*;
 use crate::support::wire::chat_chunk;
 use crate::support::{Mock, Proxy, eventually};
@@ -103,8 +104,8 @@ async fn an_error_event_is_relayed_and_recorded_as_a_failure() {
 #[tokio::test]
 async fn a_cut_stream_never_looks_whole() {
     let token = format!("data: {}\n\n", chat_chunk(json!({"content": "Hi"}), None));
-    let created = "event: response.created\ndata: {\"type\":\"response.created\"}\n\n";
-    let started = "event: message_start\ndata: {\"type\":\"message_start\"}\n\n";
+    let created = &*typed_events(&[RESPONSE_CREATED, RESPONSE_DELTA]);
+    let started = &*typed_events(&[MESSAGE_START, MESSAGE_DELTA]);
     for (path, sent) in
         [("/v1/chat/completions", &*token), ("/v1/responses", created), ("/v1/messages", started)]
     {

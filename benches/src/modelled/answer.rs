@@ -1,11 +1,16 @@
-//! What a modelled replica reads and says. A token is a word, and each word of an answer follows
-//! from all the words before it, so an answer continued elsewhere can be checked.
+//! What a modelled replica reads and says. A token is a word or a line break. Each token of an
+//! answer follows from all those before it, so an answer continued elsewhere can be checked.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
 
 use serde::Deserialize;
 use serde_json::Value;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::workload::words::word;
+
+const LINE_BREAK: &str = "\n";
 
 #[derive(Deserialize)]
 pub struct Body {
@@ -15,6 +20,7 @@ pub struct Body {
     prompt: Value,
     pub max_tokens: Option<usize>,
     pub max_completion_tokens: Option<usize>,
+    pub temperature: Option<f64>,
     pub stream: Option<bool>,
     pub stream_options: Option<StreamOptions>,
 }
@@ -42,7 +48,7 @@ impl Body {
 
 fn push_tokens(content: &Value, tokens: &mut Vec<u32>) {
     match content {
-        Value::String(text) => tokens.extend(text.split_ascii_whitespace().map(token)),
+        Value::String(text) => tokens.extend(pieces(text).map(token)),
         Value::Number(id) => tokens.extend(id.as_u64().map(|id| id as u32)),
         Value::Array(parts) => parts.iter().for_each(|part| push_tokens(part, tokens)),
         Value::Object(_) => push_tokens(&content["text"], tokens),
@@ -50,19 +56,89 @@ fn push_tokens(content: &Value, tokens: &mut Vec<u32>) {
     }
 }
 
-fn token(word: &str) -> u32 {
-    xxh3_64(word.as_bytes()) as u32
+fn pieces(text: &str) -> impl Iterator<Item = &str> {
+    text.split_inclusive(LINE_BREAK).flat_map(|line| {
+        line.split_ascii_whitespace().chain(line.ends_with(LINE_BREAK).then_some(LINE_BREAK))
+    })
 }
 
-/// Appends `count` tokens to `tokens`, and returns their words.
-pub fn extend(tokens: &mut Vec<u32>, count: usize) -> Vec<&'static str> {
-    let absorb = |state, token: &u32| xxh3_64_with_seed(&token.to_le_bytes(), state);
-    let mut state = tokens.iter().fold(0, absorb);
-    let next_word = || {
-        let word = word(state as u8);
-        tokens.push(token(word));
-        state = absorb(state, &token(word));
-        word
+fn token(piece: &str) -> u32 {
+    xxh3_64(piece.as_bytes()) as u32
+}
+
+/// A piece as it stands in an answer.
+pub fn spell(piece: &str) -> String {
+    if piece == LINE_BREAK { piece.to_owned() } else { format!(" {piece}") }
+}
+
+/// A token that no answer could hold is given as its number.
+pub fn decode(tokens: &[u32]) -> String {
+    static PIECES: LazyLock<HashMap<u32, &str>> = LazyLock::new(|| {
+        (0..=u8::MAX).map(word).chain([LINE_BREAK]).map(|piece| (token(piece), piece)).collect()
+    });
+    tokens
+        .iter()
+        .map(|id| PIECES.get(id).map_or_else(|| format!(" {id}"), |it| spell(it)))
+        .collect()
+}
+
+/// Stands for all the tokens so far.
+#[derive(Clone, Copy)]
+struct Context(u64);
+
+impl Context {
+    fn of(tokens: &[u32]) -> Self {
+        tokens.iter().fold(Self(0), |context, &token| context.with(token))
+    }
+
+    fn with(self, token: u32) -> Self {
+        Self(xxh3_64_with_seed(&token.to_le_bytes(), self.0))
+    }
+
+    /// What may come next. Without sampling it is the first.
+    fn choices(self) -> [&'static str; 4] {
+        let [first, second, third, ..] = self.0.to_le_bytes();
+        [word(first), word(second), word(third), LINE_BREAK]
+    }
+}
+
+/// Appends `count` tokens to `tokens`, and returns their pieces.
+pub fn extend(tokens: &mut Vec<u32>, count: usize, samples: bool) -> Vec<&'static str> {
+    let mut context = Context::of(tokens);
+    let next_piece = || {
+        let choices = context.choices();
+        let piece = choices[if samples { rand::random_range(0..choices.len()) } else { 0 }];
+        tokens.push(token(piece));
+        context = context.with(token(piece));
+        piece
     };
-    std::iter::repeat_with(next_word).take(count).collect()
+    std::iter::repeat_with(next_piece).take(count).collect()
+}
+
+/// The number of tokens in `text`, if a modelled replica could sample it in answer to `request`.
+pub fn sampled_length(request: &[u8], text: &str) -> Option<usize> {
+    let mut context = Context::of(&serde_json::from_slice::<Body>(request).ok()?.tokens());
+    let (mut rest, mut count) = (text, 0);
+    for piece in pieces(text) {
+        rest = rest.strip_prefix(&spell(piece)).filter(|_| context.choices().contains(&piece))?;
+        (context, count) = (context.with(token(piece)), count + 1);
+    }
+    rest.is_empty().then_some(count)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_text_that_follows_from_its_prompt_passes_for_sampled() {
+        let request = br#"{"prompt":"one two"}"#;
+        let mut tokens = vec![token("one"), token("two")];
+        let text: String = extend(&mut tokens, 200, true).into_iter().map(spell).collect();
+        assert_eq!(decode(&tokens), format!(" one two{text}"));
+        assert_eq!(sampled_length(request, &text), Some(200));
+        for altered in [format!("\n{text}"), text.replacen(' ', "  ", 1), format!("{text} ")] {
+            assert_eq!(sampled_length(request, &altered), None);
+        }
+    }
 }

@@ -6,6 +6,7 @@ mod server;
 
 use plimsoll_engine::{Chunk, Limits, Request, Scheduler, Sequence, SequenceId, TooLong};
 
+pub use answer::sampled_length;
 pub use server::{Args, run};
 
 /// The seconds that a step takes.

@@ -69,6 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             post(|server, body| async { respond(generate(server, body, false).await) }),
         )
         .route("/tokenize", post(|body| async { respond(tokenize(body)) }))
+        .route("/detokenize", post(detokenize))
         .route("/v1/models", get(Json(models)))
         .route("/health", get(()))
         .route("/ready", get(()))
@@ -101,6 +102,15 @@ fn parse(body: &[u8]) -> Result<Body, ApiError> {
 fn tokenize(body: Bytes) -> Result<Response, ApiError> {
     let tokens = parse(&body)?.tokens();
     Ok(Json(json!({"count": tokens.len(), "tokens": tokens})).into_response())
+}
+
+#[derive(serde::Deserialize)]
+struct Tokens {
+    tokens: Vec<u32>,
+}
+
+async fn detokenize(Json(Tokens { tokens }): Json<Tokens>) -> Json<Value> {
+    Json(json!({"prompt": answer::decode(&tokens)}))
 }
 
 async fn load(State(server): State<Arc<Server>>) -> Json<LoadReport> {
@@ -149,7 +159,8 @@ async fn generate(
             format!("the prompt and the answer each need a token, and at most {capacity} together");
         return Err(ApiError::new(400, message));
     }
-    let words = answer::extend(&mut tokens, max_new_tokens);
+    let samples = body.temperature.is_some_and(|temperature| temperature > 0.0);
+    let words = answer::extend(&mut tokens, max_new_tokens, samples);
     let mut block_hashes = Vec::new();
     BlockHash::default().extend_chain(&mut block_hashes, &tokens, BLOCK_TOKENS);
     server.load.fetch_add(1, Relaxed);
@@ -208,7 +219,7 @@ impl Reply {
     async fn next_word(&mut self) -> Option<String> {
         self.cached_tokens = self.tokens.recv().await?.cached_prompt_tokens;
         self.produced += 1;
-        Some(format!(" {}", self.words[self.produced - 1]))
+        Some(answer::spell(self.words[self.produced - 1]))
     }
 
     fn is_finished(&self) -> bool {

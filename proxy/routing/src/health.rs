@@ -1,9 +1,10 @@
 //! Whether a replica should get requests, judged from probes and from real outcomes.
 
 use crate::standings::Tier;
+use crate::streak::Streak;
 use crate::{Failure, Fault, Seconds, State};
 
-const FAILURES_TO_EJECT: u32 = 3;
+const FALSE_RETURNS_TO_EJECT: u32 = 3;
 const STALLS_TO_DOUBT: u32 = 2;
 /// Doubles with each ejection that follows within `FORGIVEN_AFTER` of the last one's end.
 const FIRST_EJECTION: Seconds = 1.0;
@@ -22,6 +23,8 @@ pub enum Probe {
     NotReady(String),
     /// Nothing listens there, or its name does not resolve.
     Unreachable(String),
+    /// Discovery says that it must get no requests, so it is not probed.
+    Withheld(String),
     /// The probe timed out or got an answer that says nothing.
     Stalled(String),
 }
@@ -31,8 +34,9 @@ enum Reach {
     #[default]
     Unprobed,
     Up,
-    /// A connection broke, and no probe has told since whether the replica died.
-    Suspect(String),
+    /// A connection broke, and no probe has told since whether the replica died. It keeps its
+    /// traffic, since a bad request can break its own connection.
+    Unconfirmed,
     Stalled(String),
     /// It was serving and now only its probe says otherwise.
     Unready(String),
@@ -62,11 +66,18 @@ pub(crate) struct Health {
     reach: Reach,
     phase: Phase,
     stalls: u32,
+    last_probe: Option<(Probe, Seconds)>,
+    /// The value of `stalls` at its first answer since its probes began to stall.
+    answered_at_stall: Option<u32>,
+    /// When it last went down after serving.
+    pub lost_at: Option<Seconds>,
     /// Before its last probe.
     was_between_lives: bool,
     /// Unanswered requests that it was sent while ejected or on trial.
     trials: u32,
-    failure_streak: u32,
+    pub streak: Streak,
+    /// Its last request was answered.
+    pub is_proven: bool,
     /// Times in a row that a request could not connect although the last probe had passed.
     false_returns: u32,
     ejections: u32,
@@ -81,6 +92,8 @@ impl Health {
     pub fn probed(&mut self, probe: Probe, fleet_at_work: bool, now: Seconds) {
         self.stalls =
             if matches!(probe, Probe::Stalled(_)) { self.stalls.saturating_add(1) } else { 0 };
+        self.answered_at_stall.take_if(|_| self.stalls == 0);
+        self.last_probe = Some((probe.clone(), now));
         self.was_between_lives = self.is_between_lives();
         self.reach = match (probe, &self.reach) {
             (Probe::Ready, _) if self.was_between_lives => {
@@ -95,8 +108,13 @@ impl Health {
             (Probe::Stalled(_), Reach::Up) if self.stalls < STALLS_TO_DOUBT => Reach::Up,
             (Probe::Stalled(why), _) => Reach::Stalled(why),
             (Probe::NotReady(why), Reach::Up | Reach::Unready(_)) => Reach::Unready(why),
-            (Probe::NotReady(why) | Probe::Unreachable(why), _) => Reach::Down(why),
+            (Probe::NotReady(why) | Probe::Unreachable(why) | Probe::Withheld(why), _) => {
+                Reach::Down(why)
+            }
         };
+        if !self.was_between_lives && self.is_between_lives() {
+            self.lost_at = Some(now);
+        }
     }
 
     /// What was known of it is stale, as nobody has been probing it.
@@ -106,10 +124,10 @@ impl Health {
 
     fn begin_life(&mut self, warm_up: bool, now: Seconds) {
         self.life += 1;
-        self.failure_streak = 0;
+        self.streak.end();
         self.phase =
             if warm_up { Phase::WarmingUp { since: now, answers: 0 } } else { Phase::Normal };
-        if self.false_returns >= FAILURES_TO_EJECT {
+        if self.false_returns >= FALSE_RETURNS_TO_EJECT {
             self.eject("its probes pass, but requests cannot connect".into(), FIRST_EJECTION, now);
         }
     }
@@ -127,6 +145,10 @@ impl Health {
 
     /// A request placed at `placed_at` got its first token or its whole answer.
     pub fn answered(&mut self, placed_at: Seconds, now: Seconds) {
+        self.is_proven = true;
+        if self.stalls > 0 {
+            self.answered_at_stall.get_or_insert(self.stalls);
+        }
         match &mut self.phase {
             Phase::Ejected { since, .. } | Phase::OnTrial { since } if placed_at > *since => {
                 self.phase = Phase::WarmingUp { since: now, answers: 0 };
@@ -137,39 +159,42 @@ impl Health {
     }
 
     pub fn succeeded(&mut self) {
-        self.failure_streak = 0;
+        self.streak.end();
         self.false_returns = 0;
         self.busy_until = None;
     }
 
-    /// `to_blame` is false when the request itself is the likelier cause.
-    pub fn failed(&mut self, failure: &Failure, to_blame: bool, now: Seconds) {
+    /// What a failure shows whoever caused it.
+    pub fn failed(&mut self, failure: &Failure, now: Seconds) {
+        if failure.fault == Fault::Connect && !self.is_between_lives() {
+            self.lost_at = Some(now);
+        }
         match (failure.fault, &mut self.reach) {
+            (Fault::Unserved, _) => return,
             (Fault::Connect, reach) => {
                 self.false_returns =
                     self.false_returns.saturating_add(matches!(reach, Reach::Up).into());
                 self.reach = Reach::Down(failure.detail.clone());
             }
             (_, Reach::Unready(why)) => self.reach = Reach::Down(std::mem::take(why)),
-            (Fault::Died, Reach::Up) => self.reach = Reach::Suspect(failure.detail.clone()),
+            (Fault::Died, Reach::Up) => self.reach = Reach::Unconfirmed,
             _ => {}
         }
         match failure.fault {
             Fault::Busy => self.busy_until = Some(now + BUSY_PAUSE),
-            Fault::Died | Fault::Error | Fault::Timeout if to_blame => {
-                self.failure_streak = self.failure_streak.saturating_add(1);
-                if self.failure_streak >= FAILURES_TO_EJECT
-                    || matches!(self.phase, Phase::OnTrial { .. })
-                {
-                    self.eject(
-                        format!("requests keep failing: {}", failure.detail),
-                        FIRST_EJECTION,
-                        now,
-                    );
-                }
-            }
-            _ => {}
+            _ => self.is_proven = false,
         }
+    }
+
+    /// The failure is known to be the replica's.
+    pub fn blame(&mut self, failure: &Failure, now: Seconds) {
+        if self.streak.add_confirmed() || matches!(self.phase, Phase::OnTrial { .. }) {
+            self.eject_for(failure, now);
+        }
+    }
+
+    pub fn eject_for(&mut self, failure: &Failure, now: Seconds) {
+        self.eject(format!("requests keep failing: {}", failure.detail), FIRST_EJECTION, now);
     }
 
     pub fn eject(&mut self, cause: String, at_least: Seconds, now: Seconds) {
@@ -206,7 +231,7 @@ impl Health {
         match self.reach {
             Reach::Unprobed | Reach::Unready(_) | Reach::Down(_) => true,
             Reach::Stalled(_) => self.was_between_lives,
-            Reach::Up | Reach::Suspect(_) => false,
+            Reach::Up | Reach::Unconfirmed => false,
         }
     }
 
@@ -218,12 +243,35 @@ impl Health {
         matches!(self.reach, Reach::Stalled(_))
     }
 
+    /// Whether it has answered a request between two probes that stalled.
+    pub fn works_despite_probes(&self) -> bool {
+        self.answered_at_stall.is_some_and(|stalls| self.stalls > stalls)
+    }
+
+    /// Whether a probe has passed since `moment`, with no sign that it went down around then.
+    pub fn has_survived(&self, moment: Seconds) -> bool {
+        matches!(self.last_probe, Some((Probe::Ready, at)) if at > moment)
+            && self.lost_at.is_none_or(|at| at < moment - 1.0)
+    }
+
+    pub fn is_unreachable(&self) -> bool {
+        matches!(self.last_probe, Some((Probe::Unreachable(_) | Probe::Withheld(_), _)))
+    }
+
+    pub fn is_withheld(&self) -> bool {
+        matches!(self.last_probe, Some((Probe::Withheld(_), _)))
+    }
+
     pub fn tier(&self, in_flight: u32, now: Seconds) -> Tier {
         match (&self.reach, &self.phase) {
             (Reach::Unprobed | Reach::Down(_), _) => Tier::Out,
-            (Reach::Suspect(_) | Reach::Stalled(_) | Reach::Unready(_), _)
-            | (_, Phase::Ejected { .. }) => Tier::LastResort,
-            (_, Phase::OnTrial { .. }) if self.trials > 0 => Tier::LastResort,
+            (Reach::Stalled(_) | Reach::Unready(_), _) | (_, Phase::Ejected { .. }) => {
+                Tier::LastResort
+            }
+            (_, Phase::OnTrial { .. }) if self.trials > 0 || self.streak.has_pending() => {
+                Tier::LastResort
+            }
+            _ if self.streak.may_eject() => Tier::LastResort,
             _ if self.busy_until.is_some() => Tier::Full,
             (_, &Phase::WarmingUp { since, answers })
                 if in_flight >= allowance(answers, now - since) =>
@@ -246,9 +294,13 @@ impl Health {
                     (self.ejected_until - now).max(0.0).ceil()
                 ),
             ),
-            (Reach::Suspect(why) | Reach::Stalled(why), _) => {
+            (Reach::Stalled(why), _) => {
                 (State::Suspect, format!("{why}; used only if no other is healthy"))
             }
+            _ if self.streak.may_eject() => (
+                State::Suspect,
+                "its last requests failed, and are being tried on other replicas".into(),
+            ),
             (_, Phase::OnTrial { .. }) => (
                 State::Warming,
                 "back from ejection: one request at a time until one is answered".into(),

@@ -16,8 +16,11 @@ mod request;
 mod retry;
 mod router;
 mod settings;
+mod silence;
 mod standings;
 mod status;
+mod streak;
+mod unserved;
 mod upstream;
 
 pub use balancer::{Balancer, Lease, Ticket};

@@ -31,6 +31,9 @@ pub struct Request {
     /// False for requests that are not load, such as tokenizing. They ignore `max_in_flight`.
     pub counted: bool,
     pub max_tokens: Option<u32>,
+    /// Stands for the path, which not every replica may serve.
+    pub route: u64,
+    pub body_bytes: u64,
 }
 
 impl Default for Request {
@@ -43,6 +46,8 @@ impl Default for Request {
             streamed: false,
             counted: true,
             max_tokens: None,
+            route: 0,
+            body_bytes: 0,
         }
     }
 }
@@ -71,8 +76,12 @@ pub enum Fault {
     /// The connection broke after the request was sent.
     Died,
     Timeout,
-    /// A 5xx answer or an error event.
+    /// A 5xx answer, an error event or a malformed answer, which the request may have caused.
     Error,
+    /// An answer that no request could have caused, such as a refusal of the proxy's own key.
+    Invalid,
+    /// The replica lacks the route or the model.
+    Unserved,
     /// 429 or 503.
     Busy,
     /// The router asked for the request to be moved.
@@ -106,7 +115,7 @@ pub enum Refusal {
     },
     /// There will be no further attempt: answer with the cause of the last failure.
     GaveUp,
-    /// Two replicas died just after receiving it.
+    /// Replicas died or broke off just after receiving it, too often for chance.
     Lethal,
 }
 
@@ -117,7 +126,7 @@ impl fmt::Display for Refusal {
             Self::Deadline { cause } => write!(f, "the request waited too long in the queue: {cause}"),
             Self::UnknownModel { known } => write!(f, "no replica serves this model; the models are: {}", known.join(", ")),
             Self::GaveUp => f.write_str("no further replica could be tried"),
-            Self::Lethal => f.write_str("two replicas died just after receiving this request, so it was not sent to a third"),
+            Self::Lethal => f.write_str("several replicas died or broke off just after receiving this request, so it was not sent to another"),
         }
     }
 }

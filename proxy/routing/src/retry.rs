@@ -1,12 +1,17 @@
 //! Whether a failed request gets another attempt.
 
 use crate::upstream::Upstream;
-use crate::{Fault, Refusal, Seconds, UpstreamId};
+use crate::{Fault, Refusal, Seconds, Settings, UpstreamId};
 
-/// A death this soon after a request arrives, before its first token, may be its doing.
-const CLOSELY_FOLLOWS: Seconds = 5.0;
 const MOST_BUSY_ANSWERS: u32 = 8;
 const MOST_ATTEMPTS_OF_ANY_KIND: u32 = 32;
+/// After this many replicas of one engine lack a route, the rest of them are taken to lack it too.
+const MOST_UNSERVED_BY_AN_ENGINE: usize = 3;
+/// Doubles with each busy answer, up to the longest.
+const FIRST_BACKOFF: Seconds = 0.1;
+const LONGEST_BACKOFF: Seconds = 2.0;
+/// Time for a probe to tell whether the replica that broke a stream is gone.
+const PROBED_WITHIN: Seconds = 1.5;
 
 /// Keeps retries from multiplying the load when the whole fleet fails: one for every five requests.
 #[derive(Debug)]
@@ -41,16 +46,29 @@ impl Budget {
     }
 }
 
+#[derive(Debug)]
+struct Tried {
+    upstream: UpstreamId,
+    /// A replica that has restarted since may be tried again.
+    life: u32,
+    /// When it may be tried again without a restart.
+    until: Seconds,
+}
+
 /// One request's failed attempts.
 #[derive(Debug, Default)]
 pub(crate) struct Attempts {
-    /// With the life each was in: a replica that has restarted since may be tried again.
-    tried: Vec<(UpstreamId, u32)>,
+    tried: Vec<Tried>,
+    /// The engine of each replica that lacked the route.
+    unserved_by: Vec<u8>,
     total: u32,
+    /// Those that count against `max_attempts`.
     started: u32,
     busy: u32,
-    deaths: u32,
-    /// A replica has answered it with an error, so the next error says little about the replica.
+    busy_since: Option<Seconds>,
+    /// A replica died or froze under it.
+    was_interrupted: bool,
+    /// A replica has answered it with an error.
     pub drew_error: bool,
     /// Its last replica went away, so it waits for one to come back.
     pub awaits_return: bool,
@@ -61,44 +79,74 @@ impl Attempts {
         self.total
     }
 
-    pub fn has_tried(&self, upstream: &Upstream) -> bool {
-        self.tried.contains(&(upstream.id, upstream.health.life))
+    /// Whether it must keep off `upstream` for now.
+    pub fn avoids(&self, upstream: &Upstream) -> bool {
+        self.tries_of(upstream).next().is_some()
     }
 
-    /// `unanswered_for` is `None` if the attempt had begun to answer.
+    /// Whether it must keep off `upstream` until that restarts.
+    pub fn rules_out(&self, upstream: &Upstream) -> bool {
+        self.tries_of(upstream).any(|tried| tried.until.is_infinite())
+    }
+
+    pub fn rules_out_engine(&self, upstream: &Upstream) -> bool {
+        let same = self.unserved_by.iter().filter(|&&engine| upstream.engine == Some(engine));
+        same.count() >= MOST_UNSERVED_BY_AN_ENGINE
+    }
+
+    fn tries_of(&self, upstream: &Upstream) -> impl Iterator<Item = &Tried> {
+        let key = (upstream.id, upstream.health.life);
+        self.tried.iter().filter(move |tried| (tried.upstream, tried.life) == key)
+    }
+
+    pub fn advance(&mut self, now: Seconds) {
+        self.tried.retain(|tried| now < tried.until);
+    }
+
     pub fn record(
         &mut self,
         upstream: &Upstream,
+        life: u32,
         fault: Fault,
-        unanswered_for: Option<Seconds>,
-        max_attempts: u32,
+        had_answered: bool,
+        settings: &Settings,
+        now: Seconds,
     ) -> Result<(), Refusal> {
-        if unanswered_for.is_none() && matches!(fault, Fault::Died | Fault::Frozen) {
+        let mut until = Seconds::INFINITY;
+        if had_answered && matches!(fault, Fault::Died | Fault::Frozen) {
             // A long stream may outlive any number of replicas.
-            self.started = 0;
-            self.tried.clear();
+            *self = Self { total: self.total, ..Self::default() };
+            if fault == Fault::Died {
+                until = now + PROBED_WITHIN;
+            }
         }
-        self.tried.push((upstream.id, upstream.health.life));
-        self.total += 1;
-        self.awaits_return = upstream.health.is_absent();
-        self.drew_error |= fault == Fault::Error;
+        // Its client has waited already, so it is not turned away for want of room.
+        let waits_for_room = fault == Fault::Busy && self.was_interrupted;
+        if waits_for_room {
+            until = now + (FIRST_BACKOFF * f64::from(self.busy).exp2()).min(LONGEST_BACKOFF);
+        }
+        self.tried.push(Tried { upstream: upstream.id, life, until });
+        self.total += u32::from(!waits_for_room);
+        let keeps_waiting = self.awaits_return && (waits_for_room || fault == Fault::Unserved);
+        self.awaits_return = keeps_waiting || upstream.health.is_absent();
+        self.drew_error |= matches!(fault, Fault::Error | Fault::Invalid);
         match fault {
-            Fault::Connect => {}
+            Fault::Connect | Fault::Invalid => {}
+            Fault::Unserved => self.unserved_by.extend(upstream.engine),
             Fault::Busy => self.busy += 1,
-            Fault::Died | Fault::Timeout | Fault::Error | Fault::Frozen => self.started += 1,
+            Fault::Timeout | Fault::Error => self.started += 1,
+            // Replicas that go one after another cost a request only one attempt.
+            Fault::Died | Fault::Frozen => {
+                self.started += u32::from(!std::mem::replace(&mut self.was_interrupted, true));
+            }
         }
-        self.deaths += u32::from(
-            fault == Fault::Died && unanswered_for.is_some_and(|time| time < CLOSELY_FOLLOWS),
-        );
-        if self.deaths >= 2 {
-            Err(Refusal::Lethal)
-        } else if self.started >= max_attempts
-            || self.busy >= MOST_BUSY_ANSWERS
-            || self.total >= MOST_ATTEMPTS_OF_ANY_KIND
-        {
-            Err(Refusal::GaveUp)
+        let is_spent = if waits_for_room {
+            now - *self.busy_since.get_or_insert(now) >= settings.queue_timeout.as_secs_f64()
         } else {
-            Ok(())
-        }
+            self.started >= settings.max_attempts
+                || (fault == Fault::Busy && self.busy >= MOST_BUSY_ANSWERS)
+                || self.total >= MOST_ATTEMPTS_OF_ANY_KIND
+        };
+        if is_spent { Err(Refusal::GaveUp) } else { Ok(()) }
     }
 }

@@ -3,7 +3,10 @@
 use crate::health::Health;
 use crate::pools::ModelKey;
 use crate::reports::{Ours, Reports, Tally};
+use crate::router::Isolated;
+use crate::silence::Silence;
 use crate::standings::Tier;
+use crate::unserved::Unserved;
 use crate::{Gauges, Seconds, State, UpstreamSpec};
 
 /// Never reused, so that a late probe of a removed replica cannot be taken for another's.
@@ -20,6 +23,9 @@ pub(crate) struct Upstream {
     /// `None` takes any model.
     pub models: Option<Vec<ModelKey>>,
     pub continues: bool,
+    /// The same for replicas that run the same program. `None` if that is unknown.
+    pub engine: Option<u8>,
+    pub unserved: Unserved,
     pub draining: bool,
     /// No longer in the fleet, and kept only until its last request ends.
     pub removed: bool,
@@ -27,14 +33,19 @@ pub(crate) struct Upstream {
     pub uncounted: u32,
     /// Requests in flight that have not had a byte yet.
     pub unanswered: u32,
+    pub unanswered_bytes: u64,
+    /// Requests in flight whose clients are not reading.
+    pub paused: u32,
     pub failures: u64,
     pub health: Health,
     pub reports: Reports,
-    /// Time spent holding requests since the last sign of work.
-    pub silent_for: Seconds,
+    pub silence: Silence,
+    /// It was found frozen, and has shown no work since.
+    pub is_frozen: bool,
+    /// When it was last found to be both unreachable and silent.
+    pub stranded_at: Option<Seconds>,
+    pub isolated: Option<Isolated>,
     gauges: Gauges,
-    /// The value of `silent_for` when the token counters were last seen standing still.
-    counters_still_for: Seconds,
 }
 
 impl Upstream {
@@ -44,17 +55,23 @@ impl Upstream {
             spec,
             models: None,
             continues: false,
+            engine: None,
+            unserved: Unserved::default(),
             draining: false,
             removed: false,
             tally: Tally::default(),
             uncounted: 0,
             unanswered: 0,
+            unanswered_bytes: 0,
+            paused: 0,
             failures: 0,
             health: Health::default(),
             reports: Reports::default(),
-            silent_for: 0.0,
+            silence: Silence::default(),
+            is_frozen: false,
+            stranded_at: None,
+            isolated: None,
             gauges: Gauges::default(),
-            counters_still_for: 0.0,
         }
     }
 
@@ -76,13 +93,14 @@ impl Upstream {
     }
 
     pub fn showed_work(&mut self) {
-        self.silent_for = 0.0;
-        self.counters_still_for = 0.0;
+        self.silence.end();
+        self.is_frozen = false;
     }
 
     /// One of `unanswered` has had its first byte, or has ended without one.
-    pub fn settle(&mut self, is_trial: bool) {
+    pub fn settle(&mut self, is_trial: bool, bytes: u64) {
         self.unanswered -= 1;
+        self.unanswered_bytes -= bytes;
         if is_trial {
             self.health.end_trial();
         }
@@ -91,9 +109,7 @@ impl Upstream {
     /// It answered with an error, so that request's time was not silence. It is no sign of work
     /// either: a server can find fault with requests while its engine is frozen.
     pub fn answered_with_error(&mut self, took: Seconds) {
-        self.silent_for =
-            if self.in_flight() == 0 { 0.0 } else { (self.silent_for - took).max(0.0) };
-        self.counters_still_for = self.counters_still_for.min(self.silent_for);
+        self.silence.shorten(if self.in_flight() == 0 { Seconds::INFINITY } else { took });
     }
 
     pub fn gauged(&mut self, gauges: Gauges, ours: Ours, now: Seconds) {
@@ -103,7 +119,7 @@ impl Upstream {
         {
             self.showed_work();
         } else if gauges.tokens_processed.is_some() {
-            self.counters_still_for = self.silent_for;
+            self.silence.counters_stood_still();
         }
         self.gauges = gauges;
         self.reports.gauged(&gauges, ours, now);
@@ -112,21 +128,17 @@ impl Upstream {
     pub fn advance(&mut self, elapsed: Seconds, now: Seconds) {
         self.health.advance(now);
         self.reports.advance(now);
+        self.unserved.advance(now);
         // A finished answer that a slow client is still reading is silent too, but owes nothing.
-        let owes_work =
-            self.unanswered > 0 || self.reports.engine_is_busy() || self.health.probes_stall();
-        if self.in_flight() > 0 && owes_work {
-            self.silent_for += elapsed;
+        let is_awaited = self.in_flight() > self.paused;
+        let seems_at_work = self.reports.engine_is_busy() || self.health.probes_stall();
+        if is_awaited && (self.unanswered > 0 || seems_at_work) {
+            self.silence.lengthen(elapsed, self.unanswered_bytes);
         }
-    }
-
-    /// Silence alone is not evidence: an answer that is not streamed is silent until it is whole.
-    pub fn frozen_because(&self, limit: Seconds) -> Option<&'static str> {
-        if self.counters_still_for >= limit {
-            Some("its token counters stand still")
-        } else {
-            (self.silent_for >= limit && self.health.probes_stall()).then_some("its probes stall")
-        }
+        self.silence.note_reach(elapsed, is_awaited && self.health.is_unreachable());
+        // An idle engine can show work only once it is sent some.
+        self.is_frozen &=
+            is_awaited || seems_at_work || self.health.tier(0, now) >= Tier::LastResort;
     }
 
     pub fn describe(&self, now: Seconds) -> (State, String) {
@@ -143,6 +155,9 @@ impl Upstream {
             }
             (State::Ready | State::Warming, _) if self.is_full() => {
                 (State::Busy, format!("at max_in_flight ({in_flight})"))
+            }
+            (State::Ready, _) if let Some(detail) = self.unserved.newest() => {
+                (State::Ready, format!("{detail}, so those requests go to other replicas"))
             }
             described => described,
         }

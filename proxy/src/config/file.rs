@@ -32,6 +32,10 @@ pub fn read_settings(root: &mut Table, config: &mut Config) {
     set(&mut config.threads, threads);
     set(&mut config.api_keys, keys(root, "api_keys"));
     set(&mut config.continue_streams, root.get("continue_streams"));
+    let routes = root.check("routes", |routes: Vec<String>| {
+        routes.iter().map(|route| route.parse()).collect::<Result<_, String>>()
+    });
+    set(&mut config.routes, routes);
     let attempts = root.check("max_attempts", |attempts: u32| match attempts {
         1..=10 => Ok(attempts),
         _ => Err("must be from 1 to 10"),

@@ -1,6 +1,7 @@
 //! The proxy's settings: their types, their defaults and where they come from.
 
 mod file;
+mod route;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::{net::SocketAddr, num::NonZero, sync::Arc, time::Duration};
 use plimsoll_protocol::ApiKeys;
 use plimsoll_routing::Settings;
 
+pub use route::CustomRoute;
 pub use source::Source;
 pub use tls::{Authority, Tls};
 pub use upstream::{BaseUrl, Discovery, UpstreamConfig};
@@ -28,6 +30,7 @@ pub struct Config {
     pub api_keys: ApiKeys,
     /// Whether a broken stream is continued on another replica, where that is sound.
     pub continue_streams: bool,
+    pub routes: Vec<CustomRoute>,
     pub admin: Admin,
     /// The policy and the queue.
     pub routing: Settings,
@@ -80,6 +83,7 @@ impl Default for Config {
             tls: None,
             api_keys: ApiKeys::default(),
             continue_streams: true,
+            routes: Vec::new(),
             admin: Admin {
                 listen: DEFAULT_ADMIN.parse().expect("a valid address"),
                 token: ApiKeys::default(),

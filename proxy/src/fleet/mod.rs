@@ -9,6 +9,7 @@ mod group;
 mod journal;
 mod models;
 mod probe;
+mod rivals;
 mod roster;
 mod upstream;
 
@@ -109,8 +110,7 @@ impl Fleet {
 
     /// Whether a new request could be served.
     pub fn is_ready(&self) -> bool {
-        let can_serve = |id| self.balancer.status(id).is_some_and(|s| s.state.can_serve());
-        !self.is_draining() && self.roster.lock().probers().any(|prober| can_serve(prober.id))
+        !self.is_draining() && self.balancer.is_ready()
     }
 
     /// Marks this process as on its way out.
@@ -165,6 +165,16 @@ impl Fleet {
             futures::future::join_all(probers.iter().map(|prober| prober.check_health(self))).await;
         }
         Ok(names)
+    }
+
+    /// The URLs that the operator has drained, for a successor.
+    pub fn drained(&self) -> Vec<String> {
+        self.roster.lock().drained()
+    }
+
+    /// Takes over a predecessor's drains. Call it before [`Self::run`].
+    pub fn inherit_drains(&self, urls: &[String]) {
+        self.roster.lock().inherit_drains(urls);
     }
 
     /// What discovery cannot do at present.

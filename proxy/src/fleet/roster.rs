@@ -4,7 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     mem::{replace, take},
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use plimsoll_routing::{Probe, UpstreamSpec};
@@ -24,6 +24,8 @@ use crate::config::BaseUrl;
 
 /// Reconciling visits every member, and a thousand names can resolve at once.
 const GATHER_NEWS_FOR: Duration = Duration::from_millis(10);
+/// Time for discovery to find the members that a predecessor had drained.
+const INHERITED_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Roster {
@@ -33,6 +35,8 @@ pub struct Roster {
     members: Vec<Member>,
     /// Configured URLs and single addresses that the operator has drained.
     drained: HashSet<BaseUrl>,
+    /// Drains that have yet to meet their member, and when each is forgotten.
+    inherited: HashMap<BaseUrl, Instant>,
     is_reconcile_due: bool,
 }
 
@@ -89,6 +93,11 @@ impl Roster {
         let (mut planned, mut specs) = (Vec::new(), Vec::new());
         for group in &self.groups {
             for wanted in group.wanted() {
+                for url in [wanted.config.url.clone(), wanted.address_url()] {
+                    if self.inherited.remove(&url).is_some_and(|until| Instant::now() < until) {
+                        self.drained.insert(url);
+                    }
+                }
                 let identity = wanted.identity();
                 let previous = old.remove(&identity);
                 let upstream = match previous.as_ref().map(|m| (m, &m.prober.upstream)) {
@@ -136,7 +145,7 @@ impl Roster {
         fleet.balancer.set_draining(prober.id, self.is_drained(&wanted));
         let mut probing = JoinSet::new();
         if let Standing::Withheld(why) = &wanted.endpoint.standing {
-            fleet.balancer.probed(prober.id, Probe::Unreachable(why.clone()));
+            fleet.balancer.probed(prober.id, Probe::Withheld(why.clone()));
         } else if let Some(runtime) = &self.runtime {
             probing.spawn_on(prober.clone().run(fleet.clone()), runtime);
         }
@@ -194,6 +203,15 @@ impl Roster {
         }
         self.apply_drains(fleet);
         Ok(names)
+    }
+
+    pub fn drained(&self) -> Vec<String> {
+        self.drained.iter().map(BaseUrl::to_string).collect()
+    }
+
+    pub fn inherit_drains(&mut self, urls: &[String]) {
+        let until = Instant::now() + INHERITED_FOR;
+        self.inherited.extend(urls.iter().filter_map(|url| Some((url.parse().ok()?, until))));
     }
 
     fn is_drained(&self, wanted: &Wanted) -> bool {

@@ -34,6 +34,17 @@ const CROSSING: Duration = Duration::from_secs(2);
 /// Up to this size, copying a body behind its head costs less than a vectored write.
 const MOST_JOINED: usize = 4096;
 
+/// What an answer's head says that its body is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Json,
+    Events,
+    Html,
+    /// Compressed, so that the proxy cannot read it.
+    Encoded,
+    Other,
+}
+
 /// A replica's answer, with its head read.
 pub struct Answer(Box<HttpSession>);
 
@@ -46,18 +57,23 @@ impl Answer {
         header_value_content_length(self.0.get_header(CONTENT_LENGTH))
     }
 
-    pub fn is_json(&self) -> bool {
-        self.has_type("application/json")
+    pub fn format(&self) -> Format {
+        if self.0.get_header(CONTENT_ENCODING).is_some() {
+            return Format::Encoded;
+        }
+        let given = self.0.get_header_bytes(CONTENT_TYPE);
+        let given = given.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
+        let known = [
+            ("application/json", Format::Json),
+            (sse::CONTENT_TYPE, Format::Events),
+            ("text/html", Format::Html),
+        ];
+        let found = known.into_iter().find(|(name, _)| given.eq_ignore_ascii_case(name.as_bytes()));
+        found.map_or(Format::Other, |(_, format)| format)
     }
 
     pub fn is_event_stream(&self) -> bool {
-        let is_readable = || self.0.get_header(CONTENT_ENCODING).is_none();
-        self.status() == 200 && self.has_type(sse::CONTENT_TYPE) && is_readable()
-    }
-
-    fn has_type(&self, expected: &str) -> bool {
-        let given = self.0.get_header_bytes(CONTENT_TYPE).get(..expected.len());
-        given.is_some_and(|given| given.eq_ignore_ascii_case(expected.as_bytes()))
+        self.status() == 200 && self.format() == Format::Events
     }
 
     /// The headers that go on to the client.

@@ -21,6 +21,12 @@ pub fn presented_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     bearer.into_iter().chain(headers.get(API_KEY).map(|value| value.as_bytes()))
 }
 
+/// What tells one client from another where no key is checked, in any scheme.
+pub fn credential(headers: &HeaderMap) -> Option<&[u8]> {
+    let authorization = || Some(headers.get(http::header::AUTHORIZATION)?.as_bytes());
+    presented_keys(headers).next().or_else(authorization)
+}
+
 /// The client's own id if it is fit for a log line, or else a new one.
 pub fn request_id(headers: Option<&HeaderMap>) -> String {
     let given = headers.and_then(|headers| headers.get(header::REQUEST_ID)?.to_str().ok());

@@ -51,6 +51,12 @@ pub fn elements(array: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
+/// Whether `body` is one whole array.
+pub fn is_array(body: &[u8]) -> bool {
+    let mut rest = body.trim_ascii();
+    rest.starts_with(b"[") && take_value(&mut rest).is_ok() && rest.is_empty()
+}
+
 /// The content of a string value.
 pub fn text(value: &[u8]) -> Option<Cow<'_, [u8]>> {
     let content = value.strip_prefix(b"\"")?.strip_suffix(b"\"")?;

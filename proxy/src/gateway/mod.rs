@@ -9,16 +9,19 @@ mod call;
 mod client;
 mod continuation;
 mod crowding;
-mod death;
 mod doze;
+mod engine_error;
 mod exchange;
 mod forward;
 mod headers;
 mod json;
 mod pool;
+mod response_id;
+mod routes;
 mod stored;
 mod summary;
 mod transcript;
+mod usage;
 mod visit;
 
 use std::sync::Arc;
@@ -34,6 +37,7 @@ use pingora::server::ShutdownWatch;
 use crate::fleet::Fleet;
 use client::Client;
 use crowding::Welcome;
+pub use stored::SavedResponse;
 use visit::Visit;
 
 /// How long a connection that will only be refused may stay silent.
@@ -64,6 +68,17 @@ impl Gateway {
     /// Requests from their first byte to the last of their answer.
     pub fn open_requests(&self) -> usize {
         self.open_requests.load(SeqCst)
+    }
+
+    /// The stored responses that it knows of, for its successor.
+    pub fn save_responses(&self) -> Vec<SavedResponse> {
+        let upstreams = self.fleet.balancer().snapshot().upstreams.into_iter();
+        self.stored.save(&upstreams.map(|it| (it.id, it.upstream.url.clone())).collect())
+    }
+
+    pub fn restore_responses(&self, saved: Vec<SavedResponse>) {
+        let upstreams = self.fleet.balancer().snapshot().upstreams.into_iter();
+        self.stored.restore(saved, &upstreams.map(|it| (it.upstream.url.clone(), it.id)).collect());
     }
 
     /// Closes idle connections to replicas, for as long as it is polled.

@@ -1,46 +1,71 @@
 //! Which replica holds each stored response, and whose it is.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::Hash;
 
 use parking_lot::Mutex;
+use plimsoll_protocol::stable_hash;
 use plimsoll_routing::UpstreamId;
+use serde::{Deserialize, Serialize};
 
 /// At least this many of the ids last used are remembered, and at most twice as many.
 const GENERATION: usize = 100_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Holder<U = UpstreamId> {
-    pub upstream: U,
+    /// `None` if it was not among the upstreams when this was handed over.
+    pub upstream: Option<U>,
     pub owner: u64,
 }
 
+/// An id's hash, its replica's URL and its owner, as one process hands them to the next.
+#[derive(Serialize, Deserialize)]
+pub struct SavedResponse(u64, Option<String>, u64);
+
 pub struct StoredResponses<U = UpstreamId> {
-    /// Ids are kept as keyed hashes, so that their length costs nothing.
-    hasher: RandomState,
+    /// Ids are kept as hashes, so that their length costs nothing.
     newer_and_older: Mutex<[HashMap<u64, Holder<U>>; 2]>,
 }
 
-impl<U: Copy> StoredResponses<U> {
+impl<U: Copy + Eq + Hash> StoredResponses<U> {
     pub fn new() -> Self {
-        Self { hasher: RandomState::new(), newer_and_older: Mutex::default() }
+        Self { newer_and_older: Mutex::default() }
+    }
+
+    /// Oldest first.
+    pub fn save(&self, urls: &HashMap<U, String>) -> Vec<SavedResponse> {
+        let [newer, older] = self.newer_and_older.lock().clone();
+        let save = |(key, holder): (u64, Holder<U>)| {
+            let url = holder.upstream.and_then(|upstream| urls.get(&upstream));
+            SavedResponse(key, url.cloned(), holder.owner)
+        };
+        older.into_iter().chain(newer).map(save).collect()
+    }
+
+    pub fn restore(&self, saved: Vec<SavedResponse>, upstreams: &HashMap<String, U>) {
+        for SavedResponse(key, url, owner) in saved {
+            let upstream = url.and_then(|url| upstreams.get(&url).copied());
+            self.update(key, |_| Some(Holder { upstream, owner }));
+        }
     }
 
     pub fn holder(&self, id: &str) -> Option<Holder<U>> {
-        self.update(id, |known| known)
+        self.update(stable_hash(&[id.as_bytes()]), |known| known)
     }
 
     /// vLLM lets a request choose its id, so an id never passes to another owner.
     pub fn remember(&self, id: &str, holder: Holder<U>) {
-        self.update(id, |known| known.filter(|known| known.owner != holder.owner).or(Some(holder)));
+        let key = stable_hash(&[id.as_bytes()]);
+        self.update(key, |known| {
+            known.filter(|known| known.owner != holder.owner).or(Some(holder))
+        });
     }
 
     fn update(
         &self,
-        id: &str,
+        key: u64,
         change: impl FnOnce(Option<Holder<U>>) -> Option<Holder<U>>,
     ) -> Option<Holder<U>> {
-        let key = self.hasher.hash_one(id);
         let [newer, older] = &mut *self.newer_and_older.lock();
         let holder = change(newer.get(&key).or(older.get(&key)).copied())?;
         if newer.len() == GENERATION {
@@ -59,9 +84,9 @@ mod tests {
     #[test]
     fn ids_in_use_outlive_the_rest_and_keep_their_owner() {
         let stored = StoredResponses::new();
-        let owner = Holder { upstream: 'a', owner: 1 };
+        let owner = Holder { upstream: Some('a'), owner: 1 };
         stored.remember("kept", owner);
-        stored.remember("kept", Holder { upstream: 'b', owner: 2 });
+        stored.remember("kept", Holder { upstream: Some('b'), owner: 2 });
         for number in 0..=2 * GENERATION {
             stored.remember(&number.to_string(), owner);
             if number % (GENERATION / 2) == 0 {

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use memchr::memmem;
+use bytes::Bytes;
+use futures::FutureExt;
 use plimsoll_protocol::skip::{MAX_DEPTH, ScanError};
 use plimsoll_protocol::{ApiError, Route};
 
@@ -11,9 +12,18 @@ use super::json;
 #[derive(Debug, Default)]
 pub struct Summary {
     pub model: Option<String>,
+    /// The body may name a model in a way that only the replica can read.
+    pub is_model_unreadable: bool,
     pub streamed: bool,
+    pub wants_usage: bool,
+    /// How many choices the answer will have.
+    pub choices: usize,
     pub max_tokens: Option<u32>,
     pub previous_response_id: Option<String>,
+    /// It is a response that the replica may store.
+    pub may_be_stored: bool,
+    /// The id that the client chose for that response; empty if it is no string.
+    pub chosen_id: Option<String>,
     /// Where the prompt's parts lie in the body, in the order in which an engine reads them.
     pub prompt: [Range<usize>; 5],
     /// Whether the answer could go on from its text alone, on another replica.
@@ -22,20 +32,35 @@ pub struct Summary {
 
 impl Summary {
     /// A body that cannot be read is left for the replica to judge, wherever that is safe.
-    pub fn of(route: Route, body: &[u8]) -> Result<Self, ApiError> {
+    pub fn of(route: Route, content_type: &str, body: &Bytes) -> Result<Self, ApiError> {
         let continuable = matches!(route, Route::Chat | Route::Completions);
-        let mut summary = Self { continuable, ..Self::default() };
+        let may_be_stored = route == Route::Responses;
+        let mut summary = Self { continuable, may_be_stored, choices: 1, ..Self::default() };
         let place = |value: &[u8]| {
             let start = value.as_ptr().addr() - body.as_ptr().addr();
             start..start + value.len()
         };
         let scanned = json::members(body, |key, value| match key {
-            b"model" => (summary.model, summary.prompt[0]) = (json::parse(value), place(value)),
+            b"model" => {
+                (summary.model, summary.prompt[0]) = (json::parse(value), place(value));
+                summary.is_model_unreadable = summary.model.is_none() && json::is_set(value);
+            }
             b"cache_salt" => summary.prompt[1] = place(value),
             b"tools" => summary.prompt[2] = place(value),
             b"system" | b"instructions" => summary.prompt[3] = place(value),
             b"messages" | b"prompt" | b"input" => summary.prompt[4] = place(value),
             b"stream" => summary.streamed = json::parse(value) == Some(true),
+            b"stream_options" => {
+                summary.wants_usage =
+                    json::member(value, "include_usage").and_then(json::parse) == Some(true);
+            }
+            b"n" if json::is_set(value) => {
+                summary.choices = json::parse(value).unwrap_or(usize::MAX);
+            }
+            b"store" => summary.may_be_stored &= json::parse(value) != Some(false),
+            b"request_id" if route == Route::Responses => {
+                summary.chosen_id = Some(json::parse(value).unwrap_or_default());
+            }
             b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => {
                 let limit = json::parse::<Option<u32>>(value);
                 summary.continuable &= limit.is_some();
@@ -47,6 +72,11 @@ impl Summary {
             _ => summary.continuable &= !breaks_on_restart(key, value),
         });
         summary.model.take_if(|model| model.is_empty());
+        if route == Route::Completions && summary.streamed {
+            let prompts = prompt_count(&body[summary.prompt[4].clone()]);
+            summary.choices = summary.choices.saturating_mul(prompts);
+        }
+        summary.continuable &= summary.choices == 1;
         match scanned {
             Ok(()) => Ok(summary),
             Err(ScanError::TooDeep) => {
@@ -57,19 +87,27 @@ impl Summary {
             Err(ScanError::Malformed) if route == Route::Responses => {
                 Err(ApiError::new(400, "The body is not a JSON object in UTF-8."))
             }
-            Err(ScanError::Malformed) if route == Route::Audio => {
-                Ok(Self { model: form_model(body), ..Self::default() })
+            Err(ScanError::Malformed) => {
+                let model = form_model(content_type, body);
+                let is_model_unreadable = model.is_err() && !body.is_empty();
+                let model = model.unwrap_or_default().filter(|model| !model.is_empty());
+                Ok(Self { model, is_model_unreadable, ..Self::default() })
             }
-            Err(ScanError::Malformed) => Ok(Self::default()),
         }
     }
+}
+
+/// A list of texts or of lists is several prompts, and a list of ids is one.
+fn prompt_count(prompt: &[u8]) -> usize {
+    let is_prompt = |element: &&[u8]| matches!(element, [b'"' | b'[', ..]);
+    json::elements(prompt).take_while(is_prompt).count().max(1)
 }
 
 /// Whether an option depends on state that the text sent so far does not carry.
 fn breaks_on_restart(key: &[u8], value: &[u8]) -> bool {
     let differs_from = |neutral: f64| json::is_set(value) && json::parse(value) != Some(neutral);
     match key {
-        b"n" | b"best_of" => differs_from(1.0),
+        b"best_of" => differs_from(1.0),
         b"presence_penalty" | b"frequency_penalty" | b"top_logprobs" => differs_from(0.0),
         b"response_format" => {
             json::is_set(value) && json::member(value, "type") != Some(b"\"text\"")
@@ -99,12 +137,21 @@ fn breaks_on_restart(key: &[u8], value: &[u8]) -> bool {
     }
 }
 
-/// The `model` field of a multipart form.
-fn form_model(body: &[u8]) -> Option<String> {
-    let part = &body[memmem::find(body, b"form-data; name=\"model\"\r\n")?..];
-    let value = &part[memmem::find(part, b"\r\n\r\n")? + 4..];
-    let model = str::from_utf8(&value[..memmem::find(value, b"\r\n")?]).ok()?;
-    (!model.is_empty()).then(|| model.to_owned())
+/// The `model` field of a multipart form. Of several the last counts, as in Python's servers.
+fn form_model(content_type: &str, body: &Bytes) -> multer::Result<Option<String>> {
+    let boundary = multer::parse_boundary(content_type)?;
+    let whole = futures::stream::iter([Ok::<_, multer::Error>(body.clone())]);
+    let mut form = multer::Multipart::new(whole, boundary);
+    let reading = async {
+        let mut model = None;
+        while let Some(field) = form.next_field().await? {
+            if field.name() == Some("model") {
+                model = Some(field.text().await?);
+            }
+        }
+        Ok(model)
+    };
+    reading.now_or_never().unwrap_or(Err(multer::Error::IncompleteStream))
 }
 
 #[cfg(test)]
@@ -112,7 +159,7 @@ mod tests {
     use super::*;
 
     fn continuable(fields: &str) -> bool {
-        Summary::of(Route::Chat, format!("{{{fields}}}").as_bytes()).unwrap().continuable
+        Summary::of(Route::Chat, "", &format!("{{{fields}}}").into()).unwrap().continuable
     }
 
     #[test]
@@ -142,8 +189,18 @@ mod tests {
     }
 
     #[test]
-    fn a_form_names_its_model() {
-        let form = b"--x\r\nContent-Disposition: form-data; name=\"model\"\r\n\r\nwhisper\r\n--x--";
-        assert_eq!(Summary::of(Route::Audio, form).unwrap().model.as_deref(), Some("whisper"));
+    fn a_form_names_its_model_as_any_client_spells_it() {
+        let decoy =
+            "Content-Disposition: form-data; name=file\r\n\r\nform-data; name=\"model\"\r\n\r\nno";
+        for headers in [
+            "Content-Disposition: form-data; name=\"model\"",
+            "Content-Type: text/plain; charset=utf-8\r\nContent-Disposition: form-data; name=model",
+            "content-disposition: form-data;name=\"model\"\r\nContent-Length: 7",
+        ] {
+            let form = format!("--x\r\n{decoy}\r\n--x\r\n{headers}\r\n\r\nwhisper\r\n--x--\r\n");
+            let summary =
+                Summary::of(Route::Audio, "multipart/form-data; boundary=\"x\"", &form.into());
+            assert_eq!(summary.unwrap().model.as_deref(), Some("whisper"), "{headers}");
+        }
     }
 }

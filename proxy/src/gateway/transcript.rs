@@ -5,30 +5,40 @@ use std::ops::Range;
 
 use plimsoll_protocol::skip::string_end;
 use plimsoll_protocol::sse;
-use plimsoll_routing::Usage;
+use plimsoll_routing::{Failure, Fault, Usage};
 
-use super::json;
+use super::engine_error::{self, Cause};
+use super::{json, usage};
 
 /// Each open stream keeps one event of up to this size.
 const LONGEST_REMEMBERED: usize = 1024;
+/// Choices beyond this are taken for one.
+const MOST_CHOICES: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Transcript {
     /// The text so far, for as long as the stream could be continued from it.
     pub text: Option<Vec<u8>>,
+    /// Every replica that wrote the text is known never to send part of a token.
+    pub has_whole_tokens: bool,
     /// The first event that had choices. A continuation takes its id.
     pub first_chunk: Option<Box<[u8]>>,
     /// Grows whenever the model has produced something, which an event that only announces the
     /// stream, or ends it, has not.
     pub outputs: u64,
     pub usage: Option<Usage>,
-    pub error: Option<StreamError>,
+    /// The cause of the error event that ended it.
+    pub error: Option<Cause>,
     /// The id of a stored response, until it is taken.
     pub response_id: Option<String>,
     /// The protocol's last event has passed.
     pub closed: bool,
-    /// A bit for each choice that has no finish reason yet.
-    open_choices: u64,
+    /// The last finish reason was `length`.
+    pub reached_limit: bool,
+    /// By index, whether each choice that has appeared has had its finish reason.
+    finished: Vec<Option<bool>>,
+    /// A `message_delta` has said why the message ended.
+    has_stop_reason: bool,
     /// It speaks a protocol whose last event has a `type` of its own.
     typed: bool,
     last: LastEvent,
@@ -52,35 +62,42 @@ impl LastEvent {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum StreamError {
-    /// The replica blamed the request.
-    Request,
-    Replica,
+/// An event that is not an ordinary part of the answer. Nothing of it has been noted.
+#[derive(Debug, PartialEq)]
+pub enum Interruption {
+    /// It would make half an answer look whole, or says that the engine has stopped.
+    Break(Failure),
+    Error(Cause),
 }
 
 impl Transcript {
     pub fn new(continuable: bool) -> Self {
-        Self { text: continuable.then(Vec::new), ..Self::default() }
+        Self { text: continuable.then(Vec::new), has_whole_tokens: true, ..Self::default() }
     }
 
-    /// Whether every choice has its finish reason.
-    pub fn is_finished(&self) -> bool {
-        self.first_chunk.is_some() && self.open_choices == 0
+    /// How many choices have their finish reason.
+    pub fn finished_choices(&self) -> usize {
+        self.finished.iter().filter(|&&choice| choice == Some(true)).count()
     }
 
     /// Whether its own protocol says that more must follow.
     pub fn is_under_way(&self) -> bool {
-        !self.closed && (self.typed || self.open_choices != 0)
+        !self.closed && (self.typed || self.finished.contains(&Some(false)))
     }
 
-    pub fn note(&mut self, event: &[u8]) {
+    /// The error event has been relayed.
+    pub fn close_with(&mut self, cause: Cause) {
+        (self.error, self.closed) = (Some(cause), true);
+    }
+
+    pub fn note(&mut self, event: &[u8]) -> Result<(), Interruption> {
         if let Some(text) = self.last.other_text(event) {
-            return self.note_text(text);
+            self.note_text(text);
+            return Ok(());
         }
-        let Some(data) = sse::data(event) else { return };
+        let Some(data) = sse::data(event).filter(|_| !self.closed) else { return Ok(()) };
         let outputs = self.outputs;
-        let text = self.note_data(&data);
+        let text = self.note_data(&data)?;
         self.last.bytes.clear();
         self.last.text = 0..0;
         let is_plain = self.outputs == outputs + 1 && event.len() <= LONGEST_REMEMBERED;
@@ -89,47 +106,68 @@ impl Transcript {
             self.last.bytes.extend_from_slice(event);
             self.last.text = start..start + text.len();
         }
+        Ok(())
     }
 
     /// Returns the value of the last text in it.
-    fn note_data<'a>(&mut self, data: &'a [u8]) -> Option<&'a [u8]> {
+    fn note_data<'a>(&mut self, data: &'a [u8]) -> Result<Option<&'a [u8]>, Interruption> {
         if data == sse::DONE_DATA {
-            self.closed = true;
-            return None;
+            return self.note_done().map(|()| None);
         }
-        let (mut understood, mut text) = (false, None);
+        let [mut choices, mut counts, mut error, mut kind] = [None; 4];
         let scanned = json::members(data, |key, value| match key {
-            b"choices" => {
-                understood = true;
-                for choice in json::elements(value) {
-                    self.first_chunk.get_or_insert_with(|| data.into());
-                    self.note_choice(choice, &mut text);
-                }
-            }
-            b"usage" => self.usage = read_usage(value).or(self.usage),
-            b"error" if json::is_set(value) => self.note_error(value),
-            b"type" => understood |= self.note_type(value),
-            b"response" => {
-                self.response_id = json::member(value, "id").and_then(json::parse);
-                self.usage = json::member(value, "usage").and_then(read_usage);
-            }
+            b"choices" => choices = Some(value),
+            b"usage" => counts = Some(value),
+            b"error" if json::is_set(value) => error = Some(value),
+            b"type" => kind = Some(value),
             _ => {}
         });
-        if !(understood || self.closed) || scanned.is_err() {
+        if let Some(error) = error {
+            return Err(interruption(error));
+        }
+        if choices.is_some() && engine_error::is_aborted(data) {
+            return Err(Interruption::Break(engine_error::stopped()));
+        }
+        let is_framing = kind.map(|kind| self.note_type(kind, data)).transpose()? == Some(true);
+        let mut text = None;
+        for choice in choices.into_iter().flat_map(json::elements) {
+            self.first_chunk.get_or_insert_with(|| data.into());
+            self.note_choice(choice, &mut text);
+        }
+        self.note_usage(counts);
+        if !(is_framing || choices.is_some()) || scanned.is_err() {
             self.outputs += 1;
             self.text = None;
         }
-        text.filter(|text| json::is_set(text))
+        Ok(text.filter(|text| json::is_set(text)))
+    }
+
+    fn note_done(&mut self) -> Result<(), Interruption> {
+        let (fault, detail) = if self.outputs == 0 && self.finished_choices() == 0 {
+            (Fault::Error, "it answered 200 with an empty stream")
+        } else if self.finished.contains(&Some(false)) {
+            (Fault::Invalid, "it ended a stream with no finish reason")
+        } else {
+            self.closed = true;
+            return Ok(());
+        };
+        Err(Interruption::Break(Failure::new(fault, detail)))
+    }
+
+    fn note_usage(&mut self, counts: Option<&[u8]>) {
+        self.usage = counts.map_or(self.usage, |counts| usage::read(counts, self.usage));
     }
 
     fn note_choice<'a>(&mut self, choice: &'a [u8], text: &mut Option<&'a [u8]>) {
         let (mut index, mut finished) = (0, false);
         let _ = json::members(choice, |key, value| match key {
             b"index" if value != b"0" => {
-                index = json::parse(value).unwrap_or(0u32) % u64::BITS;
+                index = json::parse(value).unwrap_or(0).min(MOST_CHOICES);
                 self.text = None;
             }
-            b"finish_reason" => finished = json::is_set(value),
+            b"finish_reason" if json::is_set(value) => {
+                (finished, self.reached_limit) = (true, value == b"\"length\"");
+            }
             b"text" => self.note_text(text.insert(value)),
             b"delta" => {
                 let _ = json::members(value, |key, value| match key {
@@ -144,7 +182,9 @@ impl Transcript {
             }
             _ => {}
         });
-        self.open_choices = self.open_choices & !(1 << index) | u64::from(!finished) << index;
+        self.finished.resize(self.finished.len().max(index + 1), None);
+        // Some servers repeat a finished choice, with no reason, beside the usage.
+        *self.finished[index].get_or_insert_default() |= finished;
     }
 
     fn note_text(&mut self, value: &[u8]) {
@@ -159,44 +199,51 @@ impl Transcript {
         }
     }
 
-    /// Follows the Responses and Messages protocols, and says whether `kind` is one of theirs.
-    fn note_type(&mut self, kind: &[u8]) -> bool {
+    /// Follows the Responses and Messages protocols, and says whether the event only frames output.
+    fn note_type(&mut self, kind: &[u8], data: &[u8]) -> Result<bool, Interruption> {
+        let part = |key| json::member(data, key).unwrap_or_default();
+        let aborted = || Err(Interruption::Break(engine_error::stopped()));
         match json::text(kind).as_deref().unwrap_or_default() {
-            b"response.created" | b"response.in_progress" | b"message_start" => self.typed = true,
-            b"response.completed" | b"response.incomplete" | b"message_stop" => self.closed = true,
-            b"response.failed" | b"error" => self.note_error(b"{}"),
-            b"ping" => {}
-            _ => return false,
+            b"response.created" | b"response.in_progress" | b"response.queued" => {
+                self.typed = true;
+                self.response_id = json::member(part("response"), "id").and_then(json::parse);
+            }
+            b"response.completed" if engine_error::is_cancelled(part("response")) => {
+                return aborted();
+            }
+            b"response.completed" | b"response.incomplete" => {
+                self.closed = true;
+                self.note_usage(json::member(part("response"), "usage"));
+            }
+            b"response.failed" => {
+                return Err(interruption(json::member(part("response"), "error").unwrap_or(b"{}")));
+            }
+            b"message_start" => {
+                self.typed = true;
+                self.note_usage(json::member(part("message"), "usage"));
+            }
+            b"message_delta" => {
+                self.has_stop_reason |= engine_error::has_stop_reason(part("delta"))
+            }
+            b"message_stop" if !self.has_stop_reason => return aborted(),
+            b"message_stop" => self.closed = true,
+            b"error" => return Err(interruption(data)),
+            b"ping"
+            | b"content_block_start"
+            | b"content_block_stop"
+            | b"response.output_item.added"
+            | b"response.content_part.added" => {}
+            _ => return Ok(false),
         }
-        true
-    }
-
-    fn note_error(&mut self, error: &[u8]) {
-        let code = json::member(error, "code").and_then(json::parse::<u16>);
-        let kind = json::member(error, "type");
-        let blames_request =
-            matches!(code, Some(400..=428)) || kind == Some(b"\"invalid_request_error\"");
-        self.error = Some(if blames_request { StreamError::Request } else { StreamError::Replica });
-        self.closed = true;
+        Ok(true)
     }
 }
 
-/// Reads the `usage` object of any of the protocols.
-pub fn read_usage(value: &[u8]) -> Option<Usage> {
-    let mut usage = Usage::default();
-    let scanned = json::members(value, |key, value| match key {
-        b"prompt_tokens" | b"input_tokens" => {
-            usage.prompt_tokens = json::parse(value).unwrap_or(0);
-        }
-        b"completion_tokens" | b"output_tokens" => {
-            usage.completion_tokens = json::parse(value).unwrap_or(0);
-        }
-        b"prompt_tokens_details" | b"input_tokens_details" => {
-            usage.cached_tokens = json::member(value, "cached_tokens").and_then(json::parse);
-        }
-        _ => {}
-    });
-    (scanned.is_ok() && usage.prompt_tokens > 0).then_some(usage)
+fn interruption(error: &[u8]) -> Interruption {
+    match engine_error::cause(error) {
+        Cause::Stopped => Interruption::Break(engine_error::stopped()),
+        cause => Interruption::Error(cause),
+    }
 }
 
 #[cfg(test)]
@@ -207,7 +254,7 @@ mod tests {
 
     fn after(events: &[&str]) -> Transcript {
         let mut transcript = Transcript::new(true);
-        events.iter().for_each(|data| transcript.note(&sse::encode(data.as_bytes())));
+        events.iter().for_each(|data| transcript.note(&sse::encode(data.as_bytes())).unwrap());
         transcript
     }
 
@@ -259,8 +306,8 @@ mod tests {
                     sse::encode(shape.replace('@', texts.choose(&mut rng).unwrap()).as_bytes());
                 afresh.last = LastEvent::default();
                 let [quick, afresh] = [&mut quick, &mut afresh].map(|seen| {
-                    seen.note(&event);
-                    (seen.text.clone(), seen.outputs, seen.open_choices, seen.usage)
+                    seen.note(&event).unwrap();
+                    (seen.text.clone(), seen.outputs, seen.finished.clone(), seen.usage)
                 });
                 assert_eq!(quick, afresh, "{event:?}");
             }
@@ -274,5 +321,7 @@ mod tests {
         let second = r#"{"choices":[{"index":1,"finish_reason":"length"}]}"#;
         assert!(after(&[open, first]).is_under_way());
         assert!(!after(&[open, first, second]).is_under_way());
+        let repeated = r#"{"choices":[{"index":0,"finish_reason":null}],"usage":{}}"#;
+        assert!(!after(&[open, first, second, repeated]).is_under_way());
     }
 }

@@ -10,6 +10,7 @@ use super::call::Call;
 use super::client::{Client, Head, Unread};
 use super::forward::Forward;
 use super::headers::{self, put};
+use super::routes;
 use crate::config::Config;
 use crate::fleet::{Ending, Record};
 
@@ -50,9 +51,9 @@ impl<'a> Visit<'a> {
             self.client.close_after_answer();
         }
         self.record.id = headers::request_id(Some(&head.headers));
-        self.record.route = Route::of(head.method.as_str(), head.uri.path());
+        self.record.route = routes::resolve(head.method.as_str(), head.uri.path(), &self.config);
         let key = self.check_key(&head)?;
-        let route = self.record.route.ok_or_else(|| no_such_route(&head))?;
+        let route = self.record.route.ok_or_else(|| no_such_route(&head, &self.config))?;
         let own_answer = match route {
             Route::Health => Some(r#"{"status":"ok"}"#.into()),
             Route::Load => Some(format!(r#"{{"server_load":{}}}"#, fleet.balancer().load()).into()),
@@ -142,14 +143,15 @@ fn unavailable(message: &str, code: &'static str) -> Unread {
     ApiError::new(503, message).with_code(code).into()
 }
 
-fn no_such_route(head: &Head) -> ApiError {
+fn no_such_route(head: &Head, config: &Config) -> ApiError {
     let (method, path) = (&head.method, head.uri.path());
-    let other_method = ["POST", "GET"].into_iter().find(|other| Route::of(other, path).is_some());
+    let other_method =
+        ["POST", "GET"].into_iter().find(|other| routes::resolve(other, path, config).is_some());
     let lacks_v1 = Route::of(method.as_str(), &format!("/v1{path}")).is_some();
     let hint = match other_method {
         Some(other) => format!("Use {other}."),
         None if lacks_v1 => format!("Did you mean /v1{path}? A client's base URL must end in /v1."),
-        None => "Only inference routes pass, such as POST /v1/chat/completions.".to_owned(),
+        None => "Only inference routes pass, such as POST /v1/chat/completions, and those in the proxy's `routes`.".to_owned(),
     };
     let path = &path[..path.floor_char_boundary(200)];
     ApiError::new(404, format!("There is no route {method} {path}. {hint}"))

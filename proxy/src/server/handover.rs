@@ -1,8 +1,8 @@
 //! Passes the listening sockets from a running proxy to its successor, with pingora's hand-over.
 //!
 //! The successor makes a private folder named after the old process and sends it SIGQUIT. The old
-//! process sends its sockets there, and keeps accepting until the successor, now serving, leaves a
-//! mark. So a successor that fails at any point costs nothing.
+//! process puts its state and its sockets there, and keeps accepting until the successor, now
+//! serving, leaves a mark. So a successor that fails at any point costs nothing.
 
 use std::fs::{self, DirBuilder};
 use std::net::{SocketAddr, TcpListener};
@@ -16,15 +16,26 @@ use anyhow::{Context, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 use pingora::server::Fds;
+use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::listener::Sockets;
 use super::until;
+use crate::gateway::SavedResponse;
 
 const SOCKET: &str = "socket";
+const STATE: &str = "state.json";
 const MARK: &str = "serving";
 const SUCCESSOR_PATIENCE: Duration = Duration::from_secs(15);
+
+/// What a proxy knows that neither its configuration nor its probes would tell the next.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct State {
+    pub drained: Vec<String>,
+    pub responses: Vec<SavedResponse>,
+}
 
 /// The new process's side.
 pub struct Succession {
@@ -58,6 +69,11 @@ impl Succession {
         Ok(Self { folder, listeners: received.serialize().1.into_iter().map(own).collect() })
     }
 
+    pub fn state(&self) -> anyhow::Result<State> {
+        let Ok(json) = fs::read(self.folder.join(STATE)) else { return Ok(State::default()) };
+        serde_json::from_slice(&json).context("--upgrade: cannot read the old process's state")
+    }
+
     pub fn take(&mut self, address: SocketAddr) -> Option<TcpListener> {
         let at = self
             .listeners
@@ -73,7 +89,7 @@ impl Succession {
 }
 
 /// The old process's side. It succeeds once the successor is serving.
-pub async fn bequeath(sockets: Arc<Sockets>) -> anyhow::Result<()> {
+pub async fn bequeath(sockets: Arc<Sockets>, state: State) -> anyhow::Result<()> {
     let folder = folder_for(Pid::this().as_raw());
     let found =
         fs::symlink_metadata(&folder).context("no successor waits; start one with --upgrade")?;
@@ -82,6 +98,7 @@ pub async fn bequeath(sockets: Arc<Sockets>) -> anyhow::Result<()> {
     ensure!(is_private, "{} is not this user's alone", folder.display());
 
     let handing = async {
+        fs::write(folder.join(STATE), serde_json::to_vec(&state)?)?;
         let mut sent = Fds::new();
         for listener in [&sockets.public, &sockets.admin] {
             sent.add(listener.local_addr()?.to_string(), listener.as_raw_fd());

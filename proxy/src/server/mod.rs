@@ -20,7 +20,7 @@ use tracing::{error, info, warn};
 use crate::config::Source;
 use crate::fleet::Fleet;
 use crate::gateway::Gateway;
-use handover::Succession;
+use handover::{State, Succession};
 use listener::Sockets;
 
 /// After a hand-over, kept connections get this long to send a last request and learn to move.
@@ -58,12 +58,16 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let config = fleet.config().clone();
     let mut succession = args.upgrade.map(Succession::claim).transpose()?;
     let sockets = Arc::new(Sockets::open(&config, succession.as_mut())?);
+    let inherited = succession.as_ref().map(Succession::state).transpose()?.unwrap_or_default();
+    fleet.inherit_drains(&inherited.drained);
     let mut control = tokio::spawn(fleet.clone().run(sockets.admin.try_clone()?));
     if succession.is_some() {
         let _ = timeout(FIRST_PROBES, until(|| fleet.is_ready())).await;
     }
 
     let gateway = Arc::new(Gateway::new(fleet.clone()));
+    gateway.restore_responses(inherited.responses);
+    let state = || State { drained: fleet.drained(), responses: gateway.save_responses() };
     let (handed_over, watching) = watch::channel(false);
     let workers = start_workers(config.threads)?;
     workers.spawn(sockets.serve(&fleet, gateway.clone(), watching)?);
@@ -83,7 +87,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
                 // It logs its own result.
                 let _ = spawn_blocking(move || fleet.reload()).await?;
             }
-            _ = quit.recv() => match handover::bequeath(sockets.clone()).await {
+            _ = quit.recv() => match handover::bequeath(sockets.clone(), state()).await {
                 Ok(()) => {
                     handed_over.send_replace(true);
                     control.abort();

@@ -133,6 +133,11 @@ impl<T> Lease<T> {
         }
     }
 
+    /// The client has stopped taking the answer, or has begun again.
+    pub fn set_paused(&self, paused: bool) {
+        self.claim.shared.with(|inner, _| inner.router.set_paused(self.claim.request, paused));
+    }
+
     pub fn usage(&self, usage: Usage) {
         *self.claim.usage.lock() = Some(usage);
     }

@@ -53,6 +53,10 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, _| inner.router.in_flight() + inner.router.queued())
     }
 
+    pub fn is_ready(&self) -> bool {
+        self.shared.with(|inner, now| inner.router.is_ready(now))
+    }
+
     pub fn configure(&self, settings: Settings) {
         self.shared.wants_fingerprint.store(settings.policy == Policy::LeastDelay, Relaxed);
         self.shared.with(|inner, now| inner.router.configure(settings, now));
@@ -77,6 +81,10 @@ impl<T> Balancer<T> {
 
     pub fn set_continues(&self, id: UpstreamId, continues: bool) {
         self.shared.with(|inner, now| inner.router.set_continues(id, continues, now));
+    }
+
+    pub fn set_engine(&self, id: UpstreamId, engine: Option<u8>) {
+        self.shared.with(|inner, _| inner.router.set_engine(id, engine));
     }
 
     pub fn set_draining(&self, id: UpstreamId, draining: bool) {

@@ -13,7 +13,14 @@ use crate::{Basis, Placement, Policy, Refusal, RequestId, Seconds};
 
 impl Tracked {
     pub(super) fn may_use(&self, upstream: &Upstream) -> bool {
-        !self.attempts.has_tried(upstream) && (upstream.continues || !self.continuing)
+        self.suits(upstream) && !self.attempts.avoids(upstream)
+    }
+
+    /// Whether its engine could answer, healthy or not.
+    fn suits(&self, upstream: &Upstream) -> bool {
+        (upstream.continues || !self.continuing)
+            && !upstream.unserved.contains(self.route_key())
+            && !self.attempts.rules_out_engine(upstream)
     }
 }
 
@@ -94,13 +101,20 @@ impl Router {
             if waiter.is_ordinary && (all_blocked || blocked.contains(&waiter.model)) {
                 continue;
             }
-            match self.choose(&self.requests[waiter.request.0]) {
+            let tracked = &self.requests[waiter.request.0];
+            match self.choose(tracked) {
                 Some(choice) => return Some((waiter.request, choice)),
+                None if waiter.is_ordinary && self.is_restricted(tracked) => {}
                 None if waiter.is_ordinary => drop(blocked.insert(waiter.model)),
                 None => special_left -= 1,
             }
         }
         None
+    }
+
+    /// Whether some replica of its model lacks its route, and so may have room for other requests.
+    pub(super) fn is_restricted(&self, tracked: &Tracked) -> bool {
+        self.pools.slots(tracked.model).any(|slot| !tracked.suits(&self.upstreams[slot]))
     }
 
     /// A request that is held instead leaves a reservation with the planner. An `urgent` one never is.
@@ -120,16 +134,33 @@ impl Router {
     }
 
     fn choose(&self, tracked: &Tracked) -> Option<(usize, Basis)> {
+        if tracked.deaths.is_held {
+            return None;
+        }
+        // Replicas that fail fast look idle, so several could use up all of a request's attempts.
+        let is_proven = |slot: usize| {
+            self.upstreams[slot].health.is_proven && self.standings.get(slot).tier.is_healthy()
+        };
+        let proven = tracked.attempts.drew_error.then(|| self.choose_among(tracked, is_proven));
+        proven.flatten().or_else(|| self.choose_among(tracked, |_| true))
+    }
+
+    /// A pin overrides `is_candidate`.
+    pub(super) fn choose_among(
+        &self,
+        tracked: &Tracked,
+        is_candidate: impl Fn(usize) -> bool,
+    ) -> Option<(usize, Basis)> {
         let counted = tracked.request.counted;
         if let Some(slot) = tracked.request.pin.and_then(|id| self.slot_of(id)) {
             // Even a draining replica takes these, since no other can answer them.
             let upstream = &self.upstreams[slot];
-            if tracked.may_use(upstream) && !upstream.health.is_down() {
+            if !tracked.attempts.avoids(upstream) && !upstream.health.is_down() {
                 return (!counted || !upstream.is_full()).then_some((slot, Basis::Pinned));
             }
         }
         let slots = self.pools.slots(tracked.model);
-        let allowed = |slot| tracked.may_use(&self.upstreams[slot]);
+        let allowed = |slot| is_candidate(slot) && tracked.may_use(&self.upstreams[slot]);
         if !counted {
             // They take no turn, since that could send every counted request to the same replica.
             let load = |slot: usize| {
@@ -148,7 +179,7 @@ impl Router {
     }
 
     /// Choosing and counting are one step: this is the only increment.
-    fn place(&mut self, id: RequestId, slot: usize, basis: Basis, now: Seconds) {
+    pub(super) fn place(&mut self, id: RequestId, slot: usize, basis: Basis, now: Seconds) {
         let tracked = &mut self.requests[id.0];
         let mut waited = 0.0;
         if let Stage::Queued { since } = tracked.stage {
@@ -162,8 +193,16 @@ impl Router {
             .filter(|_| request.counted && self.settings.policy == Policy::LeastDelay);
         let booking = prompt.map(|prompt| self.planner.book(slot, prompt, request.streamed, now));
         let is_trial = request.counted && self.upstreams[slot].health.begin_trial();
-        tracked.stage =
-            Stage::Placed(Attempt { slot, placed_at: now, answered: false, is_trial, booking });
+        tracked.stage = Stage::Placed(Attempt {
+            slot,
+            life: self.upstreams[slot].health.life,
+            placed_at: now,
+            answered: false,
+            is_trial,
+            is_paused: false,
+            has_paused: false,
+            booking,
+        });
         let basis = if basis == Basis::Pinned || self.standings.get(slot).tier.is_healthy() {
             basis
         } else {
@@ -176,10 +215,14 @@ impl Router {
             attempt: tracked.attempts.failed() + 1,
         };
         let upstream = &mut self.upstreams[slot];
+        if tracked.deaths.is_suspect() {
+            upstream.isolated = None;
+        }
         if tracked.request.counted {
             self.in_flight += 1;
             upstream.tally.placed += 1;
             upstream.unanswered += 1;
+            upstream.unanswered_bytes += tracked.request.body_bytes;
             if self.settings.policy == Policy::RoundRobin {
                 self.standings.take_stride(slot, || self.pools.slots(tracked.model));
             } else {
@@ -215,7 +258,11 @@ impl Router {
                 } else {
                     "no replica is ready"
                 };
-                Refusal::Deadline { cause: cause.into() }
+                if tracked.deaths.is_held && tracked.deaths.is_suspect() {
+                    Refusal::Lethal
+                } else {
+                    Refusal::Deadline { cause: cause.into() }
+                }
             } else {
                 return None;
             };
@@ -229,23 +276,30 @@ impl Router {
         }
     }
 
-    pub(super) fn has_healthy_choice(&self, tracked: &Tracked) -> bool {
-        self.pools.slots(tracked.model).any(|slot| {
+    pub(super) fn healthy_choices(&self, tracked: &Tracked) -> impl Iterator<Item = usize> {
+        self.pools.slots(tracked.model).filter(|&slot| {
             self.standings.get(slot).tier.is_healthy() && tracked.may_use(&self.upstreams[slot])
         })
     }
 
+    pub(super) fn has_healthy_choice(&self, tracked: &Tracked) -> bool {
+        self.healthy_choices(tracked).next().is_some()
+    }
+
     /// A failed request has no replica left to try, and none to wait for.
     pub(super) fn is_hopeless(&self, tracked: &Tracked) -> bool {
-        let waits = tracked.attempts.awaits_return && !tracked.continuing;
+        let waits = tracked.attempts.awaits_return;
         let mut slots = self.pools.slots(tracked.model).peekable();
         if slots.peek().is_none() {
             return !waits;
         }
         !slots.any(|slot| {
             let upstream = &self.upstreams[slot];
-            (self.standings.get(slot).tier != Tier::Out && tracked.may_use(upstream))
-                || (waits && (upstream.health.is_absent() || upstream.health.is_between_lives()))
+            let is_left = self.standings.get(slot).tier != Tier::Out
+                && !tracked.attempts.rules_out(upstream)
+                && !upstream.is_frozen;
+            let may_return = upstream.health.is_absent() || upstream.health.is_between_lives();
+            tracked.suits(upstream) && (is_left || (waits && may_return))
         })
     }
 }

@@ -28,6 +28,8 @@ impl Router {
             && has_prompt
             && request.counted
             && request.pin.is_none()
+            && !tracked.attempts.drew_error
+            && !tracked.deaths.is_held
     }
 
     /// Its best replica, if any has room under its cap.
@@ -72,7 +74,9 @@ impl Router {
                 let has_chance =
                     looks.map_or(!waiter.is_ordinary, |left| left > 0 || !waiter.holdable);
                 if has_chance && !self.try_place(waiter.request, !waiter.holdable, now) {
-                    let lacked_room = waiter.is_ordinary && !waiter.holdable;
+                    let lacked_room = waiter.is_ordinary
+                        && !waiter.holdable
+                        && !self.is_restricted(&self.requests[waiter.request.0]);
                     *looks = looks.filter(|_| !lacked_room).map(|left| left.saturating_sub(1));
                     passed_over += 1;
                 }

@@ -1,6 +1,6 @@
 //! News about requests: arrival, first token, failure and end.
 
-use super::{Attempt, Decision, Router, Stage, Tracked};
+use super::{Attempt, Router, Stage, Tracked};
 use crate::delay::Fate;
 use crate::pools::ModelKey;
 use crate::retry::Attempts;
@@ -18,6 +18,8 @@ impl Router {
             stage: Stage::Idle,
             attempts: Attempts::default(),
             continuing: false,
+            unconfirmed: Vec::new(),
+            deaths: Default::default(),
         };
         let id = RequestId(self.requests.insert(tracked));
         self.budget.admitted();
@@ -36,9 +38,12 @@ impl Router {
         }
         let slot = attempt.slot;
         let upstream = &mut self.upstreams[slot];
-        upstream.settle(attempt.is_trial);
+        upstream.settle(attempt.is_trial, tracked.request.body_bytes);
         upstream.showed_work();
+        upstream.silence.answered(tracked.request.body_bytes);
         upstream.health.answered(attempt.placed_at, now);
+        self.end_isolation(id, slot);
+        self.confirm_blame(id, now);
         self.refresh(slot, now);
         self.dispatch(now);
     }
@@ -55,8 +60,16 @@ impl Router {
     pub fn end(&mut self, id: RequestId, outcome: &Outcome, now: Seconds) {
         if *outcome == Outcome::Success {
             self.first_token(id, now);
+            self.confirm_blame(id, now);
         }
+        self.clear_pending(id, now);
         let released = self.release(id, outcome, now);
+        if let Some(attempt) = &released {
+            self.end_isolation(id, attempt.slot);
+            if let Outcome::Failed(failure) = outcome {
+                self.blame_finally(id, attempt, failure, now);
+            }
+        }
         self.requests.remove(id.0);
         self.decisions.retain(|(request, _)| *request != id);
         if let Some(attempt) = released {
@@ -69,17 +82,33 @@ impl Router {
     /// `continuing` a broken stream goes only to engines that can do so.
     pub fn retry(&mut self, id: RequestId, failure: Failure, continuing: bool, now: Seconds) {
         let fault = failure.fault;
-        let Some(attempt) = self.release(id, &Outcome::Failed(failure), now) else { return };
+        let Some(attempt) = self.release(id, &Outcome::Failed(failure.clone()), now) else {
+            return;
+        };
+        self.defer_blame(id, &attempt, failure, now);
+        let was_isolated = self.end_isolation(id, attempt.slot);
+        let mut verdict = match fault {
+            Fault::Died if !attempt.answered => self.note_death(id, &attempt, was_isolated, now),
+            _ => Ok(()),
+        };
         let upstream = &self.upstreams[attempt.slot];
         let singled_out = upstream.health.tier(0, now) >= Tier::LastResort;
         let tracked = &mut self.requests[id.0];
         tracked.continuing |= continuing;
-        let unanswered_for = (!attempt.answered).then_some(now - attempt.placed_at);
-        let mut verdict =
-            tracked.attempts.record(upstream, fault, unanswered_for, self.settings.max_attempts);
+        if attempt.answered {
+            tracked.deaths = Default::default();
+        }
+        verdict = verdict.and(tracked.attempts.record(
+            upstream,
+            attempt.life,
+            fault,
+            attempt.answered,
+            &self.settings,
+            now,
+        ));
         // Any other replica would answer 404 for a state that this one still holds.
         if tracked.request.pin == Some(upstream.id)
-            && matches!(fault, Fault::Busy | Fault::Error | Fault::Timeout)
+            && !matches!(fault, Fault::Connect | Fault::Died | Fault::Frozen)
         {
             verdict = Err(Refusal::GaveUp);
         }
@@ -124,12 +153,16 @@ impl Router {
             self.in_flight -= 1;
             upstream.tally.ended += 1;
             if !attempt.answered {
-                upstream.settle(attempt.is_trial);
+                upstream.settle(attempt.is_trial, tracked.request.body_bytes);
             }
+            upstream.paused -= u32::from(attempt.is_paused);
             if matches!(
                 outcome,
                 Outcome::Rejected
-                    | Outcome::Failed(Failure { fault: Fault::Busy | Fault::Error, .. })
+                    | Outcome::Failed(Failure {
+                        fault: Fault::Busy | Fault::Error | Fault::Invalid | Fault::Unserved,
+                        ..
+                    })
             ) {
                 upstream.answered_with_error(now - attempt.placed_at);
             }
@@ -139,40 +172,12 @@ impl Router {
         match outcome {
             Outcome::Success if counted => upstream.health.succeeded(),
             Outcome::Failed(failure) => {
-                upstream.failures += u64::from(counted && failure.fault != Fault::Busy);
-                let to_blame =
-                    counted && !(failure.fault == Fault::Error && tracked.attempts.drew_error);
-                upstream.health.failed(failure, to_blame, now);
+                let is_refusal = matches!(failure.fault, Fault::Busy | Fault::Unserved);
+                upstream.failures += u64::from(counted && !is_refusal);
+                upstream.health.failed(failure, now);
             }
             _ => {}
         }
         Some(attempt)
-    }
-
-    /// Ejects a frozen replica, and moves those of its requests that have somewhere to go.
-    pub(super) fn evacuate(&mut self, slot: usize, evidence: &str, now: Seconds) {
-        let limit = self.settings.frozen_after.as_secs_f64();
-        let upstream = &mut self.upstreams[slot];
-        upstream.showed_work();
-        // When every probe stalls, the fault is likelier in the probes.
-        let stalls = upstream.health.probes_stall();
-        if stalls
-            && !self.pools.slots(None).any(|other| self.standings.get(other).tier.is_healthy())
-        {
-            return;
-        }
-        upstream.health.eject(
-            format!("frozen: no output for {limit:.0} s, and {evidence}"),
-            limit,
-            now,
-        );
-        self.standings.update(upstream, now);
-        for (index, tracked) in &self.requests {
-            if matches!(tracked.stage, Stage::Placed(attempt) if attempt.slot == slot)
-                && self.has_healthy_choice(tracked)
-            {
-                self.decisions.push_back((RequestId(index), Decision::Move));
-            }
-        }
     }
 }

@@ -1,9 +1,12 @@
 //! The state machine that makes every decision.
 
+mod blame;
 mod dispatch;
 mod fleet;
+mod frozen;
 mod holding;
 mod lifecycle;
+mod quarantine;
 
 use std::collections::VecDeque;
 
@@ -16,8 +19,10 @@ use crate::pools::{ModelKey, Pools};
 use crate::queue::{Queue, Waiter};
 use crate::retry::{Attempts, Budget};
 use crate::standings::Standings;
+use crate::unserved::RouteKey;
 use crate::upstream::Upstream;
 use crate::{Placement, Policy, Refusal, Request, RequestId, Seconds, Settings, UpstreamId};
+pub(crate) use quarantine::Isolated;
 
 const TICK: Seconds = 0.05;
 
@@ -45,10 +50,15 @@ enum Stage {
 #[derive(Debug, Clone, Copy)]
 struct Attempt {
     slot: usize,
+    /// The replica may restart before the attempt is known to have failed.
+    life: u32,
     placed_at: Seconds,
     answered: bool,
     /// It tests a replica that was ejected.
     is_trial: bool,
+    /// Its client is not reading, and at some point was not.
+    is_paused: bool,
+    has_paused: bool,
     booking: Option<Booking>,
 }
 
@@ -61,6 +71,14 @@ struct Tracked {
     attempts: Attempts,
     /// It continues a broken stream, which only some engines can do.
     continuing: bool,
+    unconfirmed: Vec<blame::Unconfirmed>,
+    deaths: quarantine::Deaths,
+}
+
+impl Tracked {
+    fn route_key(&self) -> RouteKey {
+        (self.request.route, self.model)
+    }
 }
 
 #[derive(Debug)]
@@ -146,7 +164,7 @@ impl Router {
         self.budget.advance(elapsed);
         self.pools.advance(now);
         let limit = self.settings.frozen_after.as_secs_f64();
-        let mut frozen = Vec::new();
+        let (mut frozen, mut stranded) = (Vec::new(), Vec::new());
         for (slot, upstream) in &mut self.upstreams {
             upstream.advance(elapsed, now);
             self.standings.update(upstream, now);
@@ -155,7 +173,10 @@ impl Router {
                 self.standings.others(slot),
                 upstream.spec.weight as f32 / self.mean_weight,
             );
-            frozen.extend(upstream.frozen_because(limit).map(|evidence| (slot, evidence)));
+            let evidence = upstream.silence.evidence(limit, upstream.health.probes_stall());
+            frozen.extend(evidence.map(|evidence| (slot, evidence)));
+            let is_back = !upstream.health.is_down();
+            stranded.extend(upstream.stranded_at.take_if(|_| is_back).map(|since| (slot, since)));
         }
         if self.settings.policy == Policy::LeastDelay {
             self.planner.tick(now);
@@ -164,8 +185,24 @@ impl Router {
         for (slot, evidence) in frozen {
             self.evacuate(slot, evidence, now);
         }
+        for (slot, since) in stranded {
+            self.move_stranded(slot, since);
+        }
+        if self.queue.special() > 0 {
+            let special = self.queue.waiters().filter(|waiter| !waiter.is_ordinary);
+            let waiting: Vec<_> = special.map(|waiter| waiter.request).collect();
+            waiting.iter().for_each(|id| self.requests[id.0].attempts.advance(now));
+            self.review_held(&waiting, now);
+        }
         self.dispatch(now);
         self.expire_waiters(now);
+    }
+
+    /// `engine` is the same for replicas that run the same program, and `None` if that is unknown.
+    pub fn set_engine(&mut self, id: UpstreamId, engine: Option<u8>) {
+        if let Some(slot) = self.slot_of(id) {
+            self.upstreams[slot].engine = engine;
+        }
     }
 
     /// To be called after every change to an upstream.

@@ -88,6 +88,10 @@ impl Rig {
         self.collect();
     }
 
+    pub fn stall(&mut self, replica: usize) {
+        (0..2).for_each(|_| self.probe(replica, Probe::Stalled("/health timed out".into())));
+    }
+
     pub fn report(&mut self, replica: usize, server_load: i64) {
         let poll = self.router.begin_poll(self.ids[replica]);
         self.router.load_polled(

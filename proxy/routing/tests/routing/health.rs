@@ -21,10 +21,6 @@ fn traffic(rig: &mut Rig, seconds: usize, broken: bool) -> usize {
     attempts
 }
 
-fn stall(rig: &mut Rig, replica: usize) {
-    (0..2).for_each(|_| rig.probe(replica, Probe::Stalled("/health timed out".into())));
-}
-
 #[test]
 fn a_replica_that_fails_every_request_is_ejected_and_let_back_gradually() {
     let mut rig = Rig::ready(2);
@@ -49,7 +45,7 @@ fn a_long_request_from_before_an_ejection_does_not_put_off_the_trial() {
     rig.send_to(A);
     for _ in 0..3 {
         let request = rig.send_to(A);
-        rig.end(request, Outcome::Failed(Failure::new(Fault::Error, "500")));
+        rig.end(request, Outcome::Failed(Failure::new(Fault::Invalid, "401")));
     }
     rig.pass(1.1);
     rig.hold(10);
@@ -78,7 +74,7 @@ fn client_errors_neither_eject_nor_clear_a_streak() {
         }
         let request = rig.send_to(A);
         rig.first_token(request);
-        rig.end(request, Outcome::Failed(Failure::new(Fault::Error, "an error event")));
+        rig.end(request, Outcome::Failed(Failure::new(Fault::Invalid, "no finish reason")));
     }
     assert_eq!(rig.status(A).state, State::Ejected);
 }
@@ -104,9 +100,9 @@ fn probes_alone_never_empty_the_pool() {
     let mut rig = Rig::ready(2);
     rig.probe(A, Probe::Stalled("/health timed out".into()));
     assert_eq!(rig.spread(10), [5, 5], "one lost probe changes nothing");
-    stall(&mut rig, A);
+    rig.stall(A);
     assert_eq!(rig.spread(10), [0, 10]);
-    stall(&mut rig, B);
+    rig.stall(B);
     assert_eq!(rig.spread(10), [5, 5]);
     let held = rig.hold(2);
     rig.pass(1200.0);
@@ -140,99 +136,4 @@ fn a_warming_replica_takes_four_then_more_with_each_answer_and_any_that_others_c
     assert_eq!(rig.counts(), [42, 8]);
     rig.hold(30);
     assert_eq!(rig.counts(), [50, 30]);
-}
-
-fn watch(rig: &mut Rig, seconds: u32, mut each_second: impl FnMut(&mut Rig, u32)) {
-    for second in 0..seconds {
-        each_second(rig, second);
-        rig.pass(1.0);
-    }
-}
-
-#[test]
-fn a_frozen_replica_is_ejected_and_its_requests_move() {
-    for mid_stream in [false, true] {
-        let mut rig = Rig::ready(2);
-        let request = rig.send_to(A);
-        if mid_stream {
-            rig.first_token(request);
-        }
-        watch(&mut rig, 23, |rig, _| rig.gauge(A, u32::from(mid_stream), 500.0));
-        assert_eq!(rig.decided[&request], Decision::Move);
-        assert!(rig.status(A).reason.contains("frozen"));
-        rig.fail(request, Fault::Frozen);
-        assert_eq!(rig.on(request), Some(B));
-    }
-}
-
-#[test]
-fn a_stopped_process_is_frozen_too() {
-    let mut rig = Rig::ready(2);
-    let request = rig.send_to(A);
-    stall(&mut rig, A);
-    rig.pass(21.0);
-    assert_eq!(rig.decided[&request], Decision::Move);
-}
-
-#[test]
-fn slow_is_not_frozen() {
-    let signs: [fn(&mut Rig, u32); 3] = [
-        |_, _| {},
-        |rig, second| rig.gauge(A, 1, f64::from(second / 10)),
-        |rig, _| {
-            rig.gauge(A, 1, 0.0);
-            rig.router.progressed(rig.ids[A]);
-        },
-    ];
-    for sign in signs {
-        let mut rig = Rig::ready(2);
-        let request = rig.send_to(A);
-        watch(&mut rig, 1200, sign);
-        assert_eq!((rig.on(request), rig.status(A).state), (Some(A), State::Ready));
-    }
-}
-
-#[test]
-fn a_client_that_reads_slowly_does_not_make_an_idle_replica_frozen() {
-    let mut rig = Rig::ready(2);
-    let request = rig.send_to(A);
-    rig.first_token(request);
-    watch(&mut rig, 60, |rig, _| rig.gauge(A, 0, 500.0));
-    assert_eq!((rig.on(request), rig.status(A).state), (Some(A), State::Ready));
-}
-
-#[test]
-fn requests_stay_on_a_frozen_replica_when_there_is_no_other() {
-    let mut rig = Rig::ready(1);
-    let request = rig.send();
-    watch(&mut rig, 60, |rig, _| rig.gauge(A, 1, 500.0));
-    assert_eq!(rig.on(request), Some(A));
-}
-
-#[test]
-fn a_replica_that_only_answers_client_errors_is_not_frozen() {
-    for at_once in [1, 3] {
-        let mut rig = Rig::ready(2);
-        let mut open: Vec<_> = (0..at_once).map(|_| rig.send_to(A)).collect();
-        for _ in 0..600 {
-            rig.gauge(A, 0, 500.0);
-            rig.pass(0.1);
-            rig.end(open.remove(0), Outcome::Rejected);
-            open.push(rig.send_to(A));
-            assert_eq!(rig.status(A).state, State::Ready);
-        }
-    }
-}
-
-#[test]
-fn a_few_client_errors_do_not_hide_a_frozen_engine() {
-    let mut rig = Rig::ready(2);
-    let stuck = rig.send_to(A);
-    watch(&mut rig, 23, |rig, _| {
-        rig.gauge(A, 1, 500.0);
-        let invalid = rig.send_to(A);
-        rig.pass(0.01);
-        rig.end(invalid, Outcome::Rejected);
-    });
-    assert_eq!(rig.decided[&stuck], Decision::Move);
 }

@@ -12,8 +12,16 @@ use crate::harness::*;
 const REPLICAS: usize = 4;
 const MAX_QUEUED: usize = 6;
 const MODELS: [&str; 3] = ["x", "y", "z"];
-const FAULTS: [Fault; 6] =
-    [Fault::Connect, Fault::Died, Fault::Timeout, Fault::Error, Fault::Busy, Fault::Frozen];
+const FAULTS: [Fault; 8] = [
+    Fault::Connect,
+    Fault::Died,
+    Fault::Timeout,
+    Fault::Error,
+    Fault::Invalid,
+    Fault::Unserved,
+    Fault::Busy,
+    Fault::Frozen,
+];
 const POLICIES: [Policy; 3] = [Policy::LeastLoaded, Policy::LeastDelay, Policy::RoundRobin];
 
 fn settings(policy: usize) -> Settings {
@@ -56,6 +64,8 @@ struct Live {
 struct World {
     rig: Rig,
     live: Vec<Live>,
+    /// Gives each request that names no model a route of its own, which no replica lacks.
+    arrivals: u64,
     caps: Vec<(UpstreamId, Option<u32>)>,
 }
 
@@ -68,6 +78,7 @@ impl World {
     }
 
     fn arrive(&mut self, bits: usize) {
+        self.arrivals += 1;
         let text = format!(
             "\"{}{}\"",
             "shared ".repeat(bits % 7 * 300),
@@ -81,6 +92,8 @@ impl World {
             streamed: !bits.is_multiple_of(17),
             counted: !bits.is_multiple_of(11),
             max_tokens: bits.is_multiple_of(2).then_some(bits as u32),
+            route: if bits % 5 < MODELS.len() { bits as u64 % 2 } else { self.arrivals },
+            body_bytes: bits as u64,
         };
         let (counted, pin) = (request.counted, request.pin);
         let is_plain = request.model.is_none() && request.prompt.is_none();
@@ -127,13 +140,13 @@ impl World {
                 self.rig.decided.remove(&live.id);
                 self.rig.router.retry(
                     live.id,
-                    Failure::new(FAULTS[bits % 6], "injected"),
+                    Failure::new(FAULTS[bits % FAULTS.len()], "injected"),
                     bits.is_multiple_of(7),
                     now,
                 );
             }
             (17..20, Some(replica), ..) => {
-                let faults = [Probe::NotReady, Probe::Unreachable, Probe::Stalled];
+                let faults = [Probe::NotReady, Probe::Unreachable, Probe::Withheld, Probe::Stalled];
                 self.rig.probe(
                     replica,
                     faults.get(bits % 9).map_or(Probe::Ready, |probe| probe("injected".into())),
@@ -148,6 +161,7 @@ impl World {
             }
             (24, ..) if pick.is_multiple_of(2) => self.reload(bits | pick),
             (24, ..) => self.rig.router.configure(settings(bits), now),
+            (25, .., Some(index)) => self.rig.router.set_paused(self.live[index].id, bits % 3 > 0),
             _ => self.rig.pass((bits % 100) as f64 / 100.0),
         }
     }
@@ -196,8 +210,8 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..3usize, actions in prop::collection::vec((0..28u8, 0..10_000usize, 0..10_000usize), 0..400)) {
-        let mut world = World { rig: Rig::ready_with(settings(policy), fleet(usize::MAX)), live: Vec::new(), caps: Vec::new() };
+    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..3usize, actions in prop::collection::vec((0..29u8, 0..10_000usize, 0..10_000usize), 0..400)) {
+        let mut world = World { rig: Rig::ready_with(settings(policy), fleet(usize::MAX)), live: Vec::new(), arrivals: 1, caps: Vec::new() };
         world.reload(usize::MAX);
         for (action, pick, bits) in actions {
             world.act(action, pick, bits);

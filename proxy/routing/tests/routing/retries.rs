@@ -12,6 +12,7 @@ fn all_of_a_failed_replicas_requests_move_whatever_the_budget() {
                 rig.fail(request, fault);
             }
         }
+        rig.pass(0.3);
         assert_eq!(rig.counts(), [0, 1000], "{fault:?}");
     }
 }
@@ -34,21 +35,6 @@ fn when_every_replica_fails_attempts_are_few_and_on_different_replicas() {
         rig.pass(0.01);
     }
     assert!((1100..1300).contains(&attempts), "{attempts}");
-}
-
-#[test]
-fn a_request_is_refused_after_the_second_death_that_closely_follows_it() {
-    let mut rig = Rig::ready(4);
-    let old = rig.send_to(A);
-    rig.pass(10.0);
-    let killer = rig.send_to(A);
-    for _ in 0..2 {
-        rig.pass(0.5);
-        rig.fail(killer, Fault::Died);
-        rig.fail(old, Fault::Died);
-    }
-    assert_eq!(rig.refusal(killer), Some(&Refusal::Lethal));
-    assert!(rig.on(old).is_some());
 }
 
 #[test]
@@ -83,11 +69,33 @@ fn a_stream_continues_only_on_engines_that_can_and_outlives_many() {
         visited.push(replica);
         rig.first_token(request);
         rig.probe(replica, Probe::Unreachable("refused".into()));
+        rig.decided.remove(&request);
         rig.router.retry(request, Failure::new(Fault::Died, "reset"), true, 0.0);
         rig.collect();
     }
     visited.sort_unstable();
-    assert_eq!((visited, rig.refusal(request)), (vec![0, 1, 2, 3, 4], Some(&Refusal::GaveUp)));
+    assert_eq!(visited, [0, 1, 2, 3, 4]);
+    rig.pass(30.0);
+    rig.probe(C, Probe::Ready);
+    assert_eq!(rig.on(request), Some(C), "it waits for a restart");
+}
+
+#[test]
+fn an_interrupted_request_waits_for_room_as_long_as_the_queue_allows() {
+    let mut rig = Rig::ready(2);
+    let request = rig.send_to(A);
+    rig.pass(10.0);
+    rig.probe(A, Probe::Unreachable("refused".into()));
+    rig.fail(request, Fault::Died);
+    let mut attempts = 0;
+    while rig.refusal(request).is_none() {
+        if rig.on(request) == Some(B) {
+            attempts += 1;
+            rig.fail(request, Fault::Busy);
+        }
+        rig.pass(0.05);
+    }
+    assert!((70.0..73.0).contains(&rig.now) && (25..40).contains(&attempts), "{}", rig.now);
 }
 
 #[test]

@@ -76,6 +76,8 @@ impl Prober {
     pub fn publish_models(&self, fleet: &Fleet) {
         let (balancer, upstream) = (&fleet.balancer, &self.upstream);
         balancer.set_models(self.id, upstream.models());
+        let known = Some(upstream.engine()).filter(|&engine| engine != super::Engine::Unknown);
+        balancer.set_engine(self.id, known.map(|engine| engine as u8));
         balancer.set_continues(self.id, upstream.engine().continues_streams());
     }
 }

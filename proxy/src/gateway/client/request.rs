@@ -26,6 +26,9 @@ use crate::gateway::budget::{Budget, Reservation};
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Enough for a short request to arrive in one read.
 const READ_SIZE: usize = 4096;
+/// A buffer starts at this size at most, and grows by this factor, whatever length was announced.
+const FIRST_BUFFER: usize = 256 << 10;
+const BUFFER_GROWTH: usize = 4;
 /// Bytes a second that an upload must average, since it holds a share of the budget.
 const SLOWEST_UPLOAD: f64 = 4096.0;
 
@@ -128,23 +131,25 @@ impl Client {
         budget: &'a Budget,
         config: &Config,
     ) -> Result<Body<'a>, Unread> {
+        let length = head.body_length();
         let mut upload = Upload {
+            announced: length.unwrap_or(0),
             reservation: budget.share(config.limits.max_buffered_bytes),
             most: config.limits.max_body_bytes,
             timeouts: &config.timeouts,
             started: Instant::now(),
         };
-        let length = head.body_length();
-        upload.make_room(length.unwrap_or(0))?;
+        upload.check_announced()?;
         if self.terms.unread && self.terms.chunked && is_expect_continue_req(head) {
             self.output.extend_from_slice(b"HTTP/1.1 100 Continue\r\n\r\n");
             self.flush(config.timeouts.client_write).await?;
         }
         let bytes = match length {
             Some(length) if length <= self.input.len() => self.input.split_to(length).freeze(),
-            Some(length) => self.read_sized(length, &upload).await?,
+            Some(length) => self.read_sized(length, &mut upload).await?,
             None => Box::pin(self.read_chunked(head, &mut upload)).await?,
         };
+        upload.make_room(bytes.len())?;
         self.terms.unread = false;
         Ok(Body { bytes, _reservation: upload.reservation })
     }
@@ -157,12 +162,16 @@ impl Client {
     async fn read_sized(
         &mut self,
         length: usize,
-        upload: &Upload<'_, '_>,
+        upload: &mut Upload<'_, '_>,
     ) -> Result<Bytes, Unread> {
         // The spare byte makes the last read short, which saves a call to learn that it was last.
-        let mut body = Vec::with_capacity(length + 1);
+        let mut body = Vec::with_capacity(FIRST_BUFFER.min(length + 1));
         body.put(&mut self.input);
         while body.len() < length {
+            upload.make_room(body.len())?;
+            if body.len() == body.capacity() {
+                body.reserve_exact((BUFFER_GROWTH * body.len()).min(length + 1) - body.len());
+            }
             let deadline = upload.deadline(body.len());
             received(self.alarm.limit(deadline, pin!(self.stream.read_buf(&mut body))).await)?;
         }
@@ -208,8 +217,10 @@ impl Client {
     }
 }
 
-/// The limits on one body while it arrives.
+/// The limits on one body while it arrives. Only bytes that have come count against the budget, or
+/// a client could use it up with announcements.
 struct Upload<'a, 'c> {
+    announced: usize,
     reservation: Reservation<'a>,
     most: usize,
     timeouts: &'c Timeouts,
@@ -217,14 +228,21 @@ struct Upload<'a, 'c> {
 }
 
 impl Upload<'_, '_> {
+    /// Spares the client an upload that could not be taken as things stand.
+    fn check_announced(&self) -> Result<(), ApiError> {
+        self.check_size(self.announced)?;
+        self.reservation.could_grow_to(self.announced).then_some(()).ok_or_else(buffer_full)
+    }
+
     fn make_room(&mut self, bytes: usize) -> Result<(), ApiError> {
+        self.check_size(bytes)?;
+        self.reservation.grow_to(bytes, self.announced).then_some(()).ok_or_else(buffer_full)
+    }
+
+    fn check_size(&self, bytes: usize) -> Result<(), ApiError> {
         if bytes > self.most {
             let message = format!("The request body exceeds the limit of {} bytes.", self.most);
             return Err(ApiError::new(413, message).with_code("request_too_large"));
-        }
-        if !self.reservation.grow_to(bytes) {
-            let message = "The proxy holds too many request bodies to take this one now.";
-            return Err(ApiError::new(429, message).with_code("buffer_full"));
         }
         Ok(())
     }
@@ -240,6 +258,11 @@ fn received(read: Option<std::io::Result<usize>>) -> Result<(), Unread> {
         Ok(1..) => Ok(()),
         _ => Err(Unread::Gone),
     }
+}
+
+fn buffer_full() -> ApiError {
+    ApiError::new(429, "The proxy holds too many request bodies to take this one now.")
+        .with_code("buffer_full")
 }
 
 fn too_slow() -> ApiError {

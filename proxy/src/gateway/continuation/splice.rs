@@ -9,43 +9,45 @@ use crate::gateway::json::parse;
 /// The new replica did not write the overlap again, so its text does not follow the client's.
 pub struct Diverged;
 
-#[derive(Default)]
 pub struct Splice {
-    pub(super) first_chunk: Value,
-    /// Sent to the client already, and to come again from this replica.
-    pub(super) overlap: String,
-    /// The bytes of the overlap that have come.
-    pub(super) repeated: usize,
+    first_chunk: Value,
+    /// Sent to the client already, and yet to come again from this replica.
+    overlap: String,
     /// Tokens of the answer that this replica counts as prompt.
-    pub(super) carried: u64,
-    /// The limit on tokens, if the text already sent has reached it.
-    pub(super) spent: Option<u64>,
-    /// The client has its finish reason, and lacks only the usage.
-    pub(super) finished: bool,
+    carried: u64,
+}
+
+/// Makes `chunk` one of the stream that `first` began.
+pub(super) fn copy_identity(first: &Value, chunk: &mut Value) {
+    for key in ["id", "object", "created", "model", "system_fingerprint"] {
+        if let Some(original) = first.get(key) {
+            chunk[key] = original.clone();
+        }
+    }
 }
 
 impl Splice {
+    pub(super) fn new(first_chunk: Value, overlap: String, carried: u64) -> Self {
+        Self { first_chunk, overlap, carried }
+    }
+
     /// The event to send in place of `event`; empty if it has nothing new.
     pub fn rewrite(&mut self, event: &[u8]) -> Result<Bytes, Diverged> {
         let chunk = sse::data(event).and_then(|data| parse::<Value>(&data));
-        let Some(mut chunk) = chunk.filter(|chunk| chunk["choices"].is_array()) else {
+        let is_ordinary = |chunk: &Value| {
+            chunk["choices"].is_array() && chunk["choices"][0]["finish_reason"] != "abort"
+        };
+        let Some(mut chunk) = chunk.filter(is_ordinary) else {
             return Ok(Bytes::copy_from_slice(event));
         };
-        for key in ["id", "created", "model", "system_fingerprint"] {
-            if let Some(original) = self.first_chunk.get(key) {
-                chunk[key] = original.clone();
-            }
-        }
+        copy_identity(&self.first_chunk, &mut chunk);
         if let Some(usage) = chunk.get_mut("usage").filter(|usage| usage.is_object()) {
             self.correct(usage);
         }
         if let Some(choice) = chunk["choices"].get_mut(0).filter(|choice| choice.is_object())
-            && (self.finished || !self.trim(choice)?)
+            && !self.trim(choice)?
         {
-            if !self.finished || !chunk["usage"].is_object() {
-                return Ok(Bytes::new());
-            }
-            chunk["choices"] = Value::Array(Vec::new());
+            return Ok(Bytes::new());
         }
         Ok(sse::encode(chunk.to_string().as_bytes()))
     }
@@ -53,50 +55,34 @@ impl Splice {
     /// Removes what the client has seen, and says whether anything is left.
     fn trim(&mut self, choice: &mut Value) -> Result<bool, Diverged> {
         let mut is_news = !choice["finish_reason"].is_null();
-        if is_news && self.spent.is_some() {
-            choice["finish_reason"] = "length".into();
-        }
         let text = match choice.get_mut("delta").and_then(Value::as_object_mut) {
             Some(delta) => {
                 if !self.first_chunk.is_null() {
                     delta.shift_remove("role");
                 }
-                is_news |= delta.iter().any(|(key, value)| key != "content" && !value.is_null());
+                let is_output = |key: &str| !matches!(key, "content" | "role");
+                let has_other = delta.iter().any(|(key, it)| is_output(key) && !is_empty(it));
+                is_news |= has_other || delta.contains_key("role");
                 delta.get_mut("content")
             }
             None => choice.get_mut("text"),
         };
         if let Some(Value::String(text)) = text {
-            let seen = if self.spent.is_none() { self.seen_part(text)? } else { text.len() };
-            text.drain(..seen);
+            let shared = text.len().min(self.overlap.len());
+            if text.as_bytes()[..shared] != self.overlap.as_bytes()[..shared] {
+                return Err(Diverged);
+            }
+            text.drain(..shared);
+            self.overlap.drain(..shared);
             is_news |= !text.is_empty();
         }
-        Ok(is_news)
-    }
-
-    /// The length of the start of `text` that repeats the overlap.
-    fn seen_part(&mut self, text: &str) -> Result<usize, Diverged> {
-        for (at, letter) in text.char_indices() {
-            let awaited = &self.overlap[self.repeated..];
-            // Sampling may space the same words differently; the client's spacing stands.
-            let expected = if letter.is_whitespace() { awaited } else { awaited.trim_start() };
-            match expected.strip_prefix(letter) {
-                Some(rest) => self.repeated = self.overlap.len() - rest.len(),
-                None if expected.is_empty() => {
-                    self.repeated = self.overlap.len();
-                    return Ok(at);
-                }
-                None if letter.is_whitespace() => {}
-                None => return Err(Diverged),
-            }
-        }
-        Ok(text.len())
+        if is_news && !self.overlap.is_empty() { Err(Diverged) } else { Ok(is_news) }
     }
 
     fn correct(&self, usage: &mut Value) {
         let count = |key: &str| usage[key].as_u64().unwrap_or(0);
         let prompt = count("prompt_tokens").saturating_sub(self.carried);
-        let completion = self.spent.unwrap_or(count("completion_tokens") + self.carried);
+        let completion = count("completion_tokens") + self.carried;
         usage["prompt_tokens"] = prompt.into();
         usage["completion_tokens"] = completion.into();
         usage["total_tokens"] = (prompt + completion).into();
@@ -106,22 +92,39 @@ impl Splice {
     }
 }
 
+fn is_empty(value: &Value) -> bool {
+    value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty)
+}
+
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
+    /// The new text, if `pieces` and then a finish reason follow on.
     fn joined(overlap: &str, pieces: &[&str]) -> Option<String> {
-        let mut splice = Splice { overlap: overlap.to_owned(), ..Splice::default() };
-        let rest = pieces.iter().map(|piece| splice.seen_part(piece).ok().map(|at| &piece[at..]));
-        rest.collect()
+        let mut splice = Splice::new(Value::Null, overlap.to_owned(), 0);
+        let mut text = String::new();
+        for piece in pieces {
+            let mut choice = json!({"text": piece});
+            splice.trim(&mut choice).ok()?;
+            text += choice["text"].as_str()?;
+        }
+        splice.trim(&mut json!({"finish_reason": "stop"})).ok().map(|_| text)
     }
 
     #[test]
-    fn the_overlap_is_removed_however_it_is_split_or_spaced() {
+    fn the_overlap_is_removed_however_it_is_split() {
         assert_eq!(joined("\n\n", &["\n", "\n  x", " y"]).unwrap(), "  x y");
-        assert_eq!(joined("\n\n", &[" Next", " y"]).unwrap(), "Next y");
-        assert_eq!(joined(" ", &["é", " y"]).unwrap(), "é y");
-        assert_eq!(joined(" ST", &[" S", "TAR"]).unwrap(), "AR");
-        assert_eq!(joined(" ST", &[" SO"]), None);
+        assert_eq!(joined(" villa", &[" v", "illage"]).unwrap(), "ge");
+    }
+
+    #[test]
+    fn an_overlap_that_differs_by_a_byte_or_is_left_unfinished_diverges() {
+        assert_eq!(joined("\n\n", &[", Optional"]), None);
+        assert_eq!(joined("\n    ", &["\n   ", "return"]), None);
+        assert_eq!(joined("é", &["è"]), None);
+        assert_eq!(joined(" villa", &[" v"]), None);
     }
 }

@@ -1,7 +1,11 @@
-//! Relays an event stream. Only whole events go out, and the head waits for the first of them.
+//! Relays an event stream. Only whole events go out.
+//!
+//! The head, and the events that only open the stream, wait for the model's first output. Until then
+//! a failure can be retried unseen.
 
 use std::pin::pin;
 use std::task::Poll;
+use std::time::Duration;
 
 use plimsoll_protocol::Route;
 use plimsoll_protocol::sse::{self, Framer};
@@ -9,16 +13,20 @@ use plimsoll_routing::{Failure, Fault, Outcome};
 
 use super::reading::watch;
 use super::{Forward, Lease, Stop};
-use crate::fleet::Ending;
+use crate::fleet::{Ending, Engine};
 use crate::gateway::continuation::{Diverged, Splice};
-use crate::gateway::death;
-use crate::gateway::exchange::Answer;
+use crate::gateway::engine_error::Cause;
+use crate::gateway::exchange::{Answer, Format};
 use crate::gateway::headers::put;
-use crate::gateway::transcript::{StreamError, Transcript};
+use crate::gateway::transcript::Interruption;
 
 const MAX_EVENT_BYTES: usize = 32 << 20;
 /// Events that have arrived together share a write, up to this size.
 const MOST_GATHERED: usize = 16 << 10;
+/// Opening events are held up to this size, and until a keep-alive comes this long after the request.
+const MOST_HELD: usize = 1 << 20;
+const LONGEST_HELD: Duration = Duration::from_secs(10);
+const ERROR_EVENT: &str = "it sent an error event";
 
 /// How often, in pieces, acknowledgements are delayed again. Each is a fifth of an event's cost.
 const DELAY_EVERY: usize = 32;
@@ -28,34 +36,40 @@ struct Leg {
     framer: Framer,
     splice: Option<Box<Splice>>,
     has_output: bool,
-    diverged: bool,
+    /// Until the client has the head: its header lines, and the events so far.
+    held: Option<(Vec<u8>, Vec<u8>)>,
 }
 
 impl Forward<'_, '_> {
-    /// Gives `Outcome::Cancelled` for a continuation that was dropped because it did not follow on.
     pub(super) async fn relay_events(
         &mut self,
         lease: &Lease,
         mut answer: Answer,
         splice: Option<Box<Splice>>,
     ) -> Result<Outcome, Stop> {
-        let mut leg = Leg { framer: Framer::default(), splice, has_output: false, diverged: false };
+        let held = splice.is_none().then(|| (answer.header_lines(), Vec::new()));
+        let mut leg = Leg { framer: Framer::default(), splice, has_output: false, held };
+        self.transcript.has_whole_tokens &= lease.upstream().engine() == Engine::Plimsoll;
         let pumped = self.pump(lease, &mut answer, &mut leg).await;
-        if leg.diverged {
-            return Ok(Outcome::Cancelled);
-        }
-        let Some(transcript) = &self.transcript else {
-            return pumped.and(Err(ended_early()));
-        };
+        let transcript = &self.transcript;
         let (usage, error) = (transcript.usage, transcript.error);
         let ended_well = pumped.is_ok();
         // After its last event, nothing that befalls either connection spoils a stream.
         if !transcript.closed {
             let rest = leg.framer.partial().trim_ascii();
-            let is_cut = transcript.is_under_way() || transcript.is_finished() && !rest.is_empty();
+            let is_finished = transcript.finished_choices() > 0;
             pumped?;
-            if is_cut && !rest.ends_with(sse::DONE_DATA) {
-                return Err(ended_early());
+            if transcript.is_under_way()
+                || is_finished && !(rest.is_empty() || rest.ends_with(sse::DONE_DATA))
+            {
+                return Err(
+                    Failure::new(Fault::Died, "its stream ended before the answer did").into()
+                );
+            }
+            if leg.held.is_some() {
+                return Err(
+                    Failure::new(Fault::Error, "it answered 200 with an empty stream").into()
+                );
             }
         }
         if ended_well {
@@ -66,13 +80,9 @@ impl Forward<'_, '_> {
         usage.inspect(|&usage| lease.usage(usage));
         self.visit.record.usage = usage;
         let Some(error) = error else { return Ok(Outcome::Success) };
-        let detail = "it sent an error event";
         self.visit.record.ending = Ending::Failed;
-        self.visit.record.attempt_failed(detail);
-        Ok(match error {
-            StreamError::Request => Outcome::Rejected,
-            StreamError::Replica => Outcome::Failed(Failure::new(Fault::Error, detail)),
-        })
+        self.visit.record.attempt_failed(ERROR_EVENT);
+        Ok(failure_of(error).map_or(Outcome::Rejected, Outcome::Failed))
     }
 
     /// Passes events on until the replica's body ends. The last ones may still be queued.
@@ -82,9 +92,8 @@ impl Forward<'_, '_> {
         answer: &mut Answer,
         leg: &mut Leg,
     ) -> Result<(), Stop> {
-        let mut head = self.transcript.is_none().then(|| answer.header_lines());
         let mut pieces = 0_usize;
-        while !answer.is_done() && !leg.diverged {
+        while !answer.is_done() {
             pieces += 1;
             // Not before the first piece, whose wait would undo it.
             if pieces % DELAY_EVERY == 2 && lease.upstream().engine().sends_without_delay() {
@@ -95,8 +104,8 @@ impl Forward<'_, '_> {
                 let is_gathering = (1..MOST_GATHERED).contains(&self.visit.client.queued_bytes());
                 match if is_gathering { futures::poll!(&mut reading) } else { Poll::Pending } {
                     Poll::Ready(piece) => piece?,
-                    Poll::Pending if !self.visit.flush().await => return Err(Stop::Gone),
                     Poll::Pending => {
+                        self.flush(lease).await?;
                         let timeouts = &self.visit.config.timeouts;
                         let patience =
                             if leg.has_output { timeouts.idle } else { timeouts.first_byte };
@@ -108,51 +117,32 @@ impl Forward<'_, '_> {
             if leg.framer.partial().len() > MAX_EVENT_BYTES {
                 return Err(Failure::new(Fault::Error, "it sent an event of over 32 MiB").into());
             }
-            let death = death::find_event(&events);
-            let events = &events[..death.unwrap_or(events.len())];
             if !events.is_empty() {
-                if let Some(lines) = head.take() {
-                    self.begin_stream(lines);
-                }
-                leg.diverged = self.pass_on(lease, events, leg).is_err();
-            }
-            if death.is_some() {
-                return Err(death::failure().into());
+                self.pass_on(lease, &events, leg)?;
             }
         }
         Ok(())
     }
 
-    fn begin_stream(&mut self, mut lines: Vec<u8>) {
-        put(&mut lines, "x-accel-buffering", b"no");
-        self.visit.queue_head(200, lines, None);
-        self.transcript = Some(Transcript::new(self.call.summary.continuable));
-    }
-
-    fn pass_on(&mut self, lease: &Lease, events: &[u8], leg: &mut Leg) -> Result<(), Diverged> {
-        let transcript = self.transcript.as_mut().expect("the stream has begun");
-        let mut count = 0;
+    fn pass_on(&mut self, lease: &Lease, events: &[u8], leg: &mut Leg) -> Result<(), Stop> {
+        let outputs = self.transcript.outputs;
+        let (mut passed, mut count) = (0, 0);
+        let mut result = Ok(());
         for event in sse::events(events) {
-            let outputs = transcript.outputs;
-            match leg.splice.as_mut().map(|splice| splice.rewrite(event)).transpose()? {
-                None => transcript.note(event),
-                Some(event) => {
-                    transcript.note(&event);
-                    self.visit.client.queue_body(&event);
-                }
+            let before = self.transcript.outputs;
+            let has_output = leg.has_output || before != outputs;
+            result = self.note_event(event, leg, has_output);
+            if result.is_err() {
+                break;
             }
-            count += u32::from(transcript.outputs != outputs);
+            passed += event.len();
+            count += u32::from(self.transcript.outputs != before);
+        }
+        if result.is_err() && leg.held.is_some() {
+            return result;
         }
         if leg.splice.is_none() {
-            self.visit.client.queue_body(events);
-        }
-        if transcript.text.is_none() {
-            self.call.release_body();
-        }
-        if let Some(id) =
-            transcript.response_id.take().filter(|_| self.call.route == Route::Responses)
-        {
-            self.remember_response(lease, &id);
+            self.queue_events(lease, &events[..passed], leg);
         }
         if count > 0 && !std::mem::replace(&mut leg.has_output, true) {
             lease.first_token();
@@ -160,10 +150,80 @@ impl Forward<'_, '_> {
         }
         lease.progress(count);
         self.visit.record.count_events(count);
+        result
+    }
+
+    /// Also queues the event, if it is a continuation's. An error means that it must not be sent.
+    fn note_event(&mut self, event: &[u8], leg: &mut Leg, has_output: bool) -> Result<(), Stop> {
+        let rewritten = leg.splice.as_mut().map(|splice| splice.rewrite(event)).transpose();
+        let rewritten = rewritten.map_err(|Diverged| Stop::Diverged)?;
+        match self.transcript.note(rewritten.as_deref().unwrap_or(event)) {
+            Ok(()) => {}
+            Err(Interruption::Break(failure)) => return Err(failure.into()),
+            Err(Interruption::Error(cause)) => {
+                let is_unseen = !has_output && (leg.held.is_some() || leg.splice.is_some());
+                if let Some(failure) = failure_of(cause).filter(|_| is_unseen) {
+                    leg.held.as_ref().inspect(|held| self.keep_error(held, event, cause));
+                    return Err(failure.into());
+                }
+                self.transcript.close_with(cause);
+            }
+        }
+        rewritten.inspect(|event| self.visit.client.queue_body(event));
         Ok(())
+    }
+
+    /// Keeps an error event for the client, in case no other replica does better.
+    fn keep_error(&mut self, (lines, opening): &(Vec<u8>, Vec<u8>), event: &[u8], cause: Cause) {
+        if cause == Cause::Busy {
+            // Clients try again after a 503, and not after an event.
+            let lines = b"content-type: application/json\r\nretry-after: 1\r\n".to_vec();
+            self.keep(503, Format::Json, lines, sse::data(event).unwrap_or_default().into());
+        } else {
+            self.keep(200, Format::Events, lines.clone(), [opening, event].concat());
+        }
+    }
+
+    fn queue_events(&mut self, lease: &Lease, events: &[u8], leg: &mut Leg) {
+        let transcript = &self.transcript;
+        let has_begun =
+            || transcript.outputs > 0 || transcript.closed || transcript.finished_choices() > 0;
+        if let Some((_, held)) = leg.held.as_mut().filter(|_| !has_begun()) {
+            let is_due = held.len() + events.len() > MOST_HELD
+                || (is_keep_alive(events) && self.visit.record.arrived.elapsed() > LONGEST_HELD);
+            if !is_due {
+                return held.extend_from_slice(events);
+            }
+        }
+        if let Some((mut lines, held)) = leg.held.take() {
+            put(&mut lines, "x-accel-buffering", b"no");
+            self.visit.queue_head(200, lines, None);
+            self.visit.client.queue_body(&held);
+            self.kept = None;
+        }
+        self.visit.client.queue_body(events);
+        if self.transcript.text.is_none() {
+            self.call.release_body();
+        }
+        if let Some(id) = self.transcript.response_id.take()
+            && self.call.route == Route::Responses
+        {
+            self.remember_response(lease, &id);
+        }
     }
 }
 
-fn ended_early() -> Stop {
-    Failure::new(Fault::Died, "its stream ended before the answer did").into()
+/// A comment or a `ping`, which a replica sends so that its client does not time out.
+fn is_keep_alive(events: &[u8]) -> bool {
+    sse::events(events).any(|event| sse::data(event).is_none() || event.starts_with(b"event: ping"))
+}
+
+/// `None` if the request is at fault.
+fn failure_of(cause: Cause) -> Option<Failure> {
+    let fault = match cause {
+        Cause::Request => return None,
+        Cause::Busy => Fault::Busy,
+        Cause::Stopped | Cause::Unknown => Fault::Error,
+    };
+    Some(Failure::new(fault, ERROR_EVENT))
 }

@@ -4,6 +4,7 @@ mod events;
 mod placing;
 mod reading;
 mod resume;
+mod verdict;
 mod whole;
 
 use plimsoll_protocol::{ApiError, Route, sse};
@@ -11,7 +12,7 @@ use plimsoll_routing::{Failure, Fault, Outcome, Refusal};
 
 use super::call::Call;
 use super::client::Gone;
-use super::continuation::{Continuation, Cut};
+use super::continuation::Continuation;
 use super::stored::Holder;
 use super::transcript::Transcript;
 use super::visit::Visit;
@@ -24,10 +25,11 @@ type Ticket = plimsoll_routing::Ticket<Upstream>;
 pub struct Forward<'v, 'a> {
     visit: &'v mut Visit<'a>,
     call: Call<'a>,
-    /// Present once the client has the head of an event stream.
-    transcript: Option<Transcript>,
+    /// Of the event stream, if the answer is one.
+    transcript: Transcript,
+    is_event_stream: bool,
     last_failure: Option<Failure>,
-    /// The last failure's own answer, which the client gets if no better one comes.
+    /// A failure's own answer, which the client gets if no better one comes.
     kept: Option<Whole<'a>>,
     search: placing::Search,
 }
@@ -38,6 +40,10 @@ enum Stop {
     Failed(Failure),
     /// This replica does not hold the stored response, and another may.
     NotHere,
+    /// A continuation did not write the overlap as it had been sent.
+    Diverged,
+    /// The stream cannot be continued, for this reason.
+    Declined(String),
 }
 
 impl From<Gone> for Stop {
@@ -58,7 +64,15 @@ impl<'v, 'a> Forward<'v, 'a> {
         visit.record.model = call.summary.model.take();
         visit.record.streamed = call.summary.streamed;
         let search = placing::Search::default();
-        Self { visit, call, transcript: None, last_failure: None, kept: None, search }
+        Self {
+            visit,
+            call,
+            transcript: Transcript::default(),
+            is_event_stream: false,
+            last_failure: None,
+            kept: None,
+            search,
+        }
     }
 
     pub async fn run(&mut self) {
@@ -75,14 +89,19 @@ impl<'v, 'a> Forward<'v, 'a> {
             };
             let attempt = match plan.take() {
                 None => self.attempt(&lease).await,
-                Some(plan) => Box::pin(self.resume(&lease, *plan)).await,
+                Some(plan) => Box::pin(self.resume(&lease, &plan)).await,
             };
             let failure = match attempt {
                 Ok(outcome) => {
                     // The request counts until its last byte is written.
-                    self.visit.flush().await;
+                    let _ = self.flush(&lease).await;
                     return lease.finish(outcome);
                 }
+                Err(Stop::Declined(why)) => {
+                    self.conclude(&why);
+                    return lease.finish(Outcome::Rejected);
+                }
+                Err(Stop::Diverged) => unreachable!("`resume` asks again or declines"),
                 Err(Stop::Gone) => return self.visit.abandon(),
                 Err(Stop::NotHere) => {
                     lease.finish(Outcome::Rejected);
@@ -94,6 +113,10 @@ impl<'v, 'a> Forward<'v, 'a> {
             self.visit.record.attempt_failed(&failure.detail);
             self.last_failure = Some(failure.clone());
             if !self.visit.client.has_answered() {
+                // A replica that lacks the route says nothing of why one that has it failed.
+                if failure.fault != Fault::Unserved {
+                    self.kept.take_if(|kept| kept.lacks_route());
+                }
                 ticket = lease.retry(failure);
                 continue;
             }
@@ -109,12 +132,15 @@ impl<'v, 'a> Forward<'v, 'a> {
     }
 
     async fn attempt(&mut self, lease: &Lease) -> Result<Outcome, Stop> {
-        self.kept = None;
         let timeouts = &self.visit.config.timeouts;
         let patience =
             if self.call.summary.streamed { timeouts.first_byte } else { timeouts.response };
-        let answer = self.send(lease, None, patience).await?;
-        if answer.is_event_stream() {
+        let body = self.call.body_with_response_id(lease.upstream());
+        let answer = self.send(lease, body.as_deref().map(|body| (None, body)), patience).await?;
+        drop(body);
+        self.is_event_stream = answer.is_event_stream();
+        if self.is_event_stream {
+            self.transcript = Transcript::new(self.call.summary.continuable);
             self.relay_events(lease, answer, None).await
         } else {
             self.relay_whole(lease, answer, patience).await
@@ -123,21 +149,49 @@ impl<'v, 'a> Forward<'v, 'a> {
 
     /// After a break in an answer that has begun: the way to go on, or else ends the answer.
     fn plan_or_conclude(&mut self) -> Option<Box<Continuation>> {
-        match self.plan(Cut::BetweenTokens) {
-            Some(plan) if !plan.lacks_only_done() => return Some(Box::new(plan)),
-            Some(_) => {
-                self.visit.client.queue_body(sse::DONE_EVENT);
-                self.visit.client.end_body();
+        let summary = &self.call.summary;
+        let lacks_usage = summary.wants_usage && self.transcript.usage.is_none();
+        let plan = Continuation::plan(self.call.route, self.call.body(), &self.transcript);
+        let why = match plan {
+            Some(plan) if lacks_usage || !self.is_finished() => return Some(Box::new(plan)),
+            _ if !self.visit.config.continue_streams => "The proxy is set not to continue streams.",
+            _ if !matches!(self.call.route, Route::Chat | Route::Completions) => {
+                "Only chats and completions can be continued on another replica."
             }
-            None => self.break_off("It cannot be continued on another replica."),
-        }
+            _ if !summary.continuable => {
+                "It cannot be continued on another replica under its options, such as a seed, a schema or several choices."
+            }
+            _ => "It cannot be continued on another replica after reasoning or a tool call.",
+        };
+        self.conclude(why);
         None
+    }
+
+    /// Whether the client has every choice to its end.
+    fn is_finished(&self) -> bool {
+        matches!(self.call.route, Route::Chat | Route::Completions)
+            && self.transcript.finished_choices() >= self.call.summary.choices.max(1)
+    }
+
+    /// Ends an answer that has begun and that no replica will add to.
+    fn conclude(&mut self, why: &str) {
+        if self.is_finished() {
+            self.visit.record.usage = self.transcript.usage;
+            self.end_with_done();
+        } else {
+            self.break_off(why);
+        }
+    }
+
+    fn end_with_done(&mut self) {
+        self.visit.client.queue_body(sse::DONE_EVENT);
+        self.visit.client.end_body();
     }
 
     /// Ends an answer that has begun, in a way that no client takes for whole.
     fn break_off(&mut self, why: &str) {
         self.visit.record.ending = Ending::Failed;
-        if self.transcript.is_none() {
+        if !self.is_event_stream {
             return self.visit.client.close_after_answer();
         }
         let message = format!("The stream broke off: {}. {why}", self.cause());
@@ -151,15 +205,18 @@ impl<'v, 'a> Forward<'v, 'a> {
 
     async fn give_up(&mut self, refusal: Refusal) {
         if self.visit.client.has_answered() {
-            return self.break_off("No other replica could continue it.");
+            return self.conclude(&format!("No replica could continue it: {refusal}."));
         }
         if refusal != Refusal::Lethal
             && let Some(kept) = self.kept.take()
         {
+            if kept.status == 200 {
+                self.visit.record.ending = Ending::Failed;
+            }
             return self.send_whole(kept).await;
         }
-        let timed_out =
-            self.last_failure.as_ref().is_some_and(|failure| failure.fault == Fault::Timeout);
+        let last_fault = self.last_failure.as_ref().map(|failure| failure.fault);
+        let timed_out = matches!(last_fault, Some(Fault::Timeout | Fault::Frozen));
         let failed = format!("The replica failed: {}.", self.cause());
         let refused = format!("Refused: {refusal}.");
         let mut headers = String::new();
@@ -191,7 +248,7 @@ impl<'v, 'a> Forward<'v, 'a> {
     }
 
     fn remember_response(&self, lease: &Lease, id: &str) {
-        let holder = Holder { upstream: lease.id(), owner: self.call.key };
+        let holder = Holder { upstream: Some(lease.id()), owner: self.call.owner() };
         self.visit.gateway.stored.remember(id, holder);
     }
 }

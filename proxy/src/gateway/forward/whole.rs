@@ -8,22 +8,25 @@ use std::time::Duration;
 
 use memchr::memmem;
 use plimsoll_protocol::Route;
-use plimsoll_routing::{Failure, Fault, Outcome};
+use plimsoll_routing::{Fault, Outcome};
 
 use super::reading::watch;
+use super::verdict::{self, Asked, Contents};
 use super::{Forward, Lease, Stop};
 use crate::gateway::budget::Reservation;
-use crate::gateway::exchange::Answer;
-use crate::gateway::transcript::read_usage;
-use crate::gateway::{death, json};
+use crate::gateway::exchange::{Answer, Format};
+use crate::gateway::{json, usage};
 
 const MOST_HELD: usize = 8 << 20;
 /// Up to here an answer costs no more than its connection does, so it needs no reservation.
 const ALWAYS_HELD: usize = 64 << 10;
+/// Of an answer too long to hold, this much of the end is searched for its usage.
+const TAIL: usize = 4096;
 
 /// An answer, or the start of one, in memory.
 pub(super) struct Whole<'a> {
     pub status: u16,
+    pub format: Format,
     headers: Vec<u8>,
     pub body: Vec<u8>,
     pub is_complete: bool,
@@ -38,10 +41,13 @@ impl<'a> Forward<'_, 'a> {
         patience: Duration,
     ) -> Result<Outcome, Stop> {
         let whole = self.collect(lease, &mut answer, patience).await?;
-        let verdict = whole.verdict();
+        let contents = Contents::of(&whole.body);
+        let verdict = verdict::judge(&whole, &contents, &self.asked(lease, self.call.path()));
         if verdict == Ok(Outcome::Success) {
             lease.first_token();
-            self.note_success(lease, &whole.body);
+            self.note_usage(lease, contents.usage);
+            let id = contents.id.filter(|_| self.call.route == Route::Responses);
+            id.and_then(json::parse::<String>).inspect(|id| self.remember_response(lease, id));
         }
         if !whole.is_complete {
             let outcome = verdict?;
@@ -55,14 +61,49 @@ impl<'a> Forward<'_, 'a> {
                 Ok(outcome)
             }
             Err(failure) => {
-                // An aborted answer would pass for a whole one.
-                self.kept = Some(whole).filter(|whole| whole.status >= 300);
+                // A flawed 200 would pass for a whole answer, and a 401 may quote the proxy's key.
+                let is_fit = whole.status >= 300 && failure.fault != Fault::Invalid;
+                // What a replica without the route says is the least of the answers.
+                if is_fit && (self.kept.is_none() || failure.fault != Fault::Unserved) {
+                    self.kept = Some(whole);
+                }
                 Err(failure.into())
             }
         }
     }
 
-    pub(super) async fn collect(
+    /// The body of an answer that is not for the client.
+    pub(super) async fn read_aside(
+        &mut self,
+        lease: &Lease,
+        mut answer: Answer,
+    ) -> Result<Vec<u8>, Stop> {
+        let whole = self.collect(lease, &mut answer, self.visit.config.timeouts.idle).await?;
+        if whole.is_complete {
+            self.visit.gateway.release(lease.upstream(), answer).await;
+        }
+        match verdict::judge(&whole, &Contents::of(&whole.body), &self.asked(lease, "")) {
+            Err(failure) if failure.fault != Fault::Unserved => Err(failure.into()),
+            _ => Ok(whole.body),
+        }
+    }
+
+    /// Keeps an answer for the client, in case no better one comes.
+    pub(super) fn keep(&mut self, status: u16, format: Format, headers: Vec<u8>, body: Vec<u8>) {
+        let reservation = self.visit.gateway.budget.share(0);
+        self.kept = Some(Whole { status, format, headers, body, is_complete: true, reservation });
+    }
+
+    fn asked<'p>(&self, lease: &Lease, path: &'p str) -> Asked<'p> {
+        Asked {
+            route: self.call.route,
+            path,
+            under_own_key: !self.call.passes_credentials(lease.upstream()),
+            names_stored_response: self.call.summary.previous_response_id.is_some(),
+        }
+    }
+
+    async fn collect(
         &mut self,
         lease: &Lease,
         answer: &mut Answer,
@@ -70,6 +111,7 @@ impl<'a> Forward<'_, 'a> {
     ) -> Result<Whole<'a>, Stop> {
         let mut whole = Whole {
             status: answer.status(),
+            format: answer.format(),
             headers: answer.header_lines(),
             body: Vec::new(),
             is_complete: answer.is_done(),
@@ -79,14 +121,17 @@ impl<'a> Forward<'_, 'a> {
                 .budget
                 .share(self.visit.config.limits.max_buffered_bytes),
         };
-        let is_live = whole.status == 200 && answer.length().is_none() && !answer.is_json();
+        let is_live = whole.status == 200
+            && answer.length().is_none()
+            && !matches!(whole.format, Format::Json | Format::Html);
         while !whole.is_complete {
             let piece = watch(self.visit.client, lease, patience, pin!(answer.read())).await?;
             whole.body.extend_from_slice(piece);
             whole.is_complete = answer.is_done();
             let size = whole.body.len();
             if is_live && size > 0
-                || size > ALWAYS_HELD && (size > MOST_HELD || !whole.reservation.grow_to(size))
+                || size > ALWAYS_HELD
+                    && (size > MOST_HELD || !whole.reservation.grow_to(size, size))
             {
                 break;
             }
@@ -111,56 +156,44 @@ impl<'a> Forward<'_, 'a> {
         self.call.release_body();
         self.visit.queue_head(start.status, start.headers, answer.length());
         self.visit.client.queue_body(&start.body);
+        let wants_tail = start.format == Format::Json && self.visit.record.usage.is_none();
+        let mut tail = Vec::new();
+        let mut keep_tail = |piece: &[u8]| {
+            if wants_tail {
+                tail.extend_from_slice(&piece[piece.len().saturating_sub(TAIL)..]);
+                tail.drain(..tail.len().saturating_sub(TAIL));
+            }
+        };
+        keep_tail(&start.body);
         drop(start.body);
         if self.call.summary.streamed {
             self.visit.record.first_token_came();
         }
         while !answer.is_done() {
-            if !self.visit.flush().await {
-                return Err(Stop::Gone);
-            }
+            self.flush(lease).await?;
             let patience = self.visit.config.timeouts.idle;
             let piece = watch(self.visit.client, lease, patience, pin!(answer.read())).await?;
             lease.progress(0);
+            keep_tail(piece);
             self.visit.client.queue_body(piece);
         }
+        // The key cannot appear with bare quotes inside a string.
+        self.note_usage(lease, memmem::rfind(&tail, b"\"usage\":").map(|at| &tail[at + 8..]));
         self.visit.client.end_body();
         self.visit.gateway.release(lease.upstream(), answer).await;
         Ok(())
     }
 
-    fn note_success(&mut self, lease: &Lease, body: &[u8]) {
-        // Usage comes last, and the key cannot appear with bare quotes inside a string.
-        let tail = &body[body.len().saturating_sub(1024)..];
-        let usage = memmem::rfind(tail, b"\"usage\":").and_then(|at| read_usage(&tail[at + 8..]));
-        if let Some(usage) = usage {
+    fn note_usage(&mut self, lease: &Lease, counts: Option<&[u8]>) {
+        if let Some(usage) = counts.and_then(|counts| usage::read(counts, None)) {
             lease.usage(usage);
             self.visit.record.usage = Some(usage);
-        }
-        if self.call.route == Route::Responses {
-            let mut id = None;
-            // The body may be only a start, so what the scan finds counts even if it then fails.
-            let _ = json::members(body, |key, value| {
-                if key == b"id" {
-                    id = json::parse::<String>(value);
-                }
-            });
-            id.inspect(|id| self.remember_response(lease, id));
         }
     }
 }
 
 impl Whole<'_> {
-    /// A failure where another replica might do better.
-    pub(super) fn verdict(&self) -> Result<Outcome, Failure> {
-        let fault = match self.status {
-            ..300 if death::is_aborted(&self.body) => return Err(death::failure()),
-            ..300 => return Ok(Outcome::Success),
-            429 | 503 => Fault::Busy,
-            300..=499 | 501 => return Ok(Outcome::Rejected),
-            _ if death::is_in_error(&self.body) => return Err(death::failure()),
-            _ => Fault::Error,
-        };
-        Err(Failure::new(fault, format!("it answered {}", self.status)))
+    pub(super) fn lacks_route(&self) -> bool {
+        matches!(self.status, 300..=399 | 404 | 405 | 501)
     }
 }

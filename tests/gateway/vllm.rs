@@ -1,0 +1,179 @@
+//! Against the real vLLM that `PLIMSOLL_TEST_VLLM` names, as `host:port`. It must serve a chat model,
+//! and have `VLLM_ENABLE_RESPONSES_API_STORE=1`. It is reached through relays that can cut a stream.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::helpers::*;
+use crate::responses::follow_up;
+use crate::support::Proxy;
+
+const VARIABLE: &str = "PLIMSOLL_TEST_VLLM";
+
+/// One vLLM as two upstreams.
+struct Rig {
+    proxy: Proxy,
+    config: String,
+    model: Value,
+    /// The relays cut the connection at this event from now, and 0 never.
+    cut_at: Arc<AtomicUsize>,
+}
+
+async fn relay(client: TcpStream, vllm: String, cut_at: Arc<AtomicUsize>) -> std::io::Result<()> {
+    let (mut requests, mut to_client) = client.into_split();
+    let (answers, mut to_vllm) = TcpStream::connect(vllm).await?.into_split();
+    let answering = async {
+        let mut answers = BufReader::new(answers);
+        let mut piece = Vec::new();
+        loop {
+            // An answer need not end in a line break, so whatever has come is passed on.
+            piece.clear();
+            piece.extend_from_slice(answers.fill_buf().await?);
+            answers.consume(piece.len());
+            for line in piece.split_inclusive(|&byte| byte == b'\n') {
+                let count_down = || cut_at.try_update(SeqCst, SeqCst, |left| left.checked_sub(1));
+                if line.starts_with(b"data: ") && count_down() == Ok(1) {
+                    return Ok(());
+                }
+                to_client.write_all(line).await?;
+            }
+            if piece.is_empty() {
+                return Ok(());
+            }
+        }
+    };
+    tokio::select! {
+        ended = answering => ended,
+        ended = tokio::io::copy(&mut requests, &mut to_vllm) => ended.map(drop),
+    }
+}
+
+impl Rig {
+    async fn start() -> Self {
+        let vllm = std::env::var(VARIABLE).expect(VARIABLE);
+        let (cut_at, mut config) = (Arc::new(AtomicUsize::new(0)), String::new());
+        for _ in 0..2 {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            config += &format!("[[upstream]]\nurl = '{}'\n", listener.local_addr().unwrap());
+            let (vllm, cut_at) = (vllm.clone(), cut_at.clone());
+            tokio::spawn(async move {
+                while let Ok((client, _)) = listener.accept().await {
+                    tokio::spawn(relay(client, vllm.clone(), cut_at.clone()));
+                }
+            });
+        }
+        let proxy = Proxy::with_config(&config).await;
+        proxy.wait_for_upstreams(2).await;
+        let models: Value = proxy.get("/v1/models").send().await.unwrap().json().await.unwrap();
+        Self { proxy, config, model: models["data"][0]["id"].clone(), cut_at }
+    }
+
+    async fn ask(&self, path: &str, mut body: Value, cut_at: usize) -> (u16, String) {
+        body["model"] = self.model.clone();
+        self.cut_at.store(cut_at, SeqCst);
+        fetch(self.proxy.post(path).bearer_auth("alice").json(&body)).await
+    }
+}
+
+fn user(text: &str) -> Value {
+    json!([{"role": "user", "content": text}])
+}
+
+#[tokio::test]
+#[ignore = "needs a vLLM"]
+async fn a_greedy_stream_reads_the_same_wherever_it_is_cut() {
+    let rig = Rig::start().await;
+    let story = user("Tell me a story about a small village.");
+    for (path, mut body) in [
+        ("/v1/chat/completions", json!({"messages": story, "stop": ["</s>"]})),
+        ("/v1/chat/completions", json!({"messages": user("Write a Python function that adds.")})),
+        ("/v1/completions", json!({"prompt": "The first prime numbers are 2, 3, 5, "})),
+    ] {
+        let options = json!({
+            "temperature": 0, "max_tokens": 12, "stream": true, "stream_options": {"include_usage": true},
+        });
+        body.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
+        let reading = |stream: &str| {
+            let usage = &events(stream).pop().unwrap()["usage"];
+            json!([text_of(stream), usage["prompt_tokens"], usage["completion_tokens"]])
+        };
+        let (_, undisturbed) = rig.ask(path, body.clone(), 0).await;
+        for cut_at in 1..=events(&undisturbed).len() + 1 {
+            let (_, stream) = rig.ask(path, body.clone(), cut_at).await;
+            assert_eq!(reading(&stream), reading(&undisturbed), "cut at {cut_at}: {stream}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a vLLM"]
+async fn messages_and_responses_are_retried_until_they_have_output() {
+    let rig = Rig::start().await;
+    for (path, body, first_output, end) in [
+        (
+            "/v1/messages",
+            json!({"messages": user("Hi"), "max_tokens": 4, "stream": true}),
+            3,
+            "message_stop",
+        ),
+        (
+            "/v1/responses",
+            json!({"input": "Hi", "max_output_tokens": 4, "stream": true}),
+            5,
+            "response.completed",
+        ),
+    ] {
+        for cut_at in 1..=first_output {
+            let (_, stream) = rig.ask(path, body.clone(), cut_at).await;
+            assert_eq!(events(&stream).pop().unwrap()["type"], end, "cut at {cut_at}");
+        }
+        assert_broken(&rig.ask(path, body, first_output + 1).await.1);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a vLLM"]
+async fn a_bad_schema_ejects_nobody() {
+    let rig = Rig::start().await;
+    let format = json!({"type": "json_schema", "name": "x", "schema": {"type": "nope"}});
+    for (path, body) in [
+        (
+            "/v1/messages",
+            json!({"messages": user("Hi"), "max_tokens": 4, "stream": true, "output_config": {"format": format}}),
+        ),
+        ("/v1/responses", json!({"input": "Hi", "stream": true, "text": {"format": format}})),
+    ] {
+        for _ in 0..8 {
+            let (_, answer) = rig.ask(path, body.clone(), 0).await;
+            assert!(answer.contains(r#""error":{"#), "{answer}");
+            assert_eq!(rig.proxy.column("state").await, ["ready", "ready"]);
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a vLLM"]
+async fn a_stored_response_is_its_owners_through_any_proxy() {
+    let rig = Rig::start().await;
+    let (_, made) =
+        rig.ask("/v1/responses", json!({"input": "Hi", "max_output_tokens": 2}), 0).await;
+    let id = serde_json::from_str::<Value>(&made).unwrap()["id"].as_str().unwrap().to_owned();
+    let second = Proxy::with_config(&rig.config).await;
+    second.wait_for_upstreams(2).await;
+    let read = |key| fetch(second.get(&format!("/v1/responses/{id}")).bearer_auth(key));
+    assert_eq!([read("bob").await.0, read("alice").await.0], [404, 200]);
+    assert_eq!(fetch(follow_up(&second, "bob", &id)).await.0, 404);
+}
+
+#[tokio::test]
+#[ignore = "needs a vLLM"]
+async fn its_batch_route_passes() {
+    let body = json!({"messages": [user("Hi"), user("Ho")], "max_tokens": 2});
+    let (status, answer) = Rig::start().await.ask("/v1/chat/completions/batch", body, 0).await;
+    assert_eq!((status, answer.matches("finish_reason").count()), (200, 2), "{answer}");
+}
