@@ -7,4 +7,6 @@ mod decoders;
 mod encoders;
 mod failures;
 mod sampling;
+mod splits;
 mod support;
+mod tuning;

@@ -1,3 +1,4 @@
+use std::ffi::{CStr, c_char};
 use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
@@ -24,7 +25,7 @@ pub enum Card {
     Dying,
 }
 
-const EMULATOR: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda-emulator");
+pub const EMULATOR: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/cuda-emulator");
 
 /// cudarc opens libraries by name, and the loader gives it these since they are already loaded.
 static LIBRARIES: LazyLock<[Library; 3]> = LazyLock::new(|| {
@@ -38,6 +39,8 @@ static LIBRARIES: LazyLock<[Library; 3]> = LazyLock::new(|| {
     unsafe {
         std::env::set_var("EMULATED_GPUS", "hopper,ampere,turing,faulty,dying");
         std::env::set_var("XDG_CACHE_HOME", EMULATOR);
+        // How far tuning gets depends on the clock, and its choices on which test ran before.
+        std::env::set_var("PLIMSOLL_CUDA_DEBUG", "no-tuning");
         std::env::remove_var("CUDA_VISIBLE_DEVICES");
         ["libcuda.so", "libnvrtc.so", "libcublasLt.so"]
             .map(|name| Library::new(Path::new(EMULATOR).join(name)).unwrap())
@@ -60,6 +63,39 @@ pub fn on(card: Card) -> Options {
 pub fn allocations() -> i32 {
     // SAFETY: driver.cpp defines it so.
     unsafe { LIBRARIES[0].get::<extern "C" fn() -> i32>(b"emulated_allocations") }.unwrap()()
+}
+
+/// The name and blocks of each kernel that this thread has run since the last call.
+pub fn launches() -> Vec<(String, usize)> {
+    // SAFETY: driver.cpp defines it so, and the text lasts until the next call.
+    let text = unsafe {
+        let take = LIBRARIES[0].get::<extern "C" fn() -> *const c_char>(b"emulated_launches");
+        CStr::from_ptr(take.unwrap()())
+    };
+    let pairs = text.to_str().unwrap().lines().map(|line| line.split_once(' ').unwrap());
+    pairs.map(|(name, blocks)| (name.to_owned(), blocks.parse().unwrap())).collect()
+}
+
+/// Runs the calling test again as the only one in a new process, where [`set_variable`] is sound.
+/// True in that process.
+pub fn is_in_own_process() -> bool {
+    const MARK: &str = "PLIMSOLL_TEST_IN_OWN_PROCESS";
+    LazyLock::force(&LIBRARIES);
+    if std::env::var_os(MARK).is_some() {
+        return true;
+    }
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.env(MARK, "1").args(["--exact", std::thread::current().name().unwrap()]);
+    let output = child.output().unwrap();
+    let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && said.contains(" 1 passed"), "{said}");
+    false
+}
+
+pub fn set_variable(name: &str, value: impl AsRef<std::ffi::OsStr>) {
+    assert!(is_in_own_process());
+    // SAFETY: no other test runs in this process.
+    unsafe { std::env::set_var(name, value) };
 }
 
 /// A small Llama, with `changes` to its `config.json`.

@@ -8,27 +8,37 @@ use std::collections::hash_map::Entry;
 use std::ffi::c_void;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t as Attribute;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t as Wish;
 use cudarc::cublaslt::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublaslt::{result, sys};
+use serde::{Deserialize, Serialize};
 
 use super::gpu::Gpu;
 use super::memory::Memory;
 
 /// What NVIDIA recommends for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
+/// How many algorithms to ask the heuristic for.
+const CANDIDATES: usize = 8;
 /// `CUBLAS_OP_T`, which cudarc defines only with its `cublas` feature.
 const TRANSPOSE: i32 = 1;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shape {
     pub tokens: usize,
     pub height: usize,
     pub width: usize,
     pub has_bias: bool,
     pub f32_output: bool,
+}
+
+/// What a shape's candidates depend on, beside the card.
+pub fn settings() -> String {
+    // SAFETY: it takes nothing, and opening the GPU has found the library.
+    let version = unsafe { sys::cublasLtGetVersion() };
+    format!("{version} {WORKSPACE_BYTES} {CANDIDATES}")
 }
 
 /// A cuBLASLt object and the function that destroys it.
@@ -68,7 +78,8 @@ struct Plan {
     weights: Owned<sys::cublasLtMatrixLayout_t>,
     input: Owned<sys::cublasLtMatrixLayout_t>,
     output: Owned<sys::cublasLtMatrixLayout_t>,
-    algorithm: sys::cublasLtMatmulAlgo_t,
+    /// At least one, from the quickest by the heuristic's estimate.
+    candidates: Vec<sys::cublasLtMatmulAlgo_t>,
 }
 
 impl Plan {
@@ -98,12 +109,31 @@ impl Plan {
         // Its other ways of splitting a sum between blocks round each part to bf16.
         let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         preference.set(Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_f32)?;
-        // SAFETY: every object is live.
-        let choice = unsafe {
-            let (a, b, d) = (weights.0, input.0, output.0);
-            result::get_matmul_algo_heuristic(handle, description.0.0, a, b, d, d, preference.0.0)?
+        let mut count = 0;
+        // SAFETY: every object is live, zeros are a valid result, and there is room for them all.
+        let results = unsafe {
+            let mut results: [sys::cublasLtMatmulHeuristicResult_t; CANDIDATES] =
+                std::mem::zeroed();
+            sys::cublasLtMatmulAlgoGetHeuristic(
+                handle,
+                description.0.0,
+                weights.0,
+                input.0,
+                output.0,
+                output.0,
+                preference.0.0,
+                CANDIDATES as i32,
+                results.as_mut_ptr(),
+                &mut count,
+            )
+            .result()?;
+            results
         };
-        Ok(Self { description, weights, input, output, algorithm: choice.algo })
+        let usable =
+            results.iter().take(count as usize).filter(|found| found.state.result().is_ok());
+        let candidates: Vec<_> = usable.map(|found| found.algo).collect();
+        ensure!(!candidates.is_empty(), "it offers no algorithm");
+        Ok(Self { description, weights, input, output, candidates })
     }
 }
 
@@ -126,22 +156,28 @@ impl Blas {
         })
     }
 
-    /// Every address is the start of an allocation. The bias is bf16.
+    /// How many algorithms [`Blas::multiply`] has for the shape.
+    pub fn candidates(&mut self, shape: Shape, bias: u64) -> Result<usize> {
+        if let Entry::Vacant(entry) = self.plans.entry(shape) {
+            let plan = Plan::new(self.handle.0, shape, bias);
+            entry.insert(plan.with_context(|| format!("cuBLASLt has no plan for {shape:?}"))?);
+        }
+        Ok(self.plans[&shape].candidates.len())
+    }
+
+    /// Every address is the start of an allocation. The bias is bf16. A `candidate` that is not
+    /// on offer stands for the first.
     pub fn multiply(
         &mut self,
         shape: Shape,
+        candidate: usize,
         output: u64,
         input: u64,
         weights: u64,
         bias: u64,
     ) -> Result<()> {
-        let plan = match self.plans.entry(shape) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(
-                Plan::new(self.handle.0, shape, bias)
-                    .with_context(|| format!("cuBLASLt has no plan for {shape:?}"))?,
-            ),
-        };
+        let candidate = if candidate < self.candidates(shape, bias)? { candidate } else { 0 };
+        let plan = &self.plans[&shape];
         if shape.has_bias {
             plan.description.set(Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
         }
@@ -164,7 +200,7 @@ impl Blas {
                     plan.output.0,
                     output as *mut c_void,
                     plan.output.0,
-                    &plan.algorithm,
+                    &plan.candidates[candidate],
                     self.workspace.address as *mut c_void,
                     WORKSPACE_BYTES,
                     self.gpu.stream.cast(),

@@ -14,6 +14,8 @@ use crate::{
 const TOLERANCE: f32 = 0.15;
 const VOCABULARY: usize = 509;
 const MAX_LENGTH: usize = 256;
+/// A cached prefix long enough for prefill to split, even in a window.
+const PREFIX: usize = 40 * BLOCK_TOKENS;
 /// Long enough for two splits in decode and several tiles in prefill.
 const PROMPT: usize = 170;
 /// Too many sequences for the matrix-vector kernel.
@@ -28,7 +30,7 @@ pub fn against_cpu(
     let options = Options {
         device: Device::Cpu,
         threads: Some(1),
-        kv_cache_tokens: Some(2 * MAX_LENGTH),
+        kv_cache_tokens: Some(PREFIX + MAX_LENGTH),
         max_model_len: None,
         max_step_tokens: Some(MAX_LENGTH),
         max_sequences: Some(CROWD),
@@ -64,7 +66,8 @@ fn shrink(config: &Config) -> Config {
     };
     match &mut small.family {
         Family::Decoder(decoder) => {
-            decoder.sliding_window = decoder.sliding_window.map(|_| PROMPT - 20)
+            decoder.sliding_window = decoder.sliding_window.map(|_| PREFIX - 100);
+            small.max_positions += PREFIX;
         }
         Family::Encoder(encoder) => {
             // One token's whole state, unscaled, shows more than a mean or a score would.
@@ -107,6 +110,15 @@ fn check_decoder(mut models: [Box<dyn Decoder>; 2], tokens: &[u32]) -> Result<()
     let [captured, replayed]: [Vec<_>; 2] = [crowd(1), crowd(PROMPT - CROWD)];
     stage("a crowd of decodes (cuBLASLt in a capture)", &captured)?;
     stage("a replayed graph with cuBLASLt", &replayed)?;
+
+    // Blocks of the prompt, repeated, stand for a prefix that would take long to compute. Its
+    // halves differ, so that a part that is lost or misweighted shows.
+    let half = PREFIX / BLOCK_TOKENS / 2;
+    let repeated = [vec![blocks[1]; half], vec![blocks[7]; half], vec![other_blocks[0]]].concat();
+    let after_prefix =
+        |start, end| Sequence { position: PREFIX + start, blocks: &repeated, ..scored(start, end) };
+    stage("a follow-up to a long prefix (prefill over parts, merge_tiles)", &[after_prefix(0, 9)])?;
+    stage("a graph with a larger grid (decode over a long prefix)", &[after_prefix(9, 10)])?;
 
     // The biases are far enough apart for rounding not to matter. Token 2 has the best that counts.
     let biases = [(0, 90.0), (1, 60.0), (2, 30.0), (tokens[0], 60.0)];

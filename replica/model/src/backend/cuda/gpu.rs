@@ -1,4 +1,4 @@
-//! One GPU and the one stream that orders all work on it: launches, events and graphs.
+//! One GPU and the one stream that orders all work on it.
 //!
 //! This is cudarc's thin `result` layer rather than its safe one, whose per-buffer events cannot
 //! be captured in a graph and whose launches take no attributes.
@@ -8,45 +8,17 @@ use std::ffi::c_void;
 use std::rc::Rc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::{result, sys};
 
 use super::kernels::Kernel;
 use super::probe;
+use super::switches::Switches;
 
 /// From CUDA 12.3 on, graphs keep the overlap between kernels.
 const OVERLAP_DRIVER: i32 = 12_030;
 const MAX_ARGUMENTS: usize = 15;
-
-/// `PLIMSOLL_CUDA_DEBUG`: each word takes one suspect out of play.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Switches {
-    /// Wait for each launch, so that an error names its kernel, and log its time. No graphs.
-    pub sync: bool,
-    /// Start no kernel before the one ahead has ended.
-    pub no_overlap: bool,
-    /// Use cuBLASLt at every batch size.
-    pub no_matvec: bool,
-}
-
-impl Switches {
-    fn from_environment() -> Result<Self> {
-        let mut switches = Self::default();
-        for word in std::env::var("PLIMSOLL_CUDA_DEBUG").unwrap_or_default().split(',') {
-            match word.trim() {
-                "" => {}
-                "sync" => switches.sync = true,
-                "no-overlap" => switches.no_overlap = true,
-                "no-matvec" => switches.no_matvec = true,
-                other => bail!(
-                    "PLIMSOLL_CUDA_DEBUG has `{other}`; it takes sync, no-overlap and no-matvec"
-                ),
-            }
-        }
-        Ok(switches)
-    }
-}
 
 /// Its context is current on the thread that opened it, which `Rc` keeps it from leaving.
 pub struct Gpu {
@@ -54,6 +26,7 @@ pub struct Gpu {
     /// Compute capability: 90 for 9.0.
     pub architecture: u32,
     pub multiprocessors: usize,
+    pub l2_bytes: usize,
     pub switches: Switches,
     pub stream: sys::CUstream,
     /// Bytes of live [`Memory`](super::memory::Memory).
@@ -89,6 +62,7 @@ impl Gpu {
             name,
             architecture: (10 * major + minor) as u32,
             multiprocessors: multiprocessors as usize,
+            l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             switches,
             stream: result::stream::create(result::stream::StreamKind::NonBlocking)?,
             allocated: Cell::new(0),
@@ -201,73 +175,3 @@ macro_rules! arguments {
     };
 }
 pub(super) use arguments;
-
-/// A point in the stream that the host can wait for.
-pub struct Event {
-    event: sys::CUevent,
-    gpu: Rc<Gpu>,
-}
-
-impl Event {
-    pub fn new(gpu: &Rc<Gpu>) -> Result<Self> {
-        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
-        Ok(Self { event, gpu: gpu.clone() })
-    }
-
-    pub fn record(&self) -> Result<()> {
-        // SAFETY: both handles are live.
-        Ok(unsafe { result::event::record(self.event, self.gpu.stream_for_copy()) }?)
-    }
-
-    pub fn wait(&self) -> Result<()> {
-        // SAFETY: the handle is live.
-        unsafe { result::event::synchronize(self.event) }.context("the GPU failed")
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours, and the driver keeps it until pending work has passed it.
-        let _ = unsafe { result::event::destroy(self.event) };
-    }
-}
-
-/// A recorded run of launches, arguments included.
-pub struct Graph {
-    executable: sys::CUgraphExec,
-    gpu: Rc<Gpu>,
-}
-
-impl Graph {
-    /// Records what `launches` would run. It must not allocate, free or wait.
-    pub fn capture(gpu: &Rc<Gpu>, launches: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is live, and the capture is ended whatever `launches` returns.
-        let executable = unsafe {
-            result::stream::begin_capture(gpu.stream_for_copy(), mode)?;
-            let launched = launches();
-            let graph = result::stream::end_capture(gpu.stream_for_copy());
-            launched?;
-            let graph = graph?;
-            let mut executable = std::ptr::null_mut();
-            let status = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
-            result::graph::destroy(graph)?;
-            status.result()?;
-            executable
-        };
-        Ok(Self { executable, gpu: gpu.clone() })
-    }
-
-    pub fn launch(&self) -> Result<()> {
-        // SAFETY: the buffers that the graph names belong to the model that replays it.
-        unsafe { result::graph::launch(self.executable, self.gpu.stream_for_copy()) }
-            .context("cannot launch a graph")
-    }
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours, and the driver lets a launch in flight finish.
-        let _ = unsafe { result::graph::exec_destroy(self.executable) };
-    }
-}

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use cudarc::driver::{result, sys};
 
+use super::cache;
 use super::compile::{self, Target, UNITS};
 use super::gpu::Gpu;
 use crate::BLOCK_TOKENS;
@@ -75,6 +76,7 @@ pub struct Kernels {
     pub matvec16: Kernel,
     pub decode: Kernel,
     pub prefill: Kernel,
+    pub merge_tiles: Kernel,
     pub sample: Kernel,
     _modules: [Module; UNITS.len()],
 }
@@ -82,7 +84,7 @@ pub struct Kernels {
 impl Kernels {
     pub fn load(gpu: &Rc<Gpu>, head_size: usize, encoder: bool) -> Result<Rc<Self>> {
         let target = Target { architecture: gpu.architecture, head_size, encoder };
-        let cache = compile::cache_folder();
+        let cache = cache::folder();
         let cache = cache.as_deref();
         let cubins = std::thread::scope(|scope| {
             let jobs = UNITS.map(|unit| scope.spawn(move || compile::cubin(unit, target, cache)));
@@ -109,6 +111,7 @@ impl Kernels {
             matvec16: matvec.kernel("matvec16", 256, 0)?,
             decode: decode.kernel("decode", 128, decode_rows * shared_row)?,
             prefill: prefill.kernel("prefill", 128, prefill_rows * shared_row)?,
+            merge_tiles: prefill.kernel("merge_tiles", TILE_QUERIES, 0)?,
             sample: sample.kernel("sample", 1024, 0)?,
             _modules: [rows, matvec, decode, prefill, sample],
         }))

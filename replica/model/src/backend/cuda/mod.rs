@@ -7,9 +7,12 @@ mod adjust;
 mod attention;
 mod blas;
 mod budget;
+mod cache;
 mod check;
 mod compile;
+mod event;
 mod gpu;
+mod graph;
 mod kernels;
 mod linear;
 mod matrix;
@@ -18,6 +21,8 @@ mod operations;
 mod plan;
 mod probe;
 mod sampler;
+mod switches;
+mod tuning;
 mod warm;
 
 use std::time::Instant;
@@ -29,6 +34,7 @@ pub use probe::gpu_count;
 use self::budget::Budget;
 use self::gpu::Gpu;
 use self::kernels::Kernels;
+use self::linear::Choices;
 use self::operations::Cuda;
 use crate::config::Config;
 use crate::{Limits, Model, Options, Weights};
@@ -48,26 +54,31 @@ pub(crate) fn open(
     let opened = start.elapsed();
     let kernels = Kernels::load(&gpu, config.head_size, config.decoder().is_none())?;
     let compiled = start.elapsed();
-    let load = |config: &Config, weights: &Weights, limits, options: &Options| {
-        let backend = Cuda::new(&gpu, &kernels, config, limits, options)?;
+    let load = |config: &Config, weights: &Weights, limits, options: &Options, choices| {
+        let backend = Cuda::new(&gpu, &kernels, config, limits, options, choices)?;
         Model::on_backend(backend, config, weights, limits, options)
     };
-    check::against_cpu(config, options, load)?;
+    check::against_cpu(config, options, |config, weights, limits, options| {
+        load(config, weights, limits, options, Choices::new())
+    })?;
     let checked = start.elapsed();
-    let mut model = load(config, weights, limits, options)?;
+    let choices = tuning::choose(&gpu, &kernels, config, limits, options)?;
+    let tuned = start.elapsed();
+    let mut model = load(config, weights, limits, options, choices)?;
     gpu.synchronize()?;
     let loaded = start.elapsed();
     if let Model::Decoder(decoder) = &mut model {
         warm::every_size(decoder.as_mut())?;
     }
     tracing::info!(
-        "cuda:{ordinal} ({}, sm_{}) holds {}; the driver took {opened:.2?}, kernels {:.2?}, the check {:.2?}, weights {:.2?}, first steps {:.2?}",
+        "cuda:{ordinal} ({}, sm_{}) holds {}; the driver took {opened:.2?}, kernels {:.2?}, the check {:.2?}, tuning {:.2?}, weights {:.2?}, first steps {:.2?}",
         gpu.name,
         gpu.architecture,
         memory::size(gpu.allocated.get()),
         compiled - opened,
         checked - compiled,
-        loaded - checked,
+        tuned - checked,
+        loaded - tuned,
         start.elapsed() - loaded,
     );
     Ok(model)

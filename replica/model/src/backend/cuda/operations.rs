@@ -1,15 +1,16 @@
 //! The [`Backend`] operations, as launches in one stream.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 
 use super::attention::{Attention, Lists};
 use super::budget::Budget;
-use super::gpu::{Gpu, Graph, arguments};
+use super::gpu::{Gpu, arguments};
+use super::graph::Graph;
 use super::kernels::{Kernel, Kernels};
-use super::linear::Linear;
+use super::linear::{Choices, Linear, Product};
 use super::matrix::{Loader, Matrix};
 use super::memory::{Memory, Upload};
 use super::plan::{MAX_GRAPH_ROWS, padded};
@@ -20,8 +21,8 @@ use crate::{EncoderInput, Limits, Options, Sequence, SequenceOutput, Tensor};
 
 /// The residual is f32, and every other buffer bf16.
 pub struct Cuda {
-    /// By padded rows. `None` when graphs are off.
-    graphs: Option<HashMap<usize, Graph>>,
+    /// By padded rows and launched splits. `None` when graphs are off.
+    graphs: Option<BTreeMap<(usize, usize), Graph>>,
     upload: Upload,
     attention: Attention,
     linear: Linear,
@@ -44,6 +45,7 @@ impl Cuda {
         config: &Config,
         limits: Limits,
         options: &Options,
+        choices: Choices,
     ) -> Result<Self> {
         let max_rows = padded(limits.max_step_tokens);
         let attention = Attention::new(gpu, kernels, config, limits)?;
@@ -54,13 +56,14 @@ impl Cuda {
         );
         let decoder = config.decoder();
         Ok(Self {
-            graphs: (!options.no_cuda_graphs && !gpu.switches.sync).then(HashMap::new),
+            graphs: (!options.no_cuda_graphs && !gpu.switches.sync).then(BTreeMap::new),
             upload: Upload::new(gpu, &lists)?,
             attention,
             linear: Linear::new(
                 gpu,
                 kernels,
                 decoder.map(|_| max_rows * 2 * config.intermediate_size),
+                choices,
             )?,
             sampler: decoder
                 .map(|_| Sampler::new(gpu, kernels, config.hidden_size, limits))
@@ -79,9 +82,10 @@ impl Cuda {
     /// As [`Upload::send`].
     unsafe fn send_plan(&mut self) -> Result<()> {
         // SAFETY: the caller's promise.
-        let [rows, splits, tiles, pages, kept] =
+        let [rows, splits, tiles, merges, pages, kept] =
             unsafe { self.upload.send(self.attention.plan.lists()) }?;
-        self.attention.lists = Lists { rows, splits, tiles, pages, kept };
+        self.attention.lists = Lists { rows, splits, tiles, merges, pages, kept };
+        self.attention.launched_splits = self.attention.plan.live_splits;
         self.rows = self.attention.plan.rows.len();
         Ok(())
     }
@@ -168,7 +172,13 @@ impl Backend for Cuda {
     }
 
     fn linear(&mut self, input: &Memory, matrix: &Matrix, output: &mut Memory) -> Result<()> {
-        self.linear.project(output, input, matrix, self.rows)
+        self.linear.multiply(Product {
+            output,
+            input,
+            matrix,
+            tokens: self.rows,
+            f32_output: false,
+        })
     }
 
     fn run_step(
@@ -188,15 +198,19 @@ impl Backend for Cuda {
         let Some(graphs) = self.graphs.as_ref().filter(|_| repeats) else {
             return pass(self);
         };
-        if let Some(graph) = graphs.get(&rows) {
+        let large_enough = (rows, self.attention.launched_splits)..(rows + 1, 0);
+        if let Some((_, graph)) = graphs.range(large_enough).next() {
             return graph.launch();
         }
         // The first step of a size runs plainly, so that cuBLASLt plans and loads its kernels
         // outside any capture. `warm` makes that step at start.
         pass(self)?;
-        let graph = Graph::capture(&self.gpu.clone(), || pass(self))
-            .context("cannot capture a CUDA graph; --no-cuda-graphs runs without them")?;
-        self.graphs.get_or_insert_default().insert(rows, graph);
+        for splits in self.attention.plan.graph_splits() {
+            self.attention.launched_splits = splits;
+            let graph = Graph::capture(&self.gpu.clone(), || pass(self))
+                .context("cannot capture a CUDA graph; --no-cuda-graphs runs without them")?;
+            self.graphs.get_or_insert_default().insert((rows, splits), graph);
+        }
         Ok(())
     }
 

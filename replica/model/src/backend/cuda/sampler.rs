@@ -8,9 +8,10 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::adjust::{Adjustment, Adjustments};
 use super::attention::Attention;
-use super::gpu::{Event, Gpu, arguments};
+use super::event::Event;
+use super::gpu::{Gpu, arguments};
 use super::kernels::Kernels;
-use super::linear::Linear;
+use super::linear::{Linear, Product};
 use super::matrix::{BLOCK_ROWS, Matrix};
 use super::memory::{Memory, Pinned, Upload};
 use super::plan::{Plan, padded};
@@ -229,7 +230,8 @@ impl Sampler {
             let rows = rows + 4 * first as u64;
             let arguments = arguments![self.picked.address, hidden.address, rows, head.width / 8];
             self.gpu.launch(&self.kernels.gather, count, arguments)?;
-            linear.logits(&self.logits, &self.picked, head, padded(count))?;
+            let (output, input, tokens) = (&self.logits, &self.picked, padded(count));
+            linear.multiply(Product { output, input, matrix: head, tokens, f32_output: true })?;
             for row in (0..count).step_by(self.blocks) {
                 let arguments = arguments![
                     self.results.address,

@@ -14,7 +14,7 @@ pub fn every_size(decoder: &mut dyn Decoder) -> Result<()> {
         Sequence { input, position: 0, blocks: &[0], sampling: None, prompt_logprobs: None };
     let sampled = Sequence { sampling: Some(Sampling::default()), ..silent };
     for size in (1..=most).filter(|&size| size == padded(size) || size == most) {
-        // The driver puts a graph on the GPU at its first replay.
+        // The first step captures the size's graphs, and the second replays one.
         for sequence in [sampled, silent] {
             let outputs = decoder.submit(&vec![sequence; size]).and_then(|()| decoder.collect());
             outputs.with_context(|| format!("the GPU cannot run a step of {size} sequences"))?;

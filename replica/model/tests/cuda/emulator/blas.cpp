@@ -1,5 +1,6 @@
 // cuBLASLt's column-major product, for the one form that its fast bf16 kernels take: the left
 // operand transposed, and everything aligned. The numbers are those of cublasLt.h.
+// It offers several candidates, which give one result at different made-up costs.
 #include <cstdint>
 #include <numeric>
 
@@ -39,7 +40,23 @@ struct Preference {
 };
 
 struct Algorithm {
-    std::uint64_t columns, workspace_bytes, unused[6];
+    std::uint64_t columns, workspace_bytes, rank, unused[5];
+};
+
+struct Candidate {
+    const char* name;
+    // For up to 16 columns, and for more.
+    int narrow_cost, wide_cost;
+    // cublasLt.h warns of both: a result whose state is an error, and one that then does not run.
+    bool is_valid = true, runs = true;
+};
+
+constexpr Candidate CANDIDATES[] = {
+    {"cublasLt-first", 100, 100},
+    {"cublasLt-invalid", 0, 0, false},
+    {"cublasLt-refused", 0, 0, true, false},
+    {"cublasLt-narrow", 80, 120},
+    {"cublasLt-wide", 120, 80},
 };
 
 struct Choice {
@@ -80,6 +97,10 @@ float dot(const unsigned short* a, const unsigned short* b, std::size_t length) 
 
 extern "C" {
 
+std::size_t cublasLtGetVersion() {
+    const char* version = std::getenv("EMULATED_CUBLASLT_VERSION");
+    return version ? std::atoi(version) : 130002;
+}
 int cublasLtCreate(int** handle) { return create(handle, 0); }
 int cublasLtDestroy(int* handle) { return destroy(handle); }
 int cublasLtMatmulPreferenceCreate(void* preference) {
@@ -116,17 +137,24 @@ int cublasLtMatmulPreferenceSetAttribute(void* object, int attribute, const void
 }
 
 int cublasLtMatmulAlgoGetHeuristic(int*, void* object, void* a_layout, void* b_layout, void*,
-                                   void* d_layout, void* preference, int, void* choice,
+                                   void* d_layout, void* preference, int wanted, void* choices,
                                    int* count) {
     const auto& description = *(Description*)object;
     const Layout a = *(Layout*)a_layout, b = *(Layout*)b_layout, d = *(Layout*)d_layout;
     const auto [workspace_bytes, reductions] = *(Preference*)preference;
     require(reductions == REDUCTION_COMPUTE_TYPE, "cuBLASLt may round partial sums to bf16");
     if (a.rows != b.rows || d.rows != a.columns || d.columns != b.columns) return INVALID_VALUE;
-    *count = description.transpose_a == OP_T && a.type == R_16BF && b.type == R_16BF &&
-             (description.epilogue == EPILOGUE_DEFAULT ||
-              (description.epilogue == EPILOGUE_BIAS && d.type == R_16BF));
-    *(Choice*)choice = {{d.columns, workspace_bytes, {}}, workspace_bytes, SUCCESS, 1.0f, {}};
+    if (wanted <= 0) return INVALID_VALUE;
+    const bool is_supported = description.transpose_a == OP_T && a.type == R_16BF &&
+                              b.type == R_16BF &&
+                              (description.epilogue == EPILOGUE_DEFAULT ||
+                               (description.epilogue == EPILOGUE_BIAS && d.type == R_16BF));
+    *count = is_supported ? std::min<int>(wanted, std::size(CANDIDATES)) : 0;
+    for (unsigned rank = 0; (int)rank < *count; ++rank) {
+        const int state = CANDIDATES[rank].is_valid ? SUCCESS : NOT_SUPPORTED;
+        ((Choice*)choices)[rank] = {
+            {d.columns, workspace_bytes, rank, {}}, workspace_bytes, state, 1.0f, {}};
+    }
     return SUCCESS;
 }
 
@@ -145,7 +173,11 @@ int cublasLtMatmul(int*, void* object, const float* alpha, const unsigned short*
         (!bias || is_allocated(bias, 2 * d.rows)) && algorithm.columns == d.columns &&
         algorithm.workspace_bytes <= workspace_bytes && is_allocated(workspace, workspace_bytes);
     if (!valid) return INVALID_VALUE;
-    enqueue_kernel(stream, [=] {
+    const Candidate& candidate = CANDIDATES[algorithm.rank];
+    require(candidate.is_valid, "an algorithm was taken from a result whose state is an error");
+    if (!candidate.runs) return NOT_SUPPORTED;
+    const int cost = d.columns <= 16 ? candidate.narrow_cost : candidate.wide_cost;
+    enqueue_kernel(stream, candidate.name, cost, [=] {
         for (std::size_t row = 0; row < d.rows; ++row)
             for (std::size_t column = 0; column < d.columns; ++column) {
                 const float sum =

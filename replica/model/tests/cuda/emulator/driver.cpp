@@ -2,6 +2,7 @@
 //
 // A stream does nothing until the host waits for it, so a buffer that is reused too early gives a
 // wrong answer. Fresh memory is NaN and ends at a page that faults. EMULATED_GPUS lists the cards.
+// Events tell time by made-up costs, in microseconds.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -9,8 +10,10 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <sstream>
 #include <string>
+#include <utility>
 
 #include "emulator.h"
 
@@ -27,6 +30,8 @@ struct CUctx_st {
 struct Operation {
     std::function<void()> other;
     Launch launch;
+    std::string name = "";
+    int cost = 0;
 };
 
 struct CUgraph_st {
@@ -38,16 +43,20 @@ struct CUgraphExec_st : CUgraph_st {};
 struct CUstream_st {
     std::deque<Operation> queue;
     CUgraph capture = nullptr;
-    bool follows_kernel = false;
+    bool follows_kernel = false, follows_timestamp = false;
+    long clock = 0;
 };
 
 struct CUevent_st {
+    bool is_timed;
     CUstream stream = nullptr;
     int pending = 0;
+    long time = 0;
 };
 
 struct CUfunc_st {
     const Entry* entry;
+    std::string name;
     int max_shared = 48 * 1024;
 };
 
@@ -60,6 +69,7 @@ std::map<CUdeviceptr, std::size_t> allocations;
 thread_local CUcontext context;
 thread_local bool capturing;
 thread_local int allocation_count;
+thread_local std::optional<std::string> launches;
 
 std::size_t round_up(std::size_t bytes, std::size_t unit) {
     return (bytes + unit - 1) / unit * unit;
@@ -71,6 +81,7 @@ CUresult enqueue(CUstream stream, Operation operation, bool is_kernel = false) {
             "a kernel overlaps something that is no kernel");
     require(!stream->capture || is_kernel, "only kernels belong in a graph");
     stream->follows_kernel = is_kernel;
+    stream->follows_timestamp = false;
     if (stream->capture)
         stream->capture->operations.push_back(std::move(operation));
     else
@@ -82,6 +93,9 @@ CUresult drain(CUstream stream, std::function<bool()> until) {
     if (capturing) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     const std::lock_guard held(lock);
     for (auto& queue = stream->queue; !queue.empty() && !until(); queue.pop_front()) {
+        stream->clock += queue[0].cost;
+        if (launches && !queue[0].name.empty())
+            *launches += queue[0].name + " " + std::to_string(queue[0].launch.blocks) + "\n";
         if (queue[0].other)
             queue[0].other();
         else
@@ -109,8 +123,9 @@ CUresult destroy(T* object) {
 
 }  // namespace
 
-void emulator::enqueue_kernel(CUstream stream, std::function<void()> kernel) {
-    enqueue(stream, {kernel, {}}, true);
+void emulator::enqueue_kernel(CUstream stream, std::string name, int cost,
+                              std::function<void()> kernel) {
+    enqueue(stream, {kernel, {}, name, cost}, true);
 }
 
 bool emulator::is_allocated(const void* start, std::size_t bytes) {
@@ -122,6 +137,13 @@ bool emulator::is_allocated(const void* start, std::size_t bytes) {
 
 // For tests: how often this thread has asked for device memory, pinned memory or a graph.
 extern "C" int emulated_allocations() { return allocation_count; }
+
+// For tests: the name and blocks of each kernel that this thread has run since the last call.
+extern "C" const char* emulated_launches() {
+    thread_local std::string taken;
+    taken = std::exchange(launches, "").value_or("");
+    return taken.c_str();
+}
 
 CUresult cuInit(unsigned) {
     const std::lock_guard held(lock);
@@ -162,6 +184,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
             return give(value, cards.at(device).capability % 10);
         case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
             return give(value, cards.at(device).multiprocessors);
+        case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return give(value, 50 << 20);
         default: return CUDA_ERROR_INVALID_VALUE;
     }
 }
@@ -228,7 +251,9 @@ CUresult cuStreamSynchronize(CUstream stream) {
     return drain(stream, [] { return false; });
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st); }
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+    return give(event, new CUevent_st{!(flags & CU_EVENT_DISABLE_TIMING)});
+}
 
 CUresult cuEventDestroy(CUevent event) {
     cuEventSynchronize(event);
@@ -238,7 +263,22 @@ CUresult cuEventDestroy(CUevent event) {
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     event->stream = stream;
     ++event->pending;
-    return enqueue(stream, {[=] { --event->pending; }, {}});
+    auto reach = [=] {
+        --event->pending;
+        event->time = stream->clock;
+    };
+    const CUresult status = enqueue(stream, {reach, {}});
+    stream->follows_timestamp = event->is_timed;
+    return status;
+}
+
+// Only the first version, as in drivers before CUDA 12.8.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    if (!start->is_timed || !end->is_timed || !start->stream || !end->stream)
+        return CUDA_ERROR_INVALID_HANDLE;
+    if (start->pending || end->pending) return CUDA_ERROR_NOT_READY;
+    return give(milliseconds, (end->time - start->time) / 1e3f);
 }
 
 CUresult cuEventSynchronize(CUevent event) {
@@ -262,15 +302,20 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
     return give(executable, new CUgraphExec_st{*graph});
 }
 
+CUresult cuGraphUpload(CUgraphExec, CUstream stream) {
+    return enqueue(stream, {[] {}, {}});
+}
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
 CUresult cuGraphExecDestroy(CUgraphExec executable) { return destroy(executable); }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     if (context->name == "dying" && ++context->graph_launches > 16)
         enqueue(stream, {[] { context->failure = CUDA_ERROR_ECC_UNCORRECTABLE; }, {}});
-    stream->queue.insert(stream->queue.end(), executable->operations.begin(),
-                         executable->operations.end());
-    stream->follows_kernel = false;
+    // A graph that is being timed only spends its cost: running it would take most of a start.
+    for (const Operation& operation : executable->operations)
+        stream->queue.push_back(
+            stream->follows_timestamp ? Operation{[] {}, {}, "timed", operation.cost} : operation);
+    stream->follows_kernel = stream->follows_timestamp = false;
     return context->failure;
 }
 
@@ -294,7 +339,7 @@ CUresult cuModuleUnload(CUmodule module) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
     const auto* entry = (const Entry*)dlsym(module, ("entry_" + std::string(name)).c_str());
-    return entry ? give(function, new CUfunc_st{entry}) : CUDA_ERROR_NOT_FOUND;
+    return entry ? give(function, new CUfunc_st{entry, name}) : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
@@ -319,5 +364,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
         (int)launch.shared_bytes <= function->max_shared &&
         (int)launch.arguments.size() == function->entry->parameters &&
         config->numAttrs == launch.overlaps && (!launch.overlaps || context->capability >= 90);
-    return valid ? enqueue(config->hStream, {{}, launch}, true) : CUDA_ERROR_INVALID_VALUE;
+    // Against the costs in blas.cpp, matvec8 always wins and matvec16 always loses.
+    const int cost = function->name == "matvec16" ? 200 : 1;
+    return valid ? enqueue(config->hStream, {{}, launch, function->name, cost}, true)
+                 : CUDA_ERROR_INVALID_VALUE;
 }

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "threads.h"
@@ -39,8 +40,8 @@ struct Launch {
 // as far as its wait, which is as early as a GPU could run it.
 void run(const Launch& launch, const Launch* next);
 
-// Adds a library's kernel to a stream, or to the graph that it is capturing.
-void enqueue_kernel(CUstream stream, std::function<void()> kernel);
+// Adds a library's kernel to a stream, or to the graph that it is capturing. `cost` is made up.
+void enqueue_kernel(CUstream stream, std::string name, int cost, std::function<void()> kernel);
 
 // Whether the range lies inside one device allocation.
 bool is_allocated(const void* start, std::size_t bytes);

@@ -1,12 +1,12 @@
 //! Compiles the kernels with NVRTC for one card and head size, and keeps the result on disk.
 
 use std::ffi::{CStr, CString, c_char};
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use cudarc::nvrtc::{result, sys};
-use sha2::{Digest, Sha256};
+
+use super::cache;
 
 /// A file of CUDA C.
 #[derive(Clone, Copy)]
@@ -21,9 +21,11 @@ macro_rules! sources {
     };
 }
 
-const HEADERS: [Source; 4] = sources!("adjust.cuh", "common.cuh", "ptx.cuh", "softmax.cuh");
+const HEADERS: [Source; 5] =
+    sources!("adjust.cuh", "common.cuh", "partial.cuh", "ptx.cuh", "softmax.cuh");
 pub const UNITS: [Source; 5] =
     sources!("rows.cu", "matvec.cu", "decode.cu", "prefill.cu", "sample.cu");
+pub const MATVEC: Source = UNITS[1];
 
 /// What kernels are specialised for.
 #[derive(Debug, Clone, Copy)]
@@ -55,43 +57,26 @@ pub fn nvrtc_version() -> Result<(i32, i32)> {
     Ok((major, minor))
 }
 
-/// `$XDG_CACHE_HOME/plimsoll/kernels`, or the same under `~/.cache`.
-pub fn cache_folder() -> Option<PathBuf> {
-    let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    let base = chosen.filter(|path| path.is_absolute());
-    Some(base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("plimsoll/kernels"))
+/// The name of a cache entry that depends on the unit's source, on NVRTC, and on `settings`.
+pub fn entry_name(prefix: &str, unit: Source, settings: &str) -> Result<String> {
+    let settings = format!("{:?} {settings}", nvrtc_version()?);
+    let sources = HEADERS.iter().chain([&unit]).map(|source| source.text);
+    Ok(cache::name(prefix, sources.chain([settings.as_str()])))
 }
 
-/// The unit's machine code, from the cache if it is there.
-pub fn cubin(unit: Source, target: Target, cache: Option<&Path>) -> Result<Vec<u8>> {
+/// The unit's machine code, from the cache in `folder` if it is there.
+pub fn cubin(unit: Source, target: Target, folder: Option<&Path>) -> Result<Vec<u8>> {
     let options = target.options();
-    let mut key = Sha256::new_with_prefix(format!("{:?} {options:?}", nvrtc_version()?));
-    HEADERS.iter().chain([&unit]).for_each(|source| key.update(source.text));
-    let key: String = key.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-    let path = cache.map(|folder| folder.join(format!("{}-{key}", unit.name)));
-    if let Some(cubin) = path.as_deref().and_then(read_entry) {
+    let name = entry_name(unit.name, unit, &format!("{options:?}"))?;
+    let path = folder.map(|folder| folder.join(name));
+    if let Some(cubin) = path.as_deref().and_then(cache::read) {
         return Ok(cubin);
     }
     let (cubin, _) = compile(unit, &options)?;
-    if let Some(path) = path
-        && let Err(error) = write_entry(&path, &cubin)
-    {
-        tracing::warn!("cannot cache a compiled kernel as {}: {error}", path.display());
+    if let Some(path) = path {
+        cache::write(&path, &cubin);
     }
     Ok(cubin)
-}
-
-/// An entry starts with the digest of the rest. One that is damaged, or that another replica is
-/// still writing, is a miss: the driver takes no length, and would read past its end.
-fn read_entry(path: &Path) -> Option<Vec<u8>> {
-    let entry = fs::read(path).ok()?;
-    let (digest, cubin) = entry.split_at_checked(Sha256::output_size())?;
-    (Sha256::digest(cubin)[..] == *digest).then(|| cubin.to_vec())
-}
-
-fn write_entry(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::write(path, [&Sha256::digest(cubin)[..], cubin].concat())
 }
 
 struct Program(sys::nvrtcProgram);

@@ -1,5 +1,7 @@
 //! The real NVRTC, which needs no GPU.
 
+use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -55,13 +57,13 @@ fn the_cache_is_used_until_it_is_damaged() {
     let compiled = load(target);
     let entry = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
 
-    write_entry(&entry, b"from the cache").unwrap();
+    cache::write(&entry, b"from the cache");
     assert_eq!(load(target), b"from the cache");
     assert!(load(Target { architecture: 80, ..target }).starts_with(b"\x7fELF"));
 
     fs::File::options().write(true).open(&entry).unwrap().set_len(40).unwrap();
     assert_eq!(load(target), compiled);
-    assert_eq!(read_entry(&entry).unwrap(), compiled);
+    assert_eq!(cache::read(&entry).unwrap(), compiled);
 }
 
 #[test]

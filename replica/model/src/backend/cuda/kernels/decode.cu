@@ -3,13 +3,11 @@
 //
 // Each warp streams its own pages with no block barrier. The block merges its warps' results,
 // and the last block of a sequence to finish merges the blocks'.
-#include "softmax.cuh"
+#include "partial.cuh"
 
 constexpr int WARPS = 4;
 constexpr int STAGES = 2;
 constexpr int STAGE_ELEMENTS = 2 * PAGE * PITCH;
-// One query's unnormalised result: HEAD_DIM sums, then a quad that holds its peak and total.
-constexpr int RECORD_QUADS = HEAD_DIM / 4 + 1;
 
 // Mirrors `Split` in plan.rs. The splits of a sequence are neighbours; padding has no parts.
 struct Split {
@@ -17,37 +15,6 @@ struct Split {
     int part;
     int parts;
 };
-
-struct Merged {
-    Quad sums;
-    float peak, total;
-};
-
-// Merges one quad of `count` records that lie `stride` quads apart. Branch-free, so that the
-// loads of several records are in flight together.
-DEVICE Merged merge(const Quad* records, int stride, int count, int quad) {
-    Merged merged = {{}, minus_infinity(), 0.0f};
-#pragma unroll 8
-    for (int i = 0; i < count; ++i) {
-        const Quad sums = records[i * stride + quad], tail = records[i * stride + RECORD_QUADS - 1];
-        const float peak = fmaxf(merged.peak, tail.at[0]);
-        const float origin = peak == minus_infinity() ? 0.0f : peak;
-        const float fade = fast_exp2(merged.peak - origin), weight = fast_exp2(tail.at[0] - origin);
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-            merged.sums.at[j] = merged.sums.at[j] * fade + sums.at[j] * weight;
-        merged.total = merged.total * fade + tail.at[1] * weight;
-        merged.peak = peak;
-    }
-    return merged;
-}
-
-DEVICE void finish(bf16* out, const Merged& merged) {
-    const float share = __fdividef(1.0f, merged.total);
-    const float (&sums)[4] = merged.sums.at;
-    *(u64*)out =
-        pack(sums[0] * share, sums[1] * share) | (u64)pack(sums[2] * share, sums[3] * share) << 32;
-}
 
 // `partials` has a record for each query of each block. `arrivals` has a counter for each block,
 // and is all zeros between launches.
@@ -112,19 +79,15 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 3)
     // No copy is in flight any more, so the ring can hold the warp's records.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        const float total = reduce_lanes<4>(softmax.total[0][half], Sum());
-        if (softmax.row(0, half) >= group) continue;
-        float* record = (float*)((Quad*)ring + softmax.row(0, half) * RECORD_QUADS);
-#pragma unroll
-        for (int i = 0; i < HEAD_DIM / 4; ++i)
-            record[i / 2 * 8 + lane() % 4 * 2 + i % 2] = softmax.output[0][i / 2][half * 2 + i % 2];
-        if (lane() % 4 == 0) *(Quad*)(record + HEAD_DIM) = Quad{{softmax.peak[0][half], total}};
+        const int query = softmax.row(0, half);
+        store_record(query < group ? (Quad*)ring + query * RECORD_QUADS : nullptr, softmax, 0,
+                     half);
     }
     __syncthreads();
 
     out += ((u64)span.first_row * kv_heads + kv_head) * group * HEAD_DIM;
-    for (int i = threadIdx.x; i < group * HEAD_DIM / 4; i += WARPS * 32) {
-        const int query = i / (HEAD_DIM / 4), quad = i % (HEAD_DIM / 4);
+    for (int i = threadIdx.x; i < group * SUM_QUADS; i += WARPS * 32) {
+        const int query = i / SUM_QUADS, quad = i % SUM_QUADS;
         const Merged merged =
             merge((Quad*)rings + query * RECORD_QUADS, STAGES * STAGE_ELEMENTS / 8, WARPS, quad);
         if (split.parts == 1) {
@@ -132,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 3)
         } else {
             Quad* record = partials + ((u64)blockIdx.x * group + query) * RECORD_QUADS;
             record[quad] = merged.sums;
-            if (quad == 0) record[RECORD_QUADS - 1] = Quad{{merged.peak, merged.total}};
+            if (quad == 0) record[SUM_QUADS] = Quad{{merged.peak, merged.total}};
         }
     }
     if (split.parts == 1) return;
@@ -145,10 +108,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 3)
         threadIdx.x == 0 && atomicInc(arrivals + first_block, split.parts - 1) == split.parts - 1u;
     if (!__syncthreads_or(last)) return;
     __threadfence();
-    for (int i = threadIdx.x; i < group * HEAD_DIM / 4; i += WARPS * 32) {
-        const Quad* records =
-            partials + ((u64)first_block * group + i / (HEAD_DIM / 4)) * RECORD_QUADS;
+    for (int i = threadIdx.x; i < group * SUM_QUADS; i += WARPS * 32) {
+        const Quad* records = partials + ((u64)first_block * group + i / SUM_QUADS) * RECORD_QUADS;
         finish(out + i * 4,
-               merge(records, kv_heads * group * RECORD_QUADS, split.parts, i % (HEAD_DIM / 4)));
+               merge(records, kv_heads * group * RECORD_QUADS, split.parts, i % SUM_QUADS));
     }
 }

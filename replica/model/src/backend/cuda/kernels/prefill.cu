@@ -2,8 +2,11 @@
 // ENCODER set, over all of a sequence's own rows.
 //
 // A sequence's queries for one KV head are numbered token * group + head, so that the heads of
-// a group share each key that a block loads. A block takes QUERIES of them.
-#include "softmax.cuh"
+// a group share each key that a block loads. A block takes a tile of QUERIES of them.
+//
+// Where tiles are too few to fill the card, each is split by keys between several blocks. Those
+// leave records in `partials`, laid out [slot][kv head][query], for `merge_tiles`.
+#include "partial.cuh"
 
 constexpr int WARPS = 4;
 constexpr int TILES = 2;
@@ -14,7 +17,18 @@ constexpr int KEYS = WARPS * PAGE;           // each warp fetches one page
 struct Tile {
     Span span;
     int first_query;
+    int part, parts;
+    int first_slot;  // in `partials`, of the tile's first part
 };
+
+DEVICE u64 first_record(const Tile& tile, int kv_head, int kv_heads) {
+    return ((u64)(tile.first_slot + tile.part) * kv_heads + kv_head) * QUERIES;
+}
+
+// Where a query's result goes, in heads from the start of the output.
+DEVICE int output_head(const Span& span, int query, int kv_head, int kv_heads, int group) {
+    return ((span.first_row + query / group) * kv_heads + kv_head) * group + query % group;
+}
 
 // What the block knows of each query. It lives in shared memory because the sums fill the
 // registers.
@@ -25,24 +39,29 @@ struct Query {
 
 extern "C" __global__ void __launch_bounds__(QUERIES, 2)
     prefill(bf16* out, const bf16* qkv, const bf16* cache, const Tile* tiles, const u32* pages,
-            int kv_heads, int group, int window, float scale) {
+            Quad* partials, int kv_heads, int group, int window, float scale) {
     __shared__ Query about[QUERIES];
     let_next_kernel_start();
     const int kv_head = blockIdx.x % kv_heads;
-    const Span span = tiles[blockIdx.x / kv_heads].span;
+    const Tile& work = tiles[blockIdx.x / kv_heads];
+    const Span span = work.span;
     const int qkv_stride = (group + 2) * kv_heads * HEAD_DIM;
     {
-        const int query = tiles[blockIdx.x / kv_heads].first_query + threadIdx.x;
+        const int query = work.first_query + threadIdx.x;
         const int token = min(query / group, span.rows - 1), head = kv_head * group + query % group;
         const int position = span.length - span.rows + token, row = span.first_row + token;
         const bool real = query < span.rows * group;
         about[threadIdx.x] =
             Query{max(position - window + 1, 0), ENCODER ? span.length - 1 : position,
                   real ? row * (group + 2) * kv_heads + head : -1,
-                  real ? row * group * kv_heads + head : -1};
+                  real ? output_head(span, query, kv_head, kv_heads, group) : -1};
     }
     __syncthreads();
-    const int begin = about[0].first_key / KEYS * KEYS, end = about[QUERIES - 1].last_key + 1;
+    // The plan makes no more parts than there are rounds of KEYS keys, so none is empty.
+    const int first_round = about[0].first_key / KEYS, last_key = about[QUERIES - 1].last_key;
+    const int rounds = last_key / KEYS + 1 - first_round;
+    const int begin = (first_round + rounds * work.part / work.parts) * KEYS;
+    const int end = min((first_round + rounds * (work.part + 1) / work.parts) * KEYS, last_key + 1);
     const Query* const own = about + warp() * TILES * 16;
 
     bf16* const queries = (bf16*)dynamic_shared() + warp() * TILES * 16 * PITCH;
@@ -96,6 +115,17 @@ extern "C" __global__ void __launch_bounds__(QUERIES, 2)
         softmax.accumulate(values);
     }
 
+    if (!ENCODER && work.parts > 1) {
+        partials += (first_record(work, kv_head, kv_heads) + warp() * TILES * 16) * RECORD_QUADS;
+#pragma unroll
+        for (int r = 0; r < 2 * TILES; ++r) {
+            const int row = softmax.row(r / 2, r % 2);
+            store_record(own[row].output >= 0 ? partials + row * RECORD_QUADS : nullptr, softmax,
+                         r / 2, r % 2);
+        }
+        return;
+    }
+
     // Results pass through the warp's own query rows, to leave in 16-byte pieces.
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r) {
@@ -115,4 +145,20 @@ extern "C" __global__ void __launch_bounds__(QUERIES, 2)
             *(Octet*)(out + (u64)own[row].output * HEAD_DIM + column) =
                 *(const Octet*)(queries + row * PITCH + column);
     }
+}
+
+// `tiles` has the first part of each tile that was split. A thread takes one quad of one query:
+// the last block to finish, which merges in `decode`, would here have megabytes to read alone.
+extern "C" __global__ void __launch_bounds__(QUERIES, 4)
+    merge_tiles(bf16* out, const Quad* partials, const Tile* tiles, int kv_heads, int group) {
+    let_next_kernel_start();
+    const Tile tile = tiles[blockIdx.x / SUM_QUADS / kv_heads];
+    const int kv_head = blockIdx.x / SUM_QUADS % kv_heads;
+    const int item = blockIdx.x % SUM_QUADS * QUERIES + threadIdx.x;
+    const int row = item / SUM_QUADS, quad = item % SUM_QUADS, query = tile.first_query + row;
+    await_earlier_kernels();
+    if (query >= tile.span.rows * group) return;
+    const Quad* records = partials + (first_record(tile, kv_head, kv_heads) + row) * RECORD_QUADS;
+    out += (u64)output_head(tile.span, query, kv_head, kv_heads, group) * HEAD_DIM;
+    finish(out + quad * 4, merge(records, kv_heads * QUERIES * RECORD_QUADS, tile.parts, quad));
 }

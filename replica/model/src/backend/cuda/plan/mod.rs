@@ -11,6 +11,9 @@ use crate::{BLOCK_TOKENS, EncoderInput, Input, Sequence, picks};
 /// The shortest split: two pages for each of its warps, which are fetched at once.
 const MIN_SPLIT_KEYS: usize = 8 * BLOCK_TOKENS;
 
+/// The shortest part of a tile: four of `prefill`'s rounds, to outweigh the merge.
+const MIN_PART_KEYS: usize = 16 * BLOCK_TOKENS;
+
 /// A larger step takes so long that launching it plainly costs nothing.
 pub const MAX_GRAPH_ROWS: usize = 512;
 
@@ -47,7 +50,17 @@ struct Span {
 pub struct Tile {
     span: Span,
     first_query: u32,
-    padding: [u32; 3],
+    part: u32,
+    parts: u32,
+    first_slot: u32,
+}
+
+impl Tile {
+    /// The keys that its first query sees in a decoder.
+    fn keys(&self, group: usize, window: usize) -> usize {
+        let cached = (self.span.length - self.span.rows) as usize;
+        window.min(cached + self.first_query as usize / group + 1)
+    }
 }
 
 /// Mirrors the struct in decode.cu.
@@ -64,7 +77,11 @@ pub struct Split {
 pub struct Plan {
     pub rows: Vec<Row>,
     pub splits: Vec<Split>,
+    /// The splits before padding.
+    pub live_splits: usize,
     pub tiles: Vec<Tile>,
+    /// The first part of each tile that has several.
+    pub merges: Vec<Tile>,
     pub pages: Vec<u32>,
     /// Where each sequence's pages start.
     pub tables: Vec<u32>,
@@ -78,34 +95,46 @@ pub struct Plan {
     window: usize,
     /// How many splits there may be beyond one for each sequence.
     spare_splits: usize,
+    /// How many parts the tiles that are split may have in all.
+    slots: usize,
 }
 
 impl Plan {
-    pub fn new(group: usize, window: usize, spare_splits: usize) -> Self {
-        Self { group, window, spare_splits, ..Self::default() }
+    pub fn new(group: usize, window: usize, spare_splits: usize, slots: usize) -> Self {
+        Self { group, window, spare_splits, slots, ..Self::default() }
     }
 
     pub fn split_count(&self, decodes: usize) -> usize {
         padded(decodes) + self.spare_splits
     }
 
+    /// The numbers of splits to capture this step's graphs with. A graph fixes its grid, so a small
+    /// batch gets a graph for each halving, and then at least half of the blocks have work.
+    pub fn graph_splits(&self) -> Vec<usize> {
+        let rows = self.rows.len();
+        let halve = |&splits: &usize| (rows <= 16 && splits > rows).then(|| splits.div_ceil(2));
+        std::iter::successors(Some(self.splits.len()), halve).collect()
+    }
+
     /// The most bytes in each of [`Plan::lists`].
-    pub fn capacity(&self, tokens: usize, sequences: usize, length: usize) -> [usize; 5] {
+    pub fn capacity(&self, tokens: usize, sequences: usize, length: usize) -> [usize; 6] {
         [
             padded(tokens) * size_of::<Row>(),
             self.split_count(sequences) * size_of::<Split>(),
-            (tokens * self.group / TILE_QUERIES + sequences) * size_of::<Tile>(),
+            (tokens * self.group / TILE_QUERIES + sequences + self.slots) * size_of::<Tile>(),
+            self.slots * size_of::<Tile>(),
             sequences * length.div_ceil(BLOCK_TOKENS) * size_of::<u32>(),
             sequences * size_of::<u32>(),
         ]
     }
 
-    pub fn lists(&self) -> [&[u8]; 5] {
+    pub fn lists(&self) -> [&[u8]; 6] {
         use bytemuck::cast_slice as bytes;
         [
             bytes(&self.rows),
             bytes(&self.splits),
             bytes(&self.tiles),
+            bytes(&self.merges),
             bytes(&self.pages),
             bytes(&self.kept),
         ]
@@ -129,6 +158,7 @@ impl Plan {
             if span.rows == 1 { self.decodes.push(span) } else { self.add_tiles(span) }
         }
         self.split_decodes();
+        self.split_tiles();
         if !self.tiles.is_empty() && picks(step).nth(step.len()).is_none() {
             self.kept.extend(picks(step).map(|(_, row, _)| row as u32));
             // With no picks any row will do, since a launch cannot be empty.
@@ -155,7 +185,9 @@ impl Plan {
     fn clear(&mut self) {
         self.rows.clear();
         self.splits.clear();
+        self.live_splits = 0;
         self.tiles.clear();
+        self.merges.clear();
         self.pages.clear();
         self.tables.clear();
         self.kept.clear();
@@ -169,7 +201,31 @@ impl Plan {
 
     fn add_tiles(&mut self, span: Span) {
         let starts = (0..span.rows * self.group as u32).step_by(TILE_QUERIES);
-        self.tiles.extend(starts.map(|first_query| Tile { span, first_query, padding: [0; 3] }));
+        self.tiles.extend(starts.map(|first_query| Tile {
+            span,
+            first_query,
+            parts: 1,
+            ..Tile::zeroed()
+        }));
+    }
+
+    /// Shares the slots among tiles by their keys, so that a few tokens after a long prefix use
+    /// the whole card. Shares round down, since one block too many would take a second wave.
+    fn split_tiles(&mut self) {
+        let (group, window) = (self.group, self.window);
+        let total: usize = self.tiles.iter().map(|tile| tile.keys(group, window)).sum();
+        let mut first_slot = 0;
+        for index in 0..self.tiles.len() {
+            let keys = self.tiles[index].keys(group, window);
+            let parts = (keys * self.slots / total).min(keys / MIN_PART_KEYS) as u32;
+            if parts > 1 {
+                let first = Tile { parts, first_slot, ..self.tiles[index] };
+                self.tiles[index] = first;
+                self.tiles.extend((1..parts).map(|part| Tile { part, ..first }));
+                self.merges.push(first);
+                first_slot += parts;
+            }
+        }
     }
 
     /// Cuts sequences into pieces of about equal work, so that one long context among short ones
@@ -186,14 +242,14 @@ impl Plan {
             let parts = keys(&span).div_ceil(split_keys) as u32;
             self.splits.extend((0..parts).map(|part| Split { span, part, parts, padding: [0; 2] }));
         }
+        self.live_splits = self.splits.len();
         self.splits.resize(self.split_count(self.decodes.len()), Split::zeroed());
     }
 
     fn finish(&mut self) {
         // Blocks start in order, so the longest go first and the short ones fill the gaps.
-        let group = self.group as u32;
         self.tiles.sort_unstable_by_key(|tile| {
-            std::cmp::Reverse(tile.span.length - tile.span.rows + tile.first_query / group)
+            std::cmp::Reverse(tile.keys(self.group, self.window) / tile.parts as usize)
         });
         self.tokens = self.rows.len();
         self.rows.resize(padded(self.tokens), PADDING);
@@ -201,41 +257,4 @@ impl Plan {
 }
 
 #[cfg(test)]
-mod tests {
-    use rand::rngs::StdRng;
-    use rand::{RngExt, SeedableRng};
-
-    use super::*;
-
-    #[test]
-    fn any_step_fits_the_capacity_and_keeps_every_split() {
-        let blocks = vec![0; 131_072 / BLOCK_TOKENS];
-        let tokens = [0; 512];
-        let mut random = StdRng::seed_from_u64(1);
-        for _ in 0..300 {
-            let window = [100, 4096, usize::MAX][random.random_range(0..3)];
-            let mut plan =
-                Plan::new(random.random_range(1..=16), window, random.random_range(1..200));
-            let longest = 1 << random.random_range(1..17);
-            let step: Vec<_> = (0..random.random_range(1..=64))
-                .map(|_| Sequence {
-                    input: Input::Tokens(
-                        &tokens[..[1, 1, random.random_range(1..=512)][random.random_range(0..3)]],
-                    ),
-                    position: random.random_range(0..longest),
-                    blocks: &blocks,
-                    sampling: None,
-                    prompt_logprobs: None,
-                })
-                .collect();
-            plan.for_decoder(&step);
-
-            let length = step.iter().map(Sequence::end).max().unwrap();
-            let capacity = plan.capacity(plan.tokens, step.len(), length);
-            assert!(plan.lists().iter().zip(capacity).all(|(list, room)| list.len() <= room));
-            let last_parts = plan.splits.iter().filter(|split| split.part + 1 == split.parts);
-            let decodes = step.iter().filter(|sequence| sequence.new_tokens() == 1);
-            assert_eq!(last_parts.count(), decodes.count());
-        }
-    }
-}
+mod tests;
