@@ -1,7 +1,18 @@
-"""Checks and times the CUDA back end on a real GPU, in under 8 minutes and with no network.
+"""Checks and times the CUDA back end on a real GPU, in three runs of under 8 minutes each.
 
-    benches/gpu-check target/release/plimsoll --out results
+    benches/gpu-check target/release/plimsoll --out results               # correctness
+    benches/gpu-check target/release/plimsoll --out results --run speed
+    benches/gpu-check target/release/plimsoll --out results --run rest
 
-It needs CUDA, and Python with torch and transformers. A part that fails does not stop the others.
-The folder gets report.txt, results.json and log.txt, which holds every process's output.
+It needs CUDA and Python with torch and transformers, but no network. No run needs another's files,
+and a part that fails does not stop the others. A run writes report.txt, results.json and log.txt,
+which holds every process's output: the first to the folder, the others to speed/ and rest/ in it.
+
+When the back end grows:
+    an architecture or weight format    a row of accuracy.DECODERS
+    a kernel                            a request in startup.exercise that reaches it; if it uses
+                                        shared memory, its name in health.WITH_SHARED_MEMORY
+    a PLIMSOLL_CUDA_DEBUG word          startup.SWITCHES, and comparisons.WORTH_TIMING
+    a figure                            a row at the end of speed.MEASUREMENTS
+    a part                              a row of main.PARTS, and its seconds in main.RUNS
 """

@@ -4,7 +4,6 @@ The allowance is the error that transformers itself makes in bf16 on the same to
 """
 
 import copy
-import json
 import random
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +14,7 @@ import tokenizers
 import torch
 import transformers
 
-from .harness import Failure, Json, Run, Server, require
+from .harness import Json, Run, Server, require
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCABULARY = 1001
@@ -64,7 +63,10 @@ def compare(run: Run, label: str, models: list[Any], answers: list[Json]) -> Non
     theirs: list[list[Any]] = [[], []]
     for choice in (choice for answer in answers for choice in answer["choices"]):
         scores = [score for score in choice["logprobs"]["token_logprobs"] if score is not None]
-        ids = torch.tensor([choice["prompt_token_ids"] + choice["token_ids"]], device=DEVICE)
+        tokens = choice["prompt_token_ids"] + choice["token_ids"]
+        # On a GPU such an index would fail every later call of torch as well.
+        require(max(tokens) < VOCABULARY, f"token {max(tokens)} is outside the vocabulary")
+        ids = torch.tensor([tokens], device=DEVICE)
         ours += scores
         for model, scored in zip(models, theirs, strict=True):
             rows = model(ids).logits[0, :-1].float().log_softmax(-1)
@@ -108,8 +110,8 @@ def check_decoder(run: Run, name: str) -> None:
     )
     folder, models = make(run, name, transformers.AutoModelForCausalLM, config, precision)
     sizes = [f"--kv-cache-tokens={longest + 512}", f"--max-step-tokens={longest // 3}"]
-    for label, flags in ((name, []), (f"{name} without graphs", ["--no-cuda-graphs"])):
-        with run.replica(folder, *sizes, *flags) as server:
+    for label, switches in ((name, []), (f"{name} without graphs", ["--no-cuda-graphs"])):
+        with run.replica(folder, *sizes, switches=switches) as server:
             serve_decoder(run, label, server, models, longest)
 
 
@@ -166,11 +168,4 @@ def accuracy(run: Run) -> None:
         **{name: partial(check_decoder, name=name) for name in DECODERS},
         **{name: partial(check_encoder, name=name) for name in ("embedder", "reranker")},
     }
-    failed = []
-    for name, check in checks.items():
-        try:
-            check(run)
-        except Failure as failure:
-            run.say(f"  {name} FAILED: {failure}")
-            failed.append(name)
-    require(not failed, f"wrong on {json.dumps(failed)}")
+    run.each(checks)

@@ -1,10 +1,13 @@
 """What every part works with: settings, the report, and Plimsoll's processes."""
 
 import json
+import os
 import shlex
+import signal
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,18 +18,25 @@ import servers
 
 Json = dict[str, Any]
 
+# The seconds after a deadline in which servers are stopped.
+OVERTIME = 5
+
 
 class Failure(Exception):
     """Something is wrong with the product, and the message says what."""
 
 
-class Hopeless(Failure):
-    """No replica serves, so further measurements would only spend the card's time."""
+class NotReady(Failure):
+    """A server was still starting at the deadline: it hangs, or is only slow."""
 
 
 def require(holds: object, message: str) -> None:
     if not holds:
         raise Failure(message)
+
+
+def users_switches() -> set[str]:
+    return set(os.environ.get("PLIMSOLL_CUDA_DEBUG", "").replace(",", " ").split())
 
 
 @dataclass
@@ -57,7 +67,15 @@ class Server(servers.Server):
         rows = (line.split() for line in self.get("/metrics").splitlines())
         return next(float(row[1]) for row in rows if row[:1] == [f"plimsoll_replica_{name}"])
 
-    def bench(self, streams: int, requests: int, sent: int, received: int, **body: float) -> Json:
+    def bench(
+        self,
+        streams: int,
+        requests: int,
+        sent: int,
+        received: int,
+        prefix: int = 0,
+        body: Json | None = None,
+    ) -> Json:
         flags = {
             "url": f"http://{self.address}",
             "api": "token-ids",
@@ -65,7 +83,8 @@ class Server(servers.Server):
             "requests": requests,
             "input-tokens": sent,
             "output-tokens": received,
-            "extra-body": json.dumps(body),
+            "prefix-tokens": prefix,
+            "extra-body": json.dumps(body or {}),
         }
         command = [self.run.binary, "bench", "--json", *(f"--{k}={v}" for k, v in flags.items())]
         report: Json = json.loads(self.run.output_of(command))
@@ -84,8 +103,10 @@ class Run:
     scratch: Path
     environment: dict[str, str]
     deadline: float = 0.0
-    # Added to every replica's, if it starts only with them.
+    # Added to every replica's.
     flags: list[str] = field(default_factory=list)
+    # Words of PLIMSOLL_CUDA_DEBUG, and flags, that are on for every replica.
+    switches: set[str] = field(default_factory=set)
     figures: Json = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
 
@@ -105,6 +126,30 @@ class Run:
         kept = text if len(text) < 200_000 else f"{text[:100_000]}\n[cut]\n{text[-100_000:]}"
         with (self.folder / "log.txt").open("a") as log:
             log.write(f"==== {title}\n{kept}\n")
+
+    def attempt(self, check: Callable[["Run"], object], label: str = "") -> Exception | None:
+        """Reports and returns whatever `check` raises, so that the caller can go on."""
+        # Servers and requests keep to the deadline themselves, but torch in this process does not.
+        signal.signal(signal.SIGALRM, lambda *_: require(False, "out of time"))
+        try:
+            signal.setitimer(signal.ITIMER_REAL, self.seconds_left() + OVERTIME)
+            check(self)
+        except Exception as error:  # noqa: BLE001 (torch and the network raise their own kinds)
+            self.log(f"{label}failed", traceback.format_exc())
+            self.say(f"  {label}FAILED: {error if isinstance(error, Failure) else repr(error)}")
+            return error
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        return None
+
+    def each(self, checks: Mapping[str, Callable[["Run"], object]]) -> None:
+        """Runs them all, whichever fail. One that hangs leaves half the time to those after it."""
+        end, failed = self.deadline, []
+        for index, (name, check) in enumerate(checks.items(), 1):
+            self.deadline = end if index == len(checks) else (time.monotonic() + end) / 2
+            if self.attempt(check, f"{name} "):
+                failed.append(name)
+        require(not failed, ", ".join(failed))
 
     def output_of(self, command: list[str]) -> str:
         done = subprocess.run(
@@ -127,10 +172,15 @@ class Run:
         return folder
 
     @contextmanager
-    def serve(self, command: list[str], address: str, debug: str = "") -> Iterator[Server]:
-        """Runs `command`, from when `address` is ready."""
+    def serve(
+        self, command: list[str], address: str, switches: Collection[str]
+    ) -> Iterator[Server]:
+        """Runs `command`, from when `address` is ready. It must end with a replica's flags."""
         output = self.scratch / f"{address}.log"
-        environment = self.environment | ({"PLIMSOLL_CUDA_DEBUG": debug} if debug else {})
+        flags = sorted(switch for switch in switches if switch.startswith("--"))
+        debug = ",".join(sorted(set(switches) - set(flags)))
+        command = [*command, *self.flags, *flags]
+        environment = self.environment | {"PLIMSOLL_CUDA_DEBUG": debug}
         patience = self.seconds_left()
         try:
             with servers.serve(
@@ -142,22 +192,22 @@ class Run:
                 except (Failure, OSError) as error:
                     raise Failure(f"{error}\n{server.last_words()}") from None
         except servers.NotStarted as error:
-            raise Failure(str(error)) from None
+            raise (NotReady if "not ready in time" in str(error) else Failure)(str(error)) from None
         finally:
-            self.log(shlex.join(command), output.read_text())
+            self.log(f"PLIMSOLL_CUDA_DEBUG={debug} {shlex.join(command)}", output.read_text())
 
     def replica_command(self, model: Path, address: str, *flags: str) -> list[str]:
         settings = ["--model", str(model), "--listen", address, "--device", self.device]
-        more = [flag for flag in flags if flag not in self.flags]
-        return [self.binary, "replica", *settings, *self.flags, *more]
+        return [self.binary, "replica", *settings, *flags]
 
     @contextmanager
     def replica(
-        self, model: Path, *flags: str, debug: str = "", cpu: bool = False
+        self, model: Path, *flags: str, switches: Collection[str] = (), cpu: bool = False
     ) -> Iterator[Server]:
+        """With `switches` on as well as the run's."""
         address = servers.free_address()
         command = self.replica_command(model, address, *flags)
         if cpu:
             command[command.index("--device") + 1] = "cpu"
-        with self.serve(command, address, debug) as server:
+        with self.serve(command, address, {*self.switches, *switches}) as server:
             yield server

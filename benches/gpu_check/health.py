@@ -1,4 +1,4 @@
-"""Parts that need no reference model: starting, sampling, the sanitizer and a fleet."""
+"""Parts that need no reference model: sampling, the sanitizer and a fleet."""
 
 import json
 import os
@@ -8,22 +8,15 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from servers import free_address
 
-from . import speed
-from .harness import Failure, Hopeless, Json, Run, Server, require
+from .harness import Failure, Json, Run, require, users_switches
 from .shapes import FEW_RUNNING, SMALL, SMALL_CACHE
+from .startup import exercise
 
-# Each takes suspects out of play: (PLIMSOLL_CUDA_DEBUG, flags).
-REMEDIES: list[tuple[str, list[str]]] = [
-    ("no-overlap", []),
-    ("", ["--no-cuda-graphs"]),
-    ("no-matvec", []),
-    ("no-overlap,no-matvec", ["--no-cuda-graphs"]),
-    ("sync", []),
-]
 WITH_SHARED_MEMORY = ["add_norm", "matvec8", "matvec16", "decode", "prefill", "sample"]
 SAMPLING: list[Json] = [
     {"temperature": 0},
@@ -33,57 +26,6 @@ SAMPLING: list[Json] = [
     {"temperature": 1.2, "min_p": 0.2, "top_k": 500, "top_p": 0.9},
     {"temperature": 0, "repetition_penalty": 1.3, "logit_bias": {"3": 4.5, "9": 4}},
 ]
-
-
-def exercise(server: Server) -> None:
-    """Reaches every kernel: prompts of each kind, decodes of several sizes, every cut."""
-    sampling = {"max_tokens": 4, "top_k": 50, "top_p": 0.9, "presence_penalty": 1, "logprobs": 2}
-    for lengths in ([1], [12], [300, 40, 3]):
-        server.complete([{"prompt": list(range(n, 2 * n))} | sampling for n in lengths])
-    # The penalty sinks each token once it has been chosen, which leaves only one possible answer.
-    biases = {str(token): 100 - 15 * token for token in range(5)}
-    body = {"prompt": [9], "max_tokens": 5, "temperature": 0, "logit_bias": biases}
-    tokens = server.complete([body | {"repetition_penalty": 100}])[0]["choices"][0]["token_ids"]
-    require(tokens == list(range(5)), f"a repetition penalty gave {tokens}")
-
-
-def start(run: Run) -> None:
-    if not find_switch(run, run.write_config("small", SMALL.config())):
-        raise Hopeless("no switch helps")
-
-
-def start_8b(run: Run) -> None:
-    """cuBLASLt has other kernels for large matrices, and so other ways to fail."""
-    require(find_switch(run, speed.model(run)), "no switch helps")
-
-
-def find_switch(run: Run, model: Path) -> bool:
-    """Whether the model serves. If it takes a switch, that fails the part and stays on."""
-    end = run.deadline
-
-    def attempt(debug: str, flags: list[str]) -> None:
-        # A hang must leave time to try the switches.
-        run.deadline = time.monotonic() + (end - time.monotonic()) / 3
-        with run.replica(model, *SMALL_CACHE, *flags, debug=debug) as server:
-            exercise(server)
-            run.say(f"  ready in {server.seconds_to_ready:.2f} s")
-
-    try:
-        attempt("", [])
-        return True
-    except Failure as failure:
-        run.say(f"  with the defaults: {failure}")
-    for debug, flags in REMEDIES:
-        setting = " ".join([f"PLIMSOLL_CUDA_DEBUG={debug}", *flags])
-        try:
-            attempt(debug, flags)
-        except Failure as failure:
-            run.say(f"  with {setting}: {str(failure).splitlines()[-1]}")
-            continue
-        run.environment["PLIMSOLL_CUDA_DEBUG"] = debug
-        run.flags += [flag for flag in flags if flag not in run.flags]
-        raise Failure(f"it works only with {setting}, which the parts below therefore use")
-    return False
 
 
 def sampling(run: Run) -> None:
@@ -107,32 +49,36 @@ def process_running(command: list[str]) -> int:
     wanted = "".join(f"{word}\0" for word in command[1:]).encode()
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         try:
-            if path.read_bytes().partition(b"\0")[2] == wanted:
+            if path.read_bytes().partition(b"\0")[2].startswith(wanted):
                 return int(path.parent.name)
         except OSError:
             continue
     raise Failure("the replica under the sanitizer has gone")
 
 
-def sanitizer(run: Run) -> None:
+def sanitize(run: Run, tool: str, options: list[str]) -> None:
     search = f"{run.environment['PATH']}:/usr/local/cuda/bin"
     program = shutil.which("compute-sanitizer", path=search)
     require(program, "compute-sanitizer is not installed")
-    model = run.write_config("small", SMALL.config())
+    model, address = run.write_config("small", SMALL.config()), free_address()
+    few = [] if FEW_RUNNING in run.flags else [FEW_RUNNING]
+    command = run.replica_command(model, address, *SMALL_CACHE, *few)
+    wrapped = [str(program), "--tool", tool, "--print-limit", "10", *options, *command]
+    # Switches that helped would hide the fault to be found, and timings here would be kept as real.
+    with run.serve(wrapped, address, {"no-tuning", *users_switches()}) as server:
+        exercise(server)
+        os.kill(process_running(command), signal.SIGTERM)
+        server.process.wait(run.seconds_left())
+        summary = re.search(r"SUMMARY: (\d+) .*", server.output.read_text())
+        run.say(f"  {tool}: {summary[0] if summary else 'no summary'}")
+        require(summary and summary[1] == "0", "log.txt has the sanitizer's findings")
+
+
+def sanitizer(run: Run) -> None:
     ours = [word for name in WITH_SHARED_MEMORY for word in ("--kernel-name", f"kne={name}")]
     # The replica checks each call's result itself, and races inside cuBLASLt are not ours to find.
     tools = {"memcheck": ["--report-api-errors", "no"], "racecheck": ours}
-    for tool, options in tools.items():
-        address = free_address()
-        command = run.replica_command(model, address, *SMALL_CACHE, FEW_RUNNING)
-        wrapped = [str(program), "--tool", tool, "--print-limit", "10", *options, *command]
-        with run.serve(wrapped, address) as server:
-            exercise(server)
-            os.kill(process_running(command), signal.SIGTERM)
-            server.process.wait(run.seconds_left())
-            summary = re.search(r"SUMMARY: (\d+) .*", server.output.read_text())
-            run.say(f"  {tool}: {summary[0] if summary else 'no summary'}")
-            require(summary and summary[1] == "0", "log.txt has the sanitizer's findings")
+    run.each({tool: partial(sanitize, tool=tool, options=tools[tool]) for tool in tools})
 
 
 def fleet(run: Run) -> None:
@@ -143,8 +89,8 @@ def fleet(run: Run) -> None:
     streams, tokens = (8, 30) if run.small else (32, 500)
     address, admin_address = free_address(), free_address()
     command = [run.binary, "up", "--model", str(model), "--replicas", "2", "--device", run.device]
-    command += ["--listen", address, "--admin", admin_address, "--", "--random-weights", *run.flags]
-    with run.serve(command, address) as proxy, ThreadPoolExecutor(1) as pool:
+    command += ["--listen", address, "--admin", admin_address, "--", "--random-weights"]
+    with run.serve(command, address, run.switches) as proxy, ThreadPoolExecutor(1) as pool:
         admin = replace(proxy, address=admin_address)
 
         def loads() -> list[int]:

@@ -2,18 +2,21 @@
 
 import argparse
 import os
+import shlex
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import gpu_check
+import servers
 
-from . import full_size, health, speed
-from .harness import Failure, Hopeless, Run
+from . import comparisons, full_size, health, speed, startup
+from .harness import Run, users_switches
 from .shapes import FEW_RUNNING
+from .startup import NeverServes
 
 
 def accuracy(run: Run) -> None:
@@ -23,21 +26,42 @@ def accuracy(run: Run) -> None:
     accuracy(run)
 
 
-# Each with the most seconds it may take, so that a hang leaves time for the rest.
-PARTS: dict[str, tuple[Callable[[Run], None], int]] = {
-    "start": (health.start, 120),
-    "start-8b": (health.start_8b, 90),
-    "card": (speed.card, 45),
-    "speed": (speed.speed, 120),
-    "accuracy": (accuracy, 150),
-    "full-size": (full_size.full_size, 40),
-    "sampling": (health.sampling, 30),
-    "fleet": (health.fleet, 30),
-    "switches": (speed.switches, 35),
-    "profile": (speed.profile, 40),
-    "sanitizer": (health.sanitizer, 75),
-    "transformers": (speed.transformers, 200),
+@dataclass(frozen=True)
+class Part:
+    check: Callable[[Run], None]
+    # It is skipped if that part found no way to serve its model.
+    needs: str = ""
+
+
+PARTS = {
+    "start": Part(startup.start),
+    "start-8b": Part(startup.start_8b, needs="start"),
+    "accuracy": Part(accuracy, needs="start"),
+    "full-size": Part(full_size.full_size, needs="start-8b"),
+    "sampling": Part(health.sampling, needs="start"),
+    "fleet": Part(health.fleet, needs="start"),
+    "card": Part(speed.card),
+    "speed": Part(speed.speed, needs="start-8b"),
+    "switches": Part(comparisons.switches, needs="start-8b"),
+    "profile": Part(comparisons.profile, needs="start-8b"),
+    "sanitizer": Part(health.sanitizer),
+    "transformers": Part(comparisons.transformers),
 }
+SECONDS = 470
+# The seconds that each part is sure of. A part also gets what those before it have left.
+RUNS = {
+    "correctness": {
+        "start": 110,
+        "start-8b": 80,
+        "accuracy": 160,
+        "full-size": 60,
+        "sampling": 30,
+        "fleet": 30,
+    },
+    "speed": {"start-8b": 130, "card": 40, "speed": 170, "switches": 80, "profile": 50},
+    "rest": {"start-8b": 110, "sanitizer": 130, "transformers": 230},
+}
+assert all(sum(parts.values()) == SECONDS for parts in RUNS.values())
 
 
 def environment(scratch: Path) -> dict[str, str]:
@@ -52,54 +76,76 @@ def environment(scratch: Path) -> dict[str, str]:
     }
 
 
-def run_part(run: Run, name: str, end: float, patience: float) -> Exception | None:
-    part, seconds = PARTS[name]
-    start = time.monotonic()
-    run.deadline = min(end, start + seconds * patience)
-    run.say(f"{name}:")
-    try:
-        part(run)
-    except Exception as error:  # noqa: BLE001 (whatever it is, the other parts still run)
-        run.log(f"{name} failed", traceback.format_exc())
-        run.say(f"  FAILED: {error if isinstance(error, Failure) else repr(error)}")
-        return error
-    finally:
+def run_parts(run: Run, shares: dict[str, int], seconds: float) -> list[str]:
+    """Divides `seconds` between the parts by their shares, and returns those that did not pass."""
+    run.figures["passed"] = passed = {}
+    unserved = set()
+    deadline = time.monotonic()
+    for name, share in shares.items():
+        part, start = PARTS[name], time.monotonic()
+        run.deadline = deadline = deadline + seconds * share / sum(shares.values())
+        passed[name] = False
+        if part.needs in unserved:
+            run.say(f"{name}: skipped, since {part.needs} served nothing")
+            unserved.add(name)
+            continue
+        run.say(f"{name}:")
+        error = run.attempt(part.check)
+        passed[name] = error is None
+        if isinstance(error, NeverServes):
+            unserved.add(name)
         run.say(f"  [{time.monotonic() - start:.0f} s]")
-    return None
+    return [name for name in passed if not passed[name]]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=gpu_check.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("binary", type=Path, help="a release build of plimsoll")
+def arguments() -> argparse.Namespace:
+    parser = servers.command_line(gpu_check.__doc__)
     parser.add_argument("--out", type=Path, default=Path("target/gpu-check"), metavar="FOLDER")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--seconds", type=float, default=470, help="the limit for the whole run")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--run", choices=RUNS, help="default: correctness")
+    which.add_argument("--parts", nargs="+", choices=PARTS, help="these, in place of a run's")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="the limit for the run")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try this script out")
     args = parser.parse_args()
-    if not os.access(args.binary, os.X_OK) or args.binary.is_dir():
+    if not os.access(args.binary, os.X_OK) or Path(args.binary).is_dir():
         parser.error(f"{args.binary} is not a program; build one with cargo build --release")
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "log.txt").write_text("")
+    if not 0 < args.seconds <= 86_400:
+        parser.error("--seconds must be above 0 and at most 86400")
+    return args
 
-    end = time.monotonic() + args.seconds
-    patience = max(args.seconds / parser.get_default("seconds"), 1)
+
+def command_for(args: argparse.Namespace, name: str) -> str:
+    words = [sys.argv[0], args.binary, "--out", str(args.out), "--run", name]
+    words += ["--small"] if args.small else []
+    words += ["--device", args.device] if args.device != "cuda" else []
+    return shlex.join(words)
+
+
+def main() -> int:
+    args = arguments()
+    order = list(RUNS)
+    name = args.run or order[0]
+    shares, later = RUNS[name], order[order.index(name) + 1 :]
+    if args.parts:
+        shares = {part: max(parts.get(part, 0) for parts in RUNS.values()) for part in args.parts}
+        later = []
+    out = args.out if name == order[0] else args.out / name
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "log.txt").write_text("")
+
     with tempfile.TemporaryDirectory() as folder:
-        scratch, binary = Path(folder), str(args.binary.resolve())
-        run = Run(binary, args.device, args.small, args.out, scratch, environment(scratch))
+        scratch, binary = Path(folder), str(Path(args.binary).resolve())
+        run = Run(binary, args.device, args.small, out, scratch, environment(scratch))
+        run.switches = users_switches()
         if args.small:
             run.say("The sizes are tiny, so the figures mean nothing.")
             run.flags.append(FEW_RUNNING)
-        run.figures["passed"] = passed = {}
-        hopeless = False
-        for name in args.parts:
-            # The sanitizer may still say where a replica faults.
-            if not hopeless or name == "sanitizer":
-                error = run_part(run, name, end, patience)
-                passed[name] = error is None
-                hopeless |= isinstance(error, Hopeless)
-        failed = [name for name in passed if not passed[name]]
+        failed = run_parts(run, shares, args.seconds)
+        run.figures["switches_on"] = sorted(run.switches)
+        if run.switches:
+            run.say(f"These switches were on: {', '.join(sorted(run.switches))}")
         run.say(f"FAILED: {', '.join(failed)}" if failed else "Every part passed.")
+        if later:
+            run.say(f"Next: {command_for(args, later[0])}")
     return int(bool(failed))
