@@ -254,11 +254,11 @@ impl Health {
                 "back from ejection: one request at a time until one is answered".into(),
             ),
             _ if self.busy_until.is_some() => (State::Busy, "it just answered 429 or 503".into()),
-            (_, &Phase::WarmingUp { since, answers }) => (
+            (_, &Phase::WarmingUp { since, .. }) => (
                 State::Warming,
                 format!(
-                    "warming up: others are preferred beyond {} in flight",
-                    allowance(answers, now - since)
+                    "new or just back: its share of requests grows for another {:.0} s",
+                    (since + WARM_UP - now).max(0.0).ceil()
                 ),
             ),
             (_, Phase::Normal) => (State::Ready, "serving".into()),
