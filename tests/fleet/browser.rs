@@ -12,6 +12,15 @@ use crate::support::{Process, client, eventually};
 
 const FLAGS: &str = include_str!("chromium-flags.txt");
 
+/// Where an element is in the window, in pixels.
+#[derive(Debug, Clone, Copy, PartialEq, serde::Deserialize)]
+pub struct Place {
+    pub x: f64,
+    pub y: f64,
+    pub width: f64,
+    pub height: f64,
+}
+
 pub struct Browser {
     driver: Process,
     url: String,
@@ -46,8 +55,51 @@ impl Browser {
     pub async fn texts(&self, selector: &str) -> Vec<String> {
         let script = "return [...document.querySelectorAll(arguments[0])]
             .filter((element) => element.checkVisibility()).map((element) => element.textContent)";
-        let texts = self.call("/execute/sync", json!({"script": script, "args": [selector]})).await;
-        serde_json::from_value(texts).unwrap()
+        serde_json::from_value(self.run(script, selector).await).unwrap()
+    }
+
+    pub async fn place(&self, selector: &str) -> Place {
+        let script = "return document.querySelector(arguments[0]).getBoundingClientRect()";
+        serde_json::from_value(self.run(script, selector).await).unwrap()
+    }
+
+    /// Whether both ends of the element are on screen and uncovered.
+    pub async fn is_in_view(&self, selector: &str) -> bool {
+        let script = "const element = document.querySelector(arguments[0]);
+            const { left, right, top, bottom } = element.getBoundingClientRect();
+            return [left + 2, right - 2].every((x) =>
+                element.contains(document.elementFromPoint(x, (top + bottom) / 2)))";
+        self.run(script, selector).await == true
+    }
+
+    pub async fn run(&self, script: &str, argument: &str) -> Value {
+        self.call("/execute/sync", json!({"script": script, "args": [argument]})).await
+    }
+
+    /// Through DevTools, as a window cannot be made as narrow as a phone.
+    pub async fn resize(&self, width: u32, height: u32) {
+        let size =
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        let command = json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": size});
+        self.call("/goog/cdp/execute", command).await;
+    }
+
+    /// Moves the mouse to the middle of `place`, and clicks whatever is there `clicks` times.
+    pub async fn point_at(&self, place: Place, clicks: u32) {
+        let [x, y] = [place.x + place.width / 2.0, place.y + place.height / 2.0];
+        let presses = (1..=clicks).flat_map(|n| [("mousePressed", n), ("mouseReleased", n)]);
+        for (kind, count) in [("mouseMoved", 0)].into_iter().chain(presses) {
+            let button = if count > 0 { "left" } else { "none" };
+            let event =
+                json!({"type": kind, "x": x, "y": y, "button": button, "clickCount": count});
+            let command = json!({"cmd": "Input.dispatchMouseEvent", "params": event});
+            self.call("/goog/cdp/execute", command).await;
+        }
+    }
+
+    pub async fn wait_for_start(&self, selector: &str, start: &str) {
+        let what = format!("{selector} starts with {start:?}");
+        eventually(&what, async || self.texts(selector).await.concat().starts_with(start)).await;
     }
 
     pub async fn wait_for(&self, selector: &str, texts: &[&str]) {

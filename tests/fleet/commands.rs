@@ -70,3 +70,20 @@ async fn slips_get_a_message_that_names_the_cause() {
         assert!(report.contains(says), "{report}");
     }
 }
+
+#[tokio::test]
+async fn status_warns_when_a_model_or_the_fleet_has_no_healthy_replica() {
+    let [mut a, b] = [Mock::start().await, Mock::start().await];
+    serve_models(&a, "vllm", &["mock", "m1", "m2", "m3", "m4", "m5"]);
+    let proxy = Proxy::start("", &[&a, &b]).await;
+    assert_eq!(proxy.load().await["problems"], json!([]));
+
+    a.kill().await;
+    wait_for_mention(&proxy, "no replica of m1 can serve: 1 down").await;
+    assert_eq!(proxy.load().await["problems"][3], "more models with no healthy replica: 2");
+
+    b.on("/health", async |_, _| std::future::pending().await);
+    let warning = "no replica is healthy, so requests may hang or fail: 1 suspect, 1 down";
+    wait_for_mention(&proxy, warning).await;
+    assert!(operate(&proxy, &["status"]).await.unwrap().contains(warning));
+}

@@ -11,6 +11,7 @@ mod common;
 mod network;
 
 mod access;
+mod activity;
 mod commands;
 mod configuration;
 mod dashboard;

@@ -4,9 +4,11 @@
 use metrics::{counter, describe_counter, describe_gauge, gauge, with_local_recorder};
 use plimsoll_routing::{State, UpstreamStatus};
 
+use super::outages::is_healthy;
 use crate::fleet::{Fleet, Upstream, new_recorder};
 
-pub fn render(fleet: &Fleet) -> String {
+pub async fn render(fleet: &Fleet) -> String {
+    let waits = fleet.journal().waits().await;
     let recorder = new_recorder();
     with_local_recorder(&recorder, || {
         describe();
@@ -14,6 +16,8 @@ pub fn render(fleet: &Fleet) -> String {
         gauge!("plimsoll_load").set((snapshot.in_flight + snapshot.queued) as f64);
         gauge!("plimsoll_in_flight").set(snapshot.in_flight as f64);
         gauge!("plimsoll_queued").set(snapshot.queued as f64);
+        gauge!("plimsoll_streams_awaiting_first_token").set(waits.waiting);
+        gauge!("plimsoll_longest_first_token_wait_seconds").set(waits.longest_wait_ms / 1e3);
         gauge!("plimsoll_queue_limit").set(fleet.config().routing.max_queued as f64);
         gauge!("plimsoll_reload_failed").set(u8::from(fleet.reload_error().is_some()));
         gauge!("plimsoll_discovery_failing").set(fleet.discovery_problems().len() as f64);
@@ -29,10 +33,9 @@ pub fn render(fleet: &Fleet) -> String {
 /// Adds rather than sets, as a name that has moved is at two addresses until the old one is idle.
 fn measure(status: &UpstreamStatus<Upstream>) {
     let labels = [("upstream", status.upstream.name.clone())];
-    let is_healthy = matches!(status.state, State::Ready | State::Warming | State::Busy);
     let is_meant_to_be = status.state != State::Draining;
     if is_meant_to_be {
-        gauge!("plimsoll_upstream_healthy", &labels).set(u8::from(is_healthy));
+        gauge!("plimsoll_upstream_healthy", &labels).set(u8::from(is_healthy(status.state)));
     }
     gauge!("plimsoll_upstream_in_flight", &labels).increment(status.in_flight);
     if let Some(reported) = status.reported_load {
@@ -47,6 +50,8 @@ fn describe() {
         ("plimsoll_load", "Requests in flight plus queued."),
         ("plimsoll_in_flight", "Requests that this proxy has open on upstreams."),
         ("plimsoll_queued", "Requests waiting in this proxy."),
+        ("plimsoll_streams_awaiting_first_token", "Streams with no first token yet."),
+        ("plimsoll_longest_first_token_wait_seconds", "How long the oldest of them has waited."),
         ("plimsoll_queue_limit", "The most requests that may wait."),
         ("plimsoll_reload_failed", "1 if the last reload was refused."),
         ("plimsoll_discovery_failing", "Names and Services that cannot be looked up."),

@@ -4,6 +4,7 @@ pub mod command;
 mod dashboard;
 mod guard;
 mod metrics;
+mod outages;
 mod status;
 mod table;
 
@@ -81,7 +82,7 @@ async fn activity(State(fleet): Shared, search: Result<Query<Search>, QueryRejec
 
 async fn prometheus(State(fleet): Shared) -> Response {
     let kind = [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
-    (kind, metrics::render(&fleet)).into_response()
+    (kind, metrics::render(&fleet).await).into_response()
 }
 
 async fn set_drained(fleet: &Fleet, body: Bytes, drained: bool) -> Response {

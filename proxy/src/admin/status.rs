@@ -52,7 +52,9 @@ impl Status {
         let place =
             |upstream: &Upstream| places.get(&upstream.config.url).copied().unwrap_or(usize::MAX);
         snapshot.upstreams.sort_by_cached_key(|status| place(&status.upstream));
-        let mut problems = fleet.discovery_problems();
+        let upstreams: Vec<_> = snapshot.upstreams.into_iter().map(Row::of).collect();
+        let mut problems = super::outages::describe(&upstreams);
+        problems.extend(fleet.discovery_problems());
         let stays = "the last reload failed, so an earlier configuration is in use";
         problems.extend(fleet.reload_error().map(|why| format!("{stays}: {why}")));
         if fleet.is_draining() {
@@ -65,7 +67,7 @@ impl Status {
             policy: config.routing.policy,
             version: env!("CARGO_PKG_VERSION").into(),
             problems,
-            upstreams: snapshot.upstreams.into_iter().map(Row::of).collect(),
+            upstreams,
         }
     }
 }

@@ -1,4 +1,4 @@
-import { count, duration, fill, find, fromTemplate, list } from "./page.js";
+import { count, duration, fill, find, fromTemplate, list, setTone } from "./page.js";
 
 /**
  * @typedef {object} Point One second.
@@ -8,6 +8,16 @@ import { count, duration, fill, find, fromTemplate, list } from "./page.js";
  * @property {number} streams
  * @property {number} first_token_sum_ms
  * @property {number} first_token_max_ms
+ * @property {number} waiting Streams that had no first token yet.
+ * @property {number} longest_wait_ms
+ */
+
+/**
+ * @typedef {object} Caption
+ * @property {string} aside
+ * @property {string} [more] Follows `aside`, on a wide screen.
+ * @property {string} detail
+ * @property {boolean} [isAlarming]
  */
 
 /**
@@ -15,13 +25,16 @@ import { count, duration, fill, find, fromTemplate, list } from "./page.js";
  * @property {string} title
  * @property {number} window How many seconds each value covers.
  * @property {(window: Point[]) => number | null} value
- * @property {(window: Point[]) => string} aside
+ * @property {(window: Point[], now: Point) => Caption} caption
  * @property {(value: number | null) => string} format
  */
 
 const WIDTH = 300;
 const HEIGHT = 60;
 const SHORTEST_SPAN = 60;
+/** A shorter wait is no cause for alarm, however fast the others were. */
+const LONG_WAIT_MS = 2000;
+const NO_EVENTS = { tokens: 0, streams: 0, first_token_sum_ms: 0, first_token_max_ms: 0 };
 
 /**
  * @param {Point[]} points
@@ -31,44 +44,76 @@ function sum(points, field) {
   return points.reduce((total, point) => total + point[field], 0);
 }
 
+/** @param {Point[]} points */
+function meanFirstToken(points) {
+  const streams = sum(points, "streams");
+  return streams ? sum(points, "first_token_sum_ms") / streams : null;
+}
+
+/**
+ * The longest present wait, if first tokens have stopped coming and it says more than their mean.
+ * @param {Point[]} points
+ */
+function stall(points) {
+  const { streams, longest_wait_ms: wait } = points[points.length - 1];
+  return streams === 0 && wait > (meanFirstToken(points) ?? 0) ? wait : null;
+}
+
+/** @type {Chart["caption"]} */
+function firstTokenCaption(points, { waiting, longest_wait_ms: wait }) {
+  const worst = Math.max(...points.map((point) => point.first_token_max_ms));
+  const ofPast = sum(points, "streams")
+    ? { aside: "mean", more: `; worst ${duration(worst)}` }
+    : { aside: "none lately" };
+  return {
+    ...(stall(points) === null ? ofPast : { aside: "so far" }),
+    detail: waiting ? `${count(waiting)} waiting, up to ${duration(wait)}` : "no stream is waiting",
+    isAlarming: wait > Math.max(worst, LONG_WAIT_MS),
+  };
+}
+
 /** @type {Chart[]} */
 const CHARTS = [
   {
     title: "Load",
     window: 1,
-    value: (w) => sum(w, "in_flight"),
-    aside: () => "in flight",
+    value: (w) => sum(w, "in_flight") + sum(w, "queued"),
+    caption: (_, now) => ({
+      aside: "in total",
+      detail: `${count(now.in_flight)} in flight, ${count(now.queued)} queued`,
+    }),
     format: count,
   },
   {
     title: "Queue",
     window: 1,
     value: (w) => sum(w, "queued"),
-    aside: () => "waiting",
+    caption: () => ({ aside: "waiting", detail: "for a replica" }),
     format: count,
   },
   {
     title: "Time to first token",
     window: 10,
-    value: (w) => (sum(w, "streams") ? sum(w, "first_token_sum_ms") / sum(w, "streams") : null),
-    aside: (w) => {
-      const worst = Math.max(...w.map((point) => point.first_token_max_ms));
-      return sum(w, "streams") ? `mean; worst ${duration(worst)}` : "no recent streams";
-    },
+    value: (w) => stall(w) ?? meanFirstToken(w),
+    caption: firstTokenCaption,
     format: duration,
   },
   {
     title: "Output",
     window: 3,
     value: (w) => sum(w, "tokens") / w.length,
-    aside: () => "tokens a second",
+    caption: () => ({ aside: "tokens", detail: "each second" }),
     format: count,
   },
 ];
 
-/** @param {Point[]} history Oldest first. */
-export function showCharts(history) {
-  if (history.length === 0) return;
+/**
+ * @param {Point[]} past Oldest first, and empty in the proxy's first second.
+ * @param {Omit<Point, keyof typeof NO_EVENTS>} present
+ */
+export function showCharts(past, present) {
+  // The newest point is up to a second old, and would disagree with the tables.
+  const history = [...past.slice(0, -1), { ...NO_EVENTS, ...past.at(-1), ...present }];
   const span = Math.max(history.length, SHORTEST_SPAN);
   list(
     find(document, "#charts"),
@@ -81,10 +126,14 @@ export function showCharts(history) {
       );
       const values = windows.map(chart.value);
       const peak = Math.max(...values.map((value) => value ?? 0));
+      const caption = chart.caption(windows[windows.length - 1], history[history.length - 1]);
+      setTone(figure, caption.isAlarming ? "warn" : "");
       fill(figure, {
         figcaption: chart.title,
         strong: chart.format(values[values.length - 1]),
-        "strong + span": chart.aside(windows[windows.length - 1]),
+        ".aside": caption.aside,
+        ".more": caption.more ?? "",
+        ".detail": caption.detail,
         ".axis :first-child": `last ${span} s`,
         ".axis :last-child": `peak ${chart.format(peak)}`,
       });

@@ -1,7 +1,10 @@
+import { Unauthorized, call, explain } from "./api.js";
+import { showProblems } from "./banners.js";
 import { showCharts } from "./charts.js";
-import { fill, find, findInput } from "./page.js";
+import { count, fill, find, findInput, setTone, timeOfDay } from "./page.js";
 import { showReplicas } from "./replicas.js";
-import { showRequests } from "./requests.js";
+import { requestQuery, showRequests } from "./requests.js";
+import { isHealthy, severity } from "./states.js";
 
 /**
  * @typedef {object} Status
@@ -14,47 +17,21 @@ import { showRequests } from "./requests.js";
  */
 
 /**
- * @typedef {object} Activity
+ * @typedef {object} Present
  * @property {import("./charts.js").Point[]} history
- * @property {import("./requests.js").Finished[]} requests
+ * @property {number} waiting
+ * @property {number} longest_wait_ms
+ * @typedef {Present & import("./requests.js").Found} Activity
  */
 
 const REFRESH_MS = 1000;
-const TIMEOUT_MS = 5000;
 
 const main = find(document, "main");
 const login = find(document, "#login");
-/** Why the last drain or resume failed, shown until the next. */
-let actionProblem = "";
-
-class Unauthorized extends Error {}
-
-/**
- * The token is kept for this tab and sent only by this script, so no other page can borrow it.
- * @template T
- * @param {string} path
- * @param {object} [body]
- * @returns {Promise<T>}
- */
-async function call(path, body) {
-  const token = sessionStorage.getItem("token");
-  const response = await fetch(path, {
-    headers: token ? { authorization: `Bearer ${token}` } : {},
-    signal: AbortSignal.timeout(TIMEOUT_MS),
-    ...(body && { method: "POST", body: JSON.stringify(body) }),
-  });
-  if (response.status === 401) throw new Unauthorized();
-  const answer = await response.json();
-  if (!response.ok) throw new Error(answer.error.message);
-  return answer;
-}
-
-/** @param {string[]} problems */
-function showProblems(problems) {
-  const text = problems.filter(Boolean).join("\n");
-  fill(document, { "#problems": text });
-  find(document, "#problems").hidden = text === "";
-}
+/** Refreshes overlap, and an older one must not be drawn over a newer. */
+let begun = 0;
+let drawn = 0;
+let lastHeard = 0;
 
 /** @param {boolean} isNeeded */
 function showLogin(isNeeded) {
@@ -62,45 +39,72 @@ function showLogin(isNeeded) {
   main.hidden = isNeeded;
 }
 
-/** @type {import("./replicas.js").Act} */
-async function act(action, upstream) {
-  try {
-    await call(action, { upstream });
-    actionProblem = "";
-  } catch (error) {
-    actionProblem = `Could not ${action} ${upstream}: ${error}`;
+/**
+ * In the header, which stays on screen, and if all is not well in the tab's title.
+ * @param {string} text
+ * @param {string} tone
+ */
+function showHealth(text, tone) {
+  fill(document, { "#health": text, title: tone === "bad" ? `${text} · Plimsoll` : "Plimsoll" });
+  setTone(find(document, "#health"), tone);
+}
+
+/**
+ * @param {Status} status
+ * @param {Activity} activity
+ * @param {string} query What `activity` was asked.
+ */
+function show(status, activity, query) {
+  const { in_flight, queued, upstreams } = status;
+  const healthy = upstreams.filter(({ state }) => isHealthy(state)).length;
+  const isAnyUnwell = upstreams.some(({ state }) => severity(state) > 0);
+  const tone = healthy === 0 ? "bad" : isAnyUnwell ? "warn" : "good";
+  lastHeard = Date.now();
+  showLogin(false);
+  main.classList.remove("stale");
+  fill(document, { "#about": `${status.policy} · ${status.version}`, "#refused": "" });
+  showHealth(`${count(healthy)} of ${count(upstreams.length)} healthy`, tone);
+  showProblems(status.problems);
+  const { waiting, longest_wait_ms } = activity;
+  showCharts(activity.history, { in_flight, queued, waiting, longest_wait_ms });
+  showReplicas(upstreams, refresh);
+  showRequests(activity, query, upstreams, refresh);
+}
+
+/** @param {unknown} error */
+function showFailure(error) {
+  if (error instanceof Unauthorized) {
+    showLogin(true);
+    showHealth("", "off");
+    showProblems([]);
+    fill(document, { "#refused": sessionStorage.getItem("token") ? error.message : "" });
+    return;
   }
-  await refresh();
+  main.classList.add("stale");
+  showHealth("No answer", "bad");
+  const age = lastHeard ? ` These figures are from ${timeOfDay(lastHeard)}.` : "";
+  showProblems([explain(error) + age]);
 }
 
 async function refresh() {
-  try {
-    /** @type {[Status, Activity]} */
-    const [status, activity] = await Promise.all([call("status"), call("activity")]);
-    showLogin(false);
-    main.classList.remove("stale");
-    fill(document, { "#about": `${status.policy} · ${status.version}` });
-    showProblems([...status.problems, actionProblem]);
-    // The newest point is up to a second old, and would disagree with the table.
-    const { in_flight, queued } = status;
-    Object.assign(activity.history.at(-1) ?? {}, { in_flight, queued });
-    showCharts(activity.history);
-    showReplicas(status.upstreams, act);
-    showRequests(activity.requests);
-  } catch (error) {
-    if (error instanceof Unauthorized) {
-      showLogin(true);
-      showProblems([sessionStorage.getItem("token") ? "That token is not accepted." : ""]);
-    } else {
-      main.classList.add("stale");
-      showProblems([`The proxy does not answer, so these figures are old. ${error}`]);
-    }
-  }
+  const [turn, query] = [++begun, requestQuery()];
+  /** @type {Promise<[Status, Activity]>} */
+  const answers = Promise.all([call("status"), call(`activity?${query}`)]);
+  const draw = await answers.then(
+    (both) => () => show(...both, query),
+    (error) => () => showFailure(error),
+  );
+  if (turn < drawn) return;
+  drawn = turn;
+  draw();
 }
 
 async function keepRefreshing() {
-  if (!document.hidden) await refresh();
-  setTimeout(keepRefreshing, REFRESH_MS);
+  try {
+    if (!document.hidden) await refresh();
+  } finally {
+    setTimeout(keepRefreshing, REFRESH_MS);
+  }
 }
 
 login.onsubmit = (event) => {
@@ -113,6 +117,13 @@ login.onsubmit = (event) => {
       .replace(/[^!-~]/g, "?"),
   );
   refresh();
+};
+
+// A hidden tab is not refreshed, so its figures and its title are old.
+document.onvisibilitychange = () => {
+  main.classList.add("stale");
+  if (document.hidden) showHealth("", "off");
+  else refresh();
 };
 
 keepRefreshing();

@@ -3,12 +3,18 @@
 use axum::{Router, http::header::CONTENT_TYPE, routing::get};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 8] = [
+const FILES: [(&str, &str, &str); 14] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("style.css")),
     ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
     ("/main.js", SCRIPT, include_str!("main.js")),
     ("/page.js", SCRIPT, include_str!("page.js")),
+    ("/api.js", SCRIPT, include_str!("api.js")),
+    ("/banners.js", SCRIPT, include_str!("banners.js")),
+    ("/states.js", SCRIPT, include_str!("states.js")),
+    ("/steady.js", SCRIPT, include_str!("steady.js")),
+    ("/drain.js", SCRIPT, include_str!("drain.js")),
+    ("/overview.js", SCRIPT, include_str!("overview.js")),
     ("/charts.js", SCRIPT, include_str!("charts.js")),
     ("/replicas.js", SCRIPT, include_str!("replicas.js")),
     ("/requests.js", SCRIPT, include_str!("requests.js")),

@@ -103,13 +103,34 @@ export function tabs(parent, choices, chosen, choose) {
 }
 
 /**
- * @param {HTMLInputElement} filter
- * @param {string[]} texts
+ * The second click of a double click lands on whatever the first has put there, so it is ignored.
+ * @param {HTMLElement} element
+ * @param {() => void} act
  */
-export function matches(filter, texts) {
-  const wanted = filter.value.trim().toLowerCase();
-  return texts.some((text) => text.toLowerCase().includes(wanted));
+export function onSingleClick(element, act) {
+  element.onclick = (event) => {
+    if (event.detail <= 1) act();
+  };
 }
+
+/**
+ * A row's texts are cut to keep its height fixed. A tooltip or a click shows them whole.
+ * @param {string} template
+ */
+export function expandableRow(template) {
+  const row = fromTemplate(template);
+  row.onmouseover = ({ target }) => {
+    if (target instanceof HTMLElement && target.matches("td > :not(button)"))
+      target.title = target.textContent;
+  };
+  row.onclick = ({ target }) => {
+    const isSelecting = getSelection()?.isCollapsed === false;
+    if (!isSelecting && !(target instanceof HTMLButtonElement)) row.classList.toggle("open");
+  };
+  return row;
+}
+
+export const timeOfDay = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" }).format;
 
 const wholeNumbers = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 

@@ -1,15 +1,19 @@
+import { actionFor, askToChange } from "./drain.js";
+import { showOverview } from "./overview.js";
 import {
   count,
+  expandableRow,
   fill,
   fillBar,
   find,
   findInput,
-  fromTemplate,
   list,
-  matches,
+  onSingleClick,
   setTone,
   tabs,
 } from "./page.js";
+import { TONES, severity } from "./states.js";
+import { inPlace, watchUse } from "./steady.js";
 
 /**
  * @typedef {object} Replica
@@ -29,21 +33,6 @@ import {
  * @property {number} failures
  */
 
-/** @typedef {(action: "drain" | "resume", name: string) => void} Act */
-
-/** @type {Record<string, string>} */
-const TONES = {
-  ready: "good",
-  busy: "good",
-  warming: "warn",
-  starting: "warn",
-  suspect: "warn",
-  draining: "off",
-  ejected: "bad",
-  down: "bad",
-};
-/** Worst last. */
-const AILING = ["starting", "suspect", "ejected", "down"];
 /** A fleet this large is summed up above the table, and its ailing replicas are listed first. */
 const MANY = 9;
 /** So that one request does not fill the bar. */
@@ -54,6 +43,9 @@ const FIRST_ROWS = 50;
 const filter = findInput("#replica-filter");
 let chosenState = "all";
 let showsAll = false;
+/** What the strip and the table last listed. @type {Record<"cells" | "rows", Replica[]>} */
+let listed = { cells: [], rows: [] };
+const isInUse = watchUse(find(document, "#fleet"));
 
 /** @param {Replica} replica */
 function keyOf(replica) {
@@ -62,34 +54,66 @@ function keyOf(replica) {
 
 /**
  * @param {Replica[]} replicas
- * @param {Act} act
+ * @param {() => Promise<void>} refresh
+ * @param {boolean} isHeld Whether the rows must keep their places.
  */
-export function showReplicas(replicas, act) {
-  const again = () => showReplicas(replicas, act);
+export function showReplicas(replicas, refresh, isHeld = isInUse() && listed.rows.length > 0) {
+  const again = () => showReplicas(replicas, refresh, false);
   filter.oninput = again;
   showStates(replicas, again);
 
-  const full = Math.max(
-    LEAST_FULL_LOAD,
-    ...replicas.map((replica) => replica.in_flight + replica.others),
-  );
   const isMany = replicas.length >= MANY;
-  showOverview(isMany ? replicas : [], full, again);
+  const wanted = { cells: isMany ? replicas : [], rows: replicas.filter(isChosen) };
+  if (isMany) wanted.rows.sort((a, b) => severity(b.state) - severity(a.state));
+  listed = isHeld ? held(replicas, wanted.rows) : wanted;
 
-  const shown = replicas.filter(
-    ({ state, name, url, models }) =>
-      ["all", state].includes(chosenState) && matches(filter, [name, url, ...(models ?? [])]),
-  );
-  // Not by load, which would move the rows under the pointer.
-  if (isMany) shown.sort((a, b) => AILING.indexOf(b.state) - AILING.indexOf(a.state));
-  showRest(shown.length, again);
+  const loads = replicas.map((replica) => replica.in_flight + replica.others);
+  const full = Math.max(LEAST_FULL_LOAD, ...loads);
+  showOverview(listed.cells, full, (name) => {
+    filter.value = filter.value === name ? "" : name;
+    chosenState = "all";
+    again();
+  });
+  showRest(listed.rows.length, again);
   list(
     find(document, "#replicas"),
-    showsAll ? shown : shown.slice(0, FIRST_ROWS),
+    showsAll ? listed.rows : listed.rows.slice(0, FIRST_ROWS),
     keyOf,
-    () => fromTemplate("#replica"),
-    (row, replica) => fillRow(row, replica, full, act),
+    () => expandableRow("#replica"),
+    (row, replica) => {
+      fillRow(row, replica, full);
+      onSingleClick(find(row, "button"), () => askToChange(replica, replicas, refresh));
+    },
   );
+}
+
+/** @param {Replica} replica */
+function isChosen({ state, name, url, models }) {
+  const wanted = filter.value.trim().toLowerCase();
+  const isMatch = [name, url, ...(models ?? [])].some((text) =>
+    text.toLowerCase().includes(wanted),
+  );
+  return isMatch && ["all", state].includes(chosenState);
+}
+
+/**
+ * What is listed stays in its place, even if it has left the fleet, and new rows go last.
+ * @param {Replica[]} replicas
+ * @param {Replica[]} wantedRows
+ */
+function held(replicas, wantedRows) {
+  const left = {
+    state: "gone",
+    reason: "it has left the fleet",
+    in_flight: 0,
+    others: 0,
+    reported_load: null,
+  };
+  const [cells, rows] = [listed.cells, listed.rows].map((shown) =>
+    inPlace(shown, replicas, keyOf, (replica) => ({ ...replica, ...left })),
+  );
+  const known = new Set(rows.map(keyOf));
+  return { cells, rows: rows.concat(wantedRows.filter((replica) => !known.has(keyOf(replica)))) };
 }
 
 /**
@@ -127,41 +151,11 @@ function showStates(replicas, again) {
 }
 
 /**
- * @param {Replica[]} replicas
- * @param {number} full
- * @param {() => void} again
- */
-function showOverview(replicas, full, again) {
-  const overview = find(document, "#overview");
-  overview.hidden = replicas.length === 0;
-  list(
-    overview,
-    replicas,
-    keyOf,
-    () => document.createElement("i"),
-    (cell, replica) => {
-      const load = replica.in_flight + replica.others;
-      const share = AILING.includes(replica.state) ? 1 : load / full;
-      setTone(cell, TONES[replica.state]);
-      cell.style.setProperty("--full", `${100 * share}%`);
-      cell.title = `${replica.name}: ${replica.state}, load ${count(load)}`;
-      cell.onclick = () => {
-        filter.value = filter.value === replica.name ? "" : replica.name;
-        chosenState = "all";
-        again();
-      };
-    },
-  );
-}
-
-/**
  * @param {HTMLElement} row
  * @param {Replica} replica
  * @param {number} full
- * @param {Act} act
  */
-function fillRow(row, replica, full, act) {
-  const isDraining = replica.state === "draining";
+function fillRow(row, replica, full) {
   const models = replica.models?.join(", ") ?? "any";
   const cap = replica.max_in_flight === null ? "" : ` / ${count(replica.max_in_flight)}`;
   const weight = replica.weight === 1 ? "" : `, weight ${replica.weight}`;
@@ -176,11 +170,10 @@ function fillRow(row, replica, full, act) {
     ".failed": count(replica.failures),
     ".models": models,
     ".engine": (replica.engine === "unknown" ? "unknown engine" : replica.engine) + weight,
-    button: isDraining ? "Resume" : "Drain",
+    button: actionFor(replica),
   });
-  setTone(row, TONES[replica.state]);
-  find(row, ".models").title = models;
+  setTone(row, TONES[replica.state] ?? "off");
   find(row, ".reported").title = replica.report_note ?? "";
-  find(row, "button").onclick = () => act(isDraining ? "resume" : "drain", replica.name);
+  find(row, "button").toggleAttribute("disabled", replica.state === "gone");
   fillBar(row, { ours: replica.in_flight, others: replica.others }, full);
 }

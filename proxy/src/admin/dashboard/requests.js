@@ -1,29 +1,34 @@
 import {
   count,
   duration,
+  expandableRow,
   fill,
   fillBar,
   find,
   findInput,
-  fromTemplate,
   list,
-  matches,
   setTone,
   tabs,
+  timeOfDay,
 } from "./page.js";
+import { severity } from "./states.js";
+import { inPlace, watchUse } from "./steady.js";
 
 /**
- * @typedef {object} Finished
- * @property {number} ended_at
+ * @typedef {object} Entry
+ * @property {string} key
+ * @property {number} began_at
+ * @property {number | null} ended_at
  * @property {string} id
  * @property {string} route
  * @property {string} model
+ * @property {boolean} streamed
  * @property {string} upstream
+ * @property {{upstream: string, error: string}[]} earlier
  * @property {string | null} why
- * @property {number} status
+ * @property {number | null} status
  * @property {string} outcome
  * @property {string} error
- * @property {boolean} troubled
  * @property {number} attempts
  * @property {number} upload_ms
  * @property {number} queue_ms
@@ -33,88 +38,156 @@ import {
  * @property {number} output_tokens
  */
 
+/**
+ * @typedef {object} Found
+ * @property {Entry[]} requests
+ * @property {number} running
+ * @property {boolean} more
+ */
+
 const SHOWN = 50;
+const TYPING_PAUSE_MS = 150;
+/** The proxy keeps no more of any text. */
+const LONGEST_SEARCH = 200;
 /** @type {Record<string, string>} */
 const TONES = { ok: "good", cancelled: "off", rejected: "warn", overloaded: "warn", failed: "bad" };
-const VIEWS = [
-  { key: "latest", label: "Latest" },
-  { key: "slowest", label: "Slowest" },
-  { key: "troubled", label: "Failed or retried" },
-];
 
-const clock = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
 const filter = findInput("#request-filter");
 const body = find(document, "#requests");
-let view = "latest";
+const isInUse = watchUse(find(document, "#request-table"));
+/** The tab for when nothing is searched for, and the tab of the search, which starts wide. */
+const views = { browsing: "latest", searching: "all" };
+/** @type {{query: string, requests: Entry[]}} */
+let shown = { query: "", requests: [] };
+let typing = 0;
 
-/** @param {Finished[]} requests */
-export function showRequests(requests) {
-  const again = () => draw(requests);
-  filter.oninput = again;
-  const isPaused = body.matches(":hover") && matchMedia("(hover: hover)").matches;
-  find(document, "#paused").hidden = !isPaused;
-  if (!isPaused) again();
+function mode() {
+  return filter.value.trim() ? "searching" : "browsing";
 }
 
-/** @param {Finished[]} requests */
-function draw(requests) {
-  tabs(find(document, "#views"), VIEWS, view, (key) => {
-    view = key;
-    draw(requests);
-  });
-  const order = view === "slowest" ? "total_ms" : "ended_at";
-  const shown = requests
-    .filter((request) => view !== "troubled" || request.troubled)
-    .filter(({ id, upstream, model }) => matches(filter, [id, upstream, model]))
-    .sort((a, b) => b[order] - a[order])
-    .slice(0, SHOWN);
-  const longest = Math.max(1, ...shown.map((request) => request.total_ms));
-  find(document, "#no-requests").hidden = shown.length > 0;
+export function requestQuery() {
+  const text = filter.value.trim().slice(0, LONGEST_SEARCH);
+  return String(new URLSearchParams({ view: views[mode()], find: text, limit: String(SHOWN) }));
+}
+
+/** @param {Entry} request */
+function keyOf(request) {
+  return `${request.key} ${request.id}`;
+}
+
+/**
+ * @param {Found} found
+ * @param {string} query What it answers.
+ * @param {import("./replicas.js").Replica[]} replicas
+ * @param {() => void} refresh
+ */
+export function showRequests(found, query, replicas, refresh) {
+  filter.oninput = () => {
+    views.searching = "all";
+    clearTimeout(typing);
+    typing = setTimeout(refresh, TYPING_PAUSE_MS);
+  };
+  if (query !== requestQuery()) return;
+  showViews(found.running, refresh);
+
+  const isHeld = isInUse() && query === shown.query && shown.requests.length > 0;
+  const requests = isHeld
+    ? inPlace(shown.requests, found.requests, keyOf, (request) => request)
+    : found.requests;
+  shown = { query, requests };
+  fill(document, { "#request-note": note(found, isHeld) });
+  const longest = Math.max(1, ...requests.map((request) => request.total_ms));
+  const unwell = replicas.filter(({ state }) => severity(state) > 0);
+  const stateByName = new Map(unwell.map(({ name, state }) => [name, state]));
   list(
     body,
-    shown,
-    ({ id, ended_at }) => `${ended_at} ${id}`,
-    () => fromTemplate("#request"),
-    (row, request) => fillRow(row, request, longest),
+    requests,
+    keyOf,
+    () => expandableRow("#request"),
+    (row, request) => {
+      fillRow(row, request, stateByName.get(request.upstream));
+      fillBar(row, phases(request), longest);
+    },
   );
 }
 
 /**
- * @param {HTMLElement} row
- * @param {Finished} request
- * @param {number} longest
+ * @param {number} running
+ * @param {() => void} refresh
  */
-function fillRow(row, request, longest) {
-  const {
-    upload_ms: upload,
-    queue_ms: queue,
-    first_token_ms: firstToken,
-    total_ms: total,
-  } = request;
+function showViews(running, refresh) {
+  const choices = [
+    ...(mode() === "searching" ? [{ key: "all", label: "All matches" }] : []),
+    { key: "latest", label: "Latest" },
+    { key: "running", label: `${count(running)} running` },
+    { key: "troubled", label: "Failed or retried" },
+    { key: "slowest", label: "Slowest" },
+    { key: "slowest_start", label: "Slowest to start" },
+  ];
+  tabs(find(document, "#views"), choices, views[mode()], (key) => {
+    views[mode()] = key;
+    refresh();
+  });
+}
+
+/**
+ * @param {Found} found
+ * @param {boolean} isHeld
+ */
+function note(found, isHeld) {
+  if (isHeld) return "Paused while you are at the list.";
+  if (found.more) return `The first ${SHOWN}. A search covers the rest.`;
+  if (found.requests.length > 0) return "";
+  return mode() === "searching" ? "None here. Older requests are in the log." : "None.";
+}
+
+/**
+ * @param {HTMLElement} row
+ * @param {Entry} request
+ * @param {string | undefined} ailment Its replica's state, if that is unwell.
+ */
+function fillRow(row, request, ailment) {
+  const isRunning = request.ended_at === null;
   const prompt = request.prompt_tokens === null ? "" : `${count(request.prompt_tokens)} in, `;
   const attempts = request.attempts > 1 ? ` after ${request.attempts} attempts` : "";
-  const status = request.status >= 400 ? ` ${request.status}` : "";
+  const status = (request.status ?? 0) >= 400 ? ` ${request.status}` : "";
+  const tried = [...request.earlier.map(({ upstream }) => upstream), request.upstream];
+  const failures = request.earlier.filter(({ error }) => error);
+  const errors = [...failures.map(({ upstream, error }) => `${upstream}: ${error}`), request.error];
+  const noToken = isRunning ? "not yet" : "none";
   fill(row, {
     ".id": request.id,
-    ".when": `${clock.format(request.ended_at * 1000)} ${request.route}`,
+    ".when": `${timeOfDay(request.began_at * 1000)} ${request.route}`,
     ".model": request.model || "–",
     ".tokens":
       prompt || request.output_tokens ? `${prompt}${count(request.output_tokens)} out` : "",
-    ".upstream": request.upstream || "–",
+    ".upstream": (tried.join(" → ") || "–") + (isRunning && ailment ? ` (${ailment})` : ""),
     ".why": request.why ?? "",
-    ".state": request.outcome + status + attempts,
-    ".error": request.error,
-    ".queued": duration(queue),
-    ".first-token": duration(firstToken),
-    ".total": duration(total),
+    ".state": request.outcome + status + (isRunning ? "" : attempts),
+    ".error": [...new Set(errors)].filter(Boolean).join("; "),
+    ".queued": duration(request.queue_ms),
+    ".first-token":
+      request.streamed && request.first_token_ms === null
+        ? noToken
+        : duration(request.first_token_ms),
+    ".total": duration(request.total_ms),
   });
-  setTone(row, TONES[request.outcome]);
-  find(row, ".id").title = request.id;
-  find(row, ".model").title = request.model;
-  const answering = firstToken ?? upload + queue;
-  fillBar(
-    row,
-    { upload, queue, wait: answering - upload - queue, answer: total - answering },
-    longest,
-  );
+  setTone(row, TONES[request.outcome] ?? "live");
+}
+
+/**
+ * Where its time went. Time is "answer" only if an answer came.
+ * @param {Entry} request
+ */
+function phases(request) {
+  const { queue_ms: queue, total_ms: total } = request;
+  const wasNeverRead = request.upload_ms === 0 && request.attempts === 0 && queue === 0;
+  const upload = wasNeverRead ? total : request.upload_ms;
+  const isWholeAnswer = !request.streamed && request.outcome === "ok";
+  const answer = isWholeAnswer
+    ? total - (request.first_token_ms ?? upload + queue)
+    : total - (request.first_token_ms ?? total);
+  // A continued stream may also queue after its first token.
+  const wait = total - answer - upload - queue;
+  return { upload, queue, wait, answer: answer + Math.min(wait, 0) };
 }

@@ -28,7 +28,7 @@ pub struct Entry {
     /// `None` while it runs.
     status: Option<u16>,
     /// Or, while it runs, what it is doing.
-    pub outcome: &'static str,
+    outcome: &'static str,
     pub error: String,
     pub troubled: bool,
     attempts: u32,

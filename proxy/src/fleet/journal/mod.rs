@@ -127,7 +127,7 @@ impl Journal {
         Activity { history: self.books.lock().history.points(), waits, found: hits.finish(now) }
     }
 
-    async fn waits(&self) -> Waits {
+    pub async fn waits(&self) -> Waits {
         let (now, mut waits) = (Instant::now(), Waits::default());
         self.scan(|books, at| books.running.get(at), |entry| waits.note(entry, now)).await;
         waits

@@ -72,17 +72,21 @@ impl Recent {
 
 struct Ring {
     entries: Vec<Entry>,
+    size: usize,
     next: usize,
 }
 
 impl Ring {
     fn new(size: usize) -> Self {
-        Self { entries: vec![Entry::default(); size], next: 0 }
+        Self { entries: Vec::new(), size, next: 0 }
     }
 
     fn oldest(&mut self) -> &mut Entry {
         let at = self.next;
-        self.next = (at + 1) % self.entries.len();
+        self.next = (at + 1) % self.size;
+        if at == self.entries.len() {
+            self.entries.push(Entry::default());
+        }
         &mut self.entries[at]
     }
 }
@@ -126,5 +130,39 @@ impl Slowest {
         self.times[at] = time;
         self.least = (0..SLOWEST_KEPT).min_by_key(|&at| self.times[at]).unwrap_or(0);
         Some(&mut self.entries[self.period * SLOWEST_KEPT + at])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::Journal;
+
+    fn is_kept(recent: &Recent, id: &str) -> bool {
+        (0..).map_while(|at| recent.get(at)).any(|entry| !entry.is_vacant() && entry.id == id)
+    }
+
+    #[test]
+    fn slow_requests_outlast_fourteen_minutes_of_traffic_and_then_make_room() {
+        let (journal, mut recent) = (Journal::new(), Recent::default());
+        let mut record = Record::new(&journal);
+        (record.status, record.streamed) = (Some(200), true);
+        let start = record.arrived;
+        let mut end = |recent: &mut Recent, id: &str, at_ms, first_token_ms, total_ms| {
+            let total = Duration::from_millis(total_ms);
+            record.id = id.into();
+            record.arrived = start + Duration::from_millis(60_000 + at_ms) - total;
+            record.first_token = Some(Duration::from_millis(first_token_ms));
+            recent.record(&record, total);
+        };
+        end(&mut recent, "long answer", 0, 10, 50_000);
+        end(&mut recent, "late start", 0, 3_000, 4_000);
+        for (minutes, is_still_kept) in [(0..14, true), (14..16, false)] {
+            for at_ms in (minutes.start * 60_000..minutes.end * 60_000).step_by(100) {
+                end(&mut recent, "usual", at_ms, 20, 10_000);
+            }
+            let kept = ["long answer", "late start"].map(|id| is_kept(&recent, id));
+            assert_eq!(kept, [is_still_kept; 2]);
+        }
     }
 }

@@ -39,8 +39,8 @@ impl Running {
 /// The streams that have no first token yet.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Waits {
-    waiting: u32,
-    longest_wait_ms: f64,
+    pub waiting: u32,
+    pub longest_wait_ms: f64,
 }
 
 impl Waits {

@@ -1,8 +1,11 @@
+mod replicas;
+mod requests;
+
 use serde_json::json;
 
 use crate::browser::Browser;
 use crate::common::*;
-use crate::support::{Mock, Proxy, eventually};
+use crate::support::{Mock, Proxy};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)><b>";
 
@@ -15,6 +18,11 @@ async fn an_operator_can_use_the_dashboard() {
     let browser = Browser::start().await;
     see_and_drain(&browser).await;
     log_in_and_search_200_replicas(&browser).await;
+    requests::see_streams_wait_for_a_frozen_replica(&browser).await;
+    requests::find_running_requests_and_those_a_dead_replica_broke(&browser).await;
+    replicas::drain_the_replica_under_the_pointer(&browser).await;
+    replicas::be_warned_on_a_phone(&browser).await;
+    replicas::lose_the_proxy_and_find_it_again(&browser).await;
 }
 
 async fn see_and_drain(browser: &Browser) {
@@ -39,15 +47,14 @@ async fn see_and_drain(browser: &Browser) {
     }
 
     browser.click("#replicas button").await;
+    browser.click("#ask .confirm").await;
     browser.wait_for("#replicas button", &["Resume", "Drain"]).await;
+    browser.wait_for("#question", &[]).await;
     assert_eq!(proxy.column("state").await, ["draining", "starting"]);
     browser.click("#replicas button").await;
+    browser.click("#ask .confirm").await;
     wait_for_column(&proxy, "state", json!(["ready", "starting"])).await;
     assert_eq!(browser.errors().await, json!([]));
-
-    drop(proxy);
-    let says_so = async || browser.texts("#problems").await.concat().contains("does not answer");
-    eventually("the page says that the proxy is gone", says_so).await;
 }
 
 async fn log_in_and_search_200_replicas(browser: &Browser) {
@@ -60,7 +67,7 @@ async fn log_in_and_search_200_replicas(browser: &Browser) {
     browser.open(&proxy.admin_url).await;
     browser.wait_for("#login label", &["Admin token"]).await;
     browser.type_into("#token", "secre\n").await;
-    browser.wait_for("#problems", &["That token is not accepted."]).await;
+    browser.wait_for("#refused", &["That token is not accepted."]).await;
     browser.type_into("#token", "t\n").await;
     browser.wait_for("#states button", &["All 200", "200 starting"]).await;
     assert_eq!(browser.texts("#overview i").await.len(), 200);

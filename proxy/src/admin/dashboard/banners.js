@@ -1,0 +1,27 @@
+// Warnings that stay on screen, over the page's foot, so that they move nothing as they come and go.
+
+import { fill, find, fromTemplate, list } from "./page.js";
+
+/** @type {Set<string>} */
+let hidden = new Set();
+
+/**
+ * Each shows for as long as it is passed, or until the operator hides it.
+ * @param {string[]} problems
+ */
+export function showProblems(problems) {
+  hidden = new Set(problems.filter((problem) => hidden.has(problem)));
+  list(
+    find(document, "#problems"),
+    problems.filter((problem) => !hidden.has(problem)),
+    (problem) => problem,
+    () => fromTemplate("#problem"),
+    (banner, problem) => {
+      fill(banner, { p: problem[0].toUpperCase() + problem.slice(1) });
+      find(banner, "button").onclick = () => {
+        hidden.add(problem);
+        showProblems(problems);
+      };
+    },
+  );
+}
