@@ -32,12 +32,22 @@ pub async fn see_streams_wait_for_a_frozen_replica(browser: &Browser) {
     browser.click("#views [data-key=latest]").await;
     browser.wait_for("#requests .first-token:not(:nth-child(n+4) > *)", &["none"; 3]).await;
     for row in 1..=3 {
-        let width = async |phase| {
-            browser.place(&format!("#requests tr:nth-child({row}) i.{phase}")).await.width
-        };
-        assert_eq!(width("answer").await, 0.0);
-        assert!(width("wait").await + width("queue").await > 50.0);
+        assert_drawn_as_waiting(browser, row).await;
     }
+
+    let config = format!("[timeouts]\nfirst_byte = '300ms'\n{}", named("a", &mock));
+    reload(&proxy, &config).await.unwrap();
+    assert_eq!(proxy.chat(true).send().await.unwrap().status(), 504);
+    browser.wait_for_start("#requests tr:first-child .state", "failed 504").await;
+    assert_drawn_as_waiting(browser, 1).await;
+}
+
+async fn assert_drawn_as_waiting(browser: &Browser, row: usize) {
+    let width = async |phase| {
+        browser.place(&format!("#requests tr:nth-child({row}) i.{phase}")).await.width
+    };
+    assert_eq!(width("answer").await, 0.0);
+    assert!(width("wait").await + width("queue").await > width("upload").await);
 }
 
 pub async fn find_running_requests_and_those_a_dead_replica_broke(browser: &Browser) {

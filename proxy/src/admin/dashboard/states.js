@@ -1,15 +1,18 @@
 // What each state of a replica means for the page.
 
-/** @type {Record<string, string>} */
+/**
+ * Worst first, so that on a phone their tabs are the ones in view.
+ * @type {Record<string, string>}
+ */
 export const TONES = {
-  ready: "good",
-  busy: "good",
-  warming: "warn",
-  starting: "warn",
-  suspect: "warn",
-  draining: "off",
-  ejected: "bad",
   down: "bad",
+  ejected: "bad",
+  suspect: "warn",
+  starting: "warn",
+  draining: "off",
+  warming: "warn",
+  busy: "good",
+  ready: "good",
 };
 
 /** @param {string} state */

@@ -30,7 +30,7 @@ pub enum Ending {
 
 /// An upstream that a request has moved on from.
 #[derive(Clone, serde::Serialize)]
-pub(super) struct Earlier {
+pub struct Earlier {
     pub upstream: String,
     /// Empty if it did not fail.
     pub error: String,
