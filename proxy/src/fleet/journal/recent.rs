@@ -148,7 +148,7 @@ mod tests {
         let mut record = Record::new(&journal);
         (record.status, record.streamed) = (Some(200), true);
         let start = record.arrived;
-        let mut end = |recent: &mut Recent, id: &str, at_ms, first_token_ms, total_ms| {
+        let mut end = |recent: &mut Recent, id: &str, at_ms: u64, first_token_ms, total_ms| {
             let total = Duration::from_millis(total_ms);
             record.id = id.into();
             record.arrived = start + Duration::from_millis(60_000 + at_ms) - total;
