@@ -68,6 +68,8 @@ pub struct UpstreamStatus<T> {
     pub upstream: Arc<T>,
     pub state: State,
     pub reason: String,
+    /// If the operator has drained it, the state and the reason that it would otherwise have.
+    pub undrained: Option<(State, String)>,
     pub in_flight: u32,
     /// `None` when there is no report or it is not used; `report_note` then says why.
     pub reported_load: Option<u32>,

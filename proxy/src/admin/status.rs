@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use plimsoll_routing::{Policy, State, UpstreamStatus};
 use serde::{Deserialize, Serialize};
 
+use super::outages::{self, is_healthy};
 use crate::fleet::{Fleet, Upstream};
 
 #[derive(Serialize, Deserialize)]
@@ -27,6 +28,8 @@ pub struct Row {
     pub name: String,
     pub state: State,
     pub reason: String,
+    /// The state that a drain hides, if that is not a healthy one. `reason` then starts with its cause.
+    pub fault: Option<State>,
     pub in_flight: u32,
     pub reported_load: Option<u32>,
     /// Why `reported_load` is null.
@@ -53,7 +56,7 @@ impl Status {
             |upstream: &Upstream| places.get(&upstream.config.url).copied().unwrap_or(usize::MAX);
         snapshot.upstreams.sort_by_cached_key(|status| place(&status.upstream));
         let upstreams: Vec<_> = snapshot.upstreams.into_iter().map(Row::of).collect();
-        let mut problems = super::outages::describe(&upstreams);
+        let mut problems = outages::describe(&upstreams);
         problems.extend(fleet.discovery_problems());
         let stays = "the last reload failed, so an earlier configuration is in use";
         problems.extend(fleet.reload_error().map(|why| format!("{stays}: {why}")));
@@ -80,11 +83,17 @@ impl Row {
             true => status.others,
             false => status.reported_load.unwrap_or(0).saturating_sub(status.in_flight).into(),
         };
+        let fault = status.undrained.filter(|(state, _)| !is_healthy(*state));
+        let reason = match &fault {
+            Some((_, cause)) => format!("{cause}; {}", status.reason),
+            None => status.reason,
+        };
         Self {
             url: upstream.url.clone(),
             name: upstream.name.clone(),
             state: status.state,
-            reason: status.reason,
+            reason,
+            fault: fault.map(|(state, _)| state),
             in_flight: status.in_flight,
             reported_load: status.reported_load,
             report_note: status.report_note,

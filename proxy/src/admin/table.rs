@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use comfy_table::{CellAlignment, Table, presets};
+use plimsoll_routing::State;
 
 use super::status::{Row, Status};
 
@@ -42,7 +43,7 @@ fn cells(row: &Row) -> [String; 8] {
     [
         row.name.clone(),
         row.url.clone(),
-        row.state.as_str().to_owned(),
+        [row.state].into_iter().chain(row.fault).map(State::as_str).collect::<Vec<_>>().join(","),
         row.in_flight.to_string(),
         row.reported_load.map_or("-".into(), |load| load.to_string()),
         row.requests.to_string(),
@@ -56,7 +57,7 @@ fn cells(row: &Row) -> [String; 8] {
 fn notes(status: &Status) -> Vec<String> {
     let mut names_by_note: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for row in &status.upstreams {
-        let reason = Some(&row.reason).filter(|_| row.state != plimsoll_routing::State::Ready);
+        let reason = Some(&row.reason).filter(|_| row.state != State::Ready);
         let report_note = row.report_note.as_ref().filter(|_| row.state.can_serve());
         for note in reason.into_iter().chain(report_note) {
             names_by_note.entry(note).or_default().push(&row.name);

@@ -40,6 +40,12 @@ pub async fn drain_the_replica_under_the_pointer(browser: &Browser) {
 
     browser.point_at(browser.place("h1").await, 0).await;
     browser.wait_for("#replicas tr:nth-child(-n+2) .name", &["gpu-1", "gpu-9"]).await;
+
+    mocks[3].kill().await;
+    let row = "#replicas [data-key^='gpu-3 '][data-tone=bad]";
+    browser.wait_for(&format!("{row} .state"), &["draining, down"]).await;
+    browser.wait_for_start(&format!("{row} .reason"), "connection refused; drained").await;
+    assert!(operate(&proxy, &["status"]).await.unwrap().contains(" draining,down "));
 }
 
 pub async fn be_warned_on_a_phone(browser: &Browser) {

@@ -163,6 +163,7 @@ impl Router {
             upstream: attached,
             state,
             reason,
+            undrained: upstream.draining.then(|| upstream.health.describe(now)),
             in_flight: upstream.in_flight(),
             reported_load: upstream.reports.reported_load(),
             report_note: upstream.reports.note(),

@@ -23,13 +23,14 @@ export function actionFor(replica) {
 export function askToChange(replica, fleet, refresh) {
   const action = actionFor(replica);
   const isDrain = action === "Drain";
+  const fault = replica.fault ? `It is ${replica.fault}.` : "";
   fill(dialog, {
     h2: `${action} ${replica.name}?`,
     ".url": replica.url,
     ".effect": isDrain
       ? `It will get no new requests. Those in flight (${count(replica.in_flight)}) will finish.`
       : "It will get requests whenever it can serve.",
-    ".warning": isDrain ? lossWithout(replica, fleet) : "",
+    ".warning": isDrain ? lossWithout(replica, fleet) : fault,
     ".confirm": action,
   });
   confirm.disabled = false;

@@ -57,7 +57,7 @@ function showHealth(text, tone) {
 function show(status, activity, query) {
   const { in_flight, queued, upstreams } = status;
   const healthy = upstreams.filter(({ state }) => isHealthy(state)).length;
-  const isAnyUnwell = upstreams.some(({ state }) => severity(state) > 0);
+  const isAnyUnwell = upstreams.some((replica) => severity(replica) > 0);
   const tone = healthy === 0 ? "bad" : isAnyUnwell ? "warn" : "good";
   lastHeard = Date.now();
   showLogin(false);

@@ -1,7 +1,7 @@
 // A strip with one cell for each replica of a large fleet.
 
 import { count, find, list, setTone } from "./page.js";
-import { TONES, severity } from "./states.js";
+import { labelOf, severity, toneOf } from "./states.js";
 
 /** From here on the cells are small. */
 const DENSE = 150;
@@ -22,10 +22,10 @@ export function showOverview(replicas, full, choose) {
     () => document.createElement("i"),
     (cell, replica) => {
       const load = replica.in_flight + replica.others;
-      const share = severity(replica.state) > 0 ? 1 : load / full;
-      setTone(cell, TONES[replica.state] ?? "off");
+      const share = severity(replica) > 0 ? 1 : load / full;
+      setTone(cell, toneOf(replica));
       cell.style.setProperty("--full", `${Math.round(100 * share)}%`);
-      cell.title = `${replica.name}: ${replica.state}, load ${count(load)}`;
+      cell.title = `${replica.name}: ${labelOf(replica)}, load ${count(load)}`;
       cell.onclick = () => choose(replica.name);
     },
   );

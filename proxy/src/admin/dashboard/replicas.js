@@ -12,7 +12,7 @@ import {
   setTone,
   tabs,
 } from "./page.js";
-import { TONES, severity } from "./states.js";
+import { TONES, labelOf, severity, toneOf } from "./states.js";
 import { inPlace, watchUse } from "./steady.js";
 
 /**
@@ -20,6 +20,7 @@ import { inPlace, watchUse } from "./steady.js";
  * @property {string} name
  * @property {string} url
  * @property {string} state
+ * @property {string | null} fault The unhealthy state that a drain hides.
  * @property {string} reason
  * @property {number} in_flight
  * @property {number | null} reported_load
@@ -64,7 +65,7 @@ export function showReplicas(replicas, refresh, isHeld = isInUse() && listed.row
 
   const isMany = replicas.length >= MANY;
   const wanted = { cells: isMany ? replicas : [], rows: replicas.filter(isChosen) };
-  if (isMany) wanted.rows.sort((a, b) => severity(b.state) - severity(a.state));
+  if (isMany) wanted.rows.sort((a, b) => severity(b) - severity(a));
   listed = isHeld ? held(replicas, wanted.rows) : wanted;
 
   const loads = replicas.map((replica) => replica.in_flight + replica.others);
@@ -88,12 +89,12 @@ export function showReplicas(replicas, refresh, isHeld = isInUse() && listed.row
 }
 
 /** @param {Replica} replica */
-function isChosen({ state, name, url, models }) {
+function isChosen({ state, fault, name, url, models }) {
   const wanted = filter.value.trim().toLowerCase();
   const isMatch = [name, url, ...(models ?? [])].some((text) =>
     text.toLowerCase().includes(wanted),
   );
-  return isMatch && ["all", state].includes(chosenState);
+  return isMatch && ["all", state, fault].includes(chosenState);
 }
 
 /**
@@ -104,6 +105,7 @@ function isChosen({ state, name, url, models }) {
 function held(replicas, wantedRows) {
   const left = {
     state: "gone",
+    fault: null,
     reason: "it has left the fleet",
     in_flight: 0,
     others: 0,
@@ -138,7 +140,9 @@ function showRest(total, again) {
  */
 function showStates(replicas, again) {
   const choices = Object.entries(TONES).flatMap(([state, tone]) => {
-    const total = replicas.filter((replica) => replica.state === state).length;
+    const total = replicas.filter((replica) =>
+      [replica.state, replica.fault].includes(state),
+    ).length;
     return total > 0 || state === chosenState
       ? [{ key: state, label: `${total} ${state}`, tone }]
       : [];
@@ -162,7 +166,7 @@ function fillRow(row, replica, full) {
   fill(row, {
     ".name": replica.name,
     ".url": replica.url,
-    ".state": replica.state,
+    ".state": labelOf(replica),
     ".reason": replica.state === "ready" ? (replica.report_note ?? "") : replica.reason,
     ".in-flight": count(replica.in_flight) + cap,
     ".reported": count(replica.reported_load),
@@ -172,7 +176,7 @@ function fillRow(row, replica, full) {
     ".engine": (replica.engine === "unknown" ? "unknown engine" : replica.engine) + weight,
     button: actionFor(replica),
   });
-  setTone(row, TONES[replica.state] ?? "off");
+  setTone(row, toneOf(replica));
   find(row, ".reported").title = replica.report_note ?? "";
   find(row, "button").toggleAttribute("disabled", replica.state === "gone");
   fillBar(row, { ours: replica.in_flight, others: replica.others }, full);

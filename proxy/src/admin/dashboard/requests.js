@@ -11,7 +11,7 @@ import {
   tabs,
   timeOfDay,
 } from "./page.js";
-import { severity } from "./states.js";
+import { labelOf, severity } from "./states.js";
 import { inPlace, watchUse } from "./steady.js";
 
 /**
@@ -97,8 +97,8 @@ export function showRequests(found, query, replicas, refresh) {
   shown = { query, requests };
   fill(document, { "#request-note": note(found, isHeld) });
   const longest = Math.max(1, ...requests.map((request) => request.total_ms));
-  const unwell = replicas.filter(({ state }) => severity(state) > 0);
-  const stateByName = new Map(unwell.map(({ name, state }) => [name, state]));
+  const unwell = replicas.filter((replica) => severity(replica) > 0);
+  const stateByName = new Map(unwell.map((replica) => [replica.name, labelOf(replica)]));
   list(
     body,
     requests,

@@ -20,10 +20,22 @@ export function isHealthy(state) {
   return ["ready", "busy", "warming"].includes(state);
 }
 
+/** @typedef {Pick<import("./replicas.js").Replica, "state" | "fault">} Condition */
+
+/** @param {Condition} replica */
+export function labelOf({ state, fault }) {
+  return fault ? `${state}, ${fault}` : state;
+}
+
+/** @param {Condition} replica */
+export function toneOf({ state, fault }) {
+  return TONES[fault ?? state] ?? "off";
+}
+
 /**
  * 0 if nothing is wrong, and higher for worse.
- * @param {string} state
+ * @param {Condition} replica
  */
-export function severity(state) {
-  return ["starting", "suspect", "ejected", "down"].indexOf(state) + 1;
+export function severity({ state, fault }) {
+  return ["starting", "suspect", "ejected", "down"].indexOf(fault ?? state) + 1;
 }

@@ -157,11 +157,15 @@ type Logged = HashMap<UpstreamId, (State, Option<String>)>;
 fn log_changes(before: &Logged, now: Snapshot<Upstream>) -> Logged {
     let mut logged = Logged::with_capacity(now.upstreams.len());
     for status in now.upstreams {
+        let (state, reason) = match status.undrained {
+            Some((state @ State::Down, cause)) => (state, format!("{cause}; {}", status.reason)),
+            _ => (status.state, status.reason),
+        };
         // Being busy comes and goes with the traffic, and is no news.
-        let state = if status.state == State::Busy { State::Ready } else { status.state };
-        let news = (state, (state == State::Starting).then(|| status.reason.clone()));
+        let state = if state == State::Busy { State::Ready } else { state };
+        let news = (state, (state == State::Starting).then(|| reason.clone()));
         let (upstream, url) = (status.upstream.name.as_str(), status.upstream.url.as_str());
-        let (word, reason) = (state.as_str(), status.reason.as_str());
+        let (word, reason) = (state.as_str(), reason.as_str());
         match state {
             _ if before.get(&status.id) == Some(&news) => {}
             State::Down | State::Ejected | State::Suspect => {
