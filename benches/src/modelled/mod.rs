@@ -92,7 +92,8 @@ impl<T> ModelledReplica<T> {
     /// Generates exactly `max_new_tokens`. The block hashes may already cover the answer.
     pub fn add(&mut self, request: Request, data: T) -> Result<SequenceId, TooLong> {
         let wanted = request.max_new_tokens;
-        self.scheduler.add(request, Generation { data, produced: 0, wanted })
+        // All in one group, so that it is first come, first served, as vLLM is.
+        self.scheduler.add(0, request, Generation { data, produced: 0, wanted })
     }
 
     /// The seconds until `finish_step` is due, or `None` if there is nothing to do.

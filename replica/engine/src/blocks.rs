@@ -18,8 +18,6 @@ const RING: BlockId = BlockId::MAX;
 struct Block {
     holders: u32,
     hash: Option<BlockHash>,
-    /// The step that published the contents.
-    published_in: u64,
     older: BlockId,
     newer: BlockId,
 }
@@ -47,10 +45,6 @@ impl BlockPool {
 
     pub fn is_idle(&self, id: BlockId) -> bool {
         self.blocks[entry(id)].holders == 0
-    }
-
-    pub fn published_in(&self, id: BlockId) -> u64 {
-        self.blocks[entry(id)].published_in
     }
 
     pub fn find(&self, hash: &BlockHash) -> Option<BlockId> {
@@ -97,12 +91,10 @@ impl BlockPool {
     }
 
     /// Lets others find a full block, unless another with the same contents came first.
-    pub fn publish(&mut self, id: BlockId, hash: BlockHash, step: u64) {
+    pub fn publish(&mut self, id: BlockId, hash: BlockHash) {
         if let Entry::Vacant(vacancy) = self.by_hash.entry(hash) {
             vacancy.insert(id);
-            let block = &mut self.blocks[entry(id)];
-            block.hash = Some(hash);
-            block.published_in = step;
+            self.blocks[entry(id)].hash = Some(hash);
         }
     }
 

@@ -11,4 +11,4 @@ mod sequence;
 pub use blocks::BlockId;
 pub use hash::BlockHash;
 pub use scheduler::{Chunk, Limits, Scheduler, Stats, TooLong};
-pub use sequence::{Request, Sequence, SequenceId};
+pub use sequence::{GroupId, Request, Sequence, SequenceId};

@@ -10,6 +10,9 @@ pub struct SequenceId {
     pub(crate) serial: u64,
 }
 
+/// Names the sequences that have one share of the steps between them, such as a request's choices.
+pub type GroupId = u64;
+
 #[derive(Debug, Clone)]
 pub struct Request {
     /// At least 1.
@@ -31,6 +34,7 @@ pub struct Sequence<T> {
     /// While set, the sequence keeps its place and its blocks but is left out of steps.
     pub paused: bool,
     pub(crate) serial: u64,
+    pub(crate) group: GroupId,
     pub(crate) reads_cache: bool,
     /// The prompt, plus a token for each sample scheduled so far.
     pub(crate) tokens: usize,
@@ -44,12 +48,13 @@ pub struct Sequence<T> {
 }
 
 impl<T> Sequence<T> {
-    pub(crate) fn new(serial: u64, request: Request, data: T) -> Self {
+    pub(crate) fn new(serial: u64, group: GroupId, request: Request, data: T) -> Self {
         Self {
             data,
             block_hashes: request.block_hashes,
             paused: false,
             serial,
+            group,
             reads_cache: request.reads_cache,
             tokens: request.prompt_tokens,
             max_tokens: request.prompt_tokens + request.max_new_tokens,
@@ -75,22 +80,31 @@ impl<T> Sequence<T> {
         self.tokens == self.max_tokens
     }
 
-    /// A single token left is a decode step.
-    pub(crate) fn prefill_left(&self) -> usize {
-        Some(self.tokens - self.computed).filter(|&tokens| tokens > 1).unwrap_or(0)
+    pub(crate) fn is_ready(&self) -> bool {
+        !self.paused && !self.is_spent()
     }
 
-    pub(crate) fn publish(&mut self, pool: &mut BlockPool, block_tokens: usize, step: u64) {
+    pub(crate) fn uncomputed(&self) -> usize {
+        self.tokens - self.computed
+    }
+
+    /// A single token left is a decode step.
+    pub(crate) fn prefill_left(&self) -> usize {
+        Some(self.uncomputed()).filter(|&tokens| tokens > 1).unwrap_or(0)
+    }
+
+    pub(crate) fn publish(&mut self, pool: &mut BlockPool, block_tokens: usize) {
         while self.published < self.block_hashes.len()
             && (self.published + 1) * block_tokens <= self.computed
         {
-            pool.publish(self.blocks[self.published], self.block_hashes[self.published], step);
+            pool.publish(self.blocks[self.published], self.block_hashes[self.published]);
             self.published += 1;
         }
     }
 
     /// Last block first, so that the cache loses the ends of prompts before their beginnings.
-    pub(crate) fn release_blocks(&mut self, pool: &mut BlockPool) {
+    pub(crate) fn release_blocks(&mut self, pool: &mut BlockPool, block_tokens: usize) {
+        self.publish(pool, block_tokens);
         for block in self.blocks.drain(..).rev() {
             pool.release(block);
         }

@@ -80,10 +80,12 @@ impl Batch {
     fn obey(&mut self, command: Command) -> anyhow::Result<()> {
         match command {
             Command::Add(sequences) => {
+                let mut first_key = None;
                 for mut sequence in sequences {
                     let (key, request) = (sequence.key, sequence.take_request());
+                    let group = *first_key.get_or_insert(key);
                     // It fits: requests are held to `max_model_len`, which the cache can hold.
-                    self.ids.insert(key, self.scheduler.add(request, sequence)?);
+                    self.ids.insert(key, self.scheduler.add(group, request, sequence)?);
                 }
             }
             Command::Cancel(keys) => {

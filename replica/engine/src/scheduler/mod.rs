@@ -1,0 +1,225 @@
+//! Chooses the tokens of each step, with chunked prefill and preemption.
+//!
+//! Groups share the steps. Within a group it is first come, first served.
+
+mod admission;
+mod step;
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use crate::blocks::BlockPool;
+use crate::{GroupId, Request, Sequence, SequenceId};
+
+/// A group's share is one in this many of a step's places and tokens. It has more while they are spare.
+const SHARES: usize = 8;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub block_tokens: usize,
+    pub blocks: usize,
+    pub max_step_tokens: usize,
+    pub max_running: usize,
+}
+
+impl Limits {
+    pub fn kv_tokens(&self) -> usize {
+        self.blocks * self.block_tokens
+    }
+
+    /// Each running sequence can have a token in each step.
+    fn places(&self) -> usize {
+        self.max_running.min(self.max_step_tokens)
+    }
+
+    fn share_of_places(&self) -> usize {
+        self.places().div_ceil(SHARES)
+    }
+}
+
+/// One sequence's part in a step: compute positions `start..start + len`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Chunk {
+    pub id: SequenceId,
+    pub start: usize,
+    pub len: usize,
+    /// Whether the chunk reaches the sequence's end, so that a token is sampled from it.
+    pub samples: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    /// Held by sequences. Idle cached blocks count as free.
+    pub kv_tokens_used: usize,
+    pub kv_tokens_total: usize,
+    /// Not yet scheduled. A waiting prompt counts in full, since its cache hit is not yet known.
+    pub prefill_tokens_waiting: usize,
+    pub preemptions_total: u64,
+    pub prompt_tokens_total: u64,
+    pub cached_tokens_total: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("the request may need {needed} tokens of KV cache, and the cache holds {capacity}")]
+pub struct TooLong {
+    pub needed: usize,
+    pub capacity: usize,
+}
+
+#[derive(Debug, Default)]
+struct Group {
+    running: usize,
+    /// Slots in order of arrival.
+    waiting: VecDeque<usize>,
+    /// The prefill that `waiting` needs.
+    waiting_tokens: usize,
+    /// Sequences started and tokens prefilled so far.
+    admitted: usize,
+    prefilled: usize,
+}
+
+/// A step counts as done once it is scheduled, so the next can be prepared while it runs. Steps
+/// must therefore run in order and without fail. The caller removes a sequence when it ends.
+#[derive(Debug)]
+pub struct Scheduler<T> {
+    limits: Limits,
+    pool: BlockPool,
+    sequences: Slab<Sequence<T>>,
+    /// Those that have a sequence.
+    groups: HashMap<GroupId, Group>,
+    /// Slots in order of admission.
+    running: Vec<usize>,
+    /// The groups that have a sequence waiting, next to be admitted first.
+    turns: VecDeque<GroupId>,
+    next_serial: u64,
+    /// The counters, and the prefill of the sequences that wait.
+    totals: Stats,
+}
+
+impl<T> Scheduler<T> {
+    pub fn new(limits: Limits) -> Self {
+        assert!(limits.block_tokens > 0 && limits.max_step_tokens > 0 && limits.max_running > 0);
+        Self {
+            limits,
+            pool: BlockPool::new(limits.blocks),
+            sequences: Slab::new(),
+            groups: HashMap::default(),
+            running: Vec::new(),
+            turns: VecDeque::new(),
+            next_serial: 0,
+            totals: Stats::default(),
+        }
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sequences.is_empty()
+    }
+
+    /// Refuses a request that could not finish even with the cache to itself.
+    pub fn add(
+        &mut self,
+        group: GroupId,
+        request: Request,
+        data: T,
+    ) -> Result<SequenceId, TooLong> {
+        assert!(request.prompt_tokens > 0 && request.max_new_tokens > 0);
+        let needed = request.prompt_tokens.saturating_add(request.max_new_tokens);
+        if needed > self.limits.kv_tokens() {
+            return Err(TooLong { needed, capacity: self.limits.kv_tokens() });
+        }
+        self.next_serial += 1;
+        let slot = self.sequences.insert(Sequence::new(self.next_serial, group, request, data));
+        let (members, prefill) =
+            (self.groups.entry(group).or_default(), self.sequences[slot].prefill_left());
+        if members.waiting.is_empty() {
+            self.turns.push_back(group);
+        }
+        members.waiting.push_back(slot);
+        members.waiting_tokens += prefill;
+        self.totals.prefill_tokens_waiting += prefill;
+        Ok(SequenceId { slot, serial: self.next_serial })
+    }
+
+    pub fn get(&self, id: SequenceId) -> Option<&Sequence<T>> {
+        self.sequences.get(id.slot).filter(|sequence| sequence.serial == id.serial)
+    }
+
+    pub fn get_mut(&mut self, id: SequenceId) -> Option<&mut Sequence<T>> {
+        self.sequences.get_mut(id.slot).filter(|sequence| sequence.serial == id.serial)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (SequenceId, &Sequence<T>)> {
+        self.sequences
+            .iter()
+            .map(|(slot, sequence)| (SequenceId { slot, serial: sequence.serial }, sequence))
+    }
+
+    /// Ends a finished or cancelled sequence. Its blocks are free for the next step.
+    pub fn remove(&mut self, id: SequenceId) -> Option<T> {
+        self.get(id)?;
+        let mut sequence = self.sequences.remove(id.slot);
+        let group = self.groups.get_mut(&sequence.group).expect("it had this sequence");
+        if sequence.blocks.is_empty() {
+            group.waiting.retain(|&slot| slot != id.slot);
+            group.waiting_tokens -= sequence.prefill_left();
+            self.totals.prefill_tokens_waiting -= sequence.prefill_left();
+            if group.waiting.is_empty() {
+                self.turns.retain(|&other| other != sequence.group);
+            }
+        } else {
+            self.running.retain(|&slot| slot != id.slot);
+            group.running -= 1;
+        }
+        if group.running == 0 && group.waiting.is_empty() {
+            self.groups.remove(&sequence.group);
+        }
+        sequence.release_blocks(&mut self.pool, self.limits.block_tokens);
+        Some(sequence.data)
+    }
+
+    /// Takes back the sample in a sequence's latest chunk, whose last token is then computed again.
+    pub fn retract(&mut self, id: SequenceId) {
+        if let Some(sequence) = self.get_mut(id) {
+            sequence.tokens -= 1;
+            sequence.computed -= 1;
+        }
+    }
+
+    /// Replaces `chunks` with the next step. It is empty only if there is nothing to compute until
+    /// one is added, resumed or removed. No chunk reads a block that another in the step writes.
+    pub fn schedule(&mut self, chunks: &mut Vec<Chunk>) {
+        chunks.clear();
+        let preemptions = self.totals.preemptions_total;
+        self.extend_block_tables();
+        // What was just preempted would only be preempted again.
+        if self.totals.preemptions_total == preemptions {
+            self.admit_waiting();
+        }
+        self.fill_step(chunks);
+    }
+
+    /// Takes time in proportion to the number of running sequences.
+    pub fn stats(&self) -> Stats {
+        let unscheduled: usize = self.running_sequences().map(Sequence::prefill_left).sum();
+        Stats {
+            running: self.running.len(),
+            waiting: self.sequences.len() - self.running.len(),
+            kv_tokens_used: (self.limits.blocks - self.pool.idle()) * self.limits.block_tokens,
+            kv_tokens_total: self.limits.kv_tokens(),
+            prefill_tokens_waiting: self.totals.prefill_tokens_waiting + unscheduled,
+            ..self.totals
+        }
+    }
+
+    fn running_sequences(&self) -> impl Iterator<Item = &Sequence<T>> {
+        self.running.iter().map(|&slot| &self.sequences[slot])
+    }
+}
