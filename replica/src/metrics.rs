@@ -40,7 +40,7 @@ impl Metrics {
             prompt_tokens: counter("prompt_tokens_total", "Prompt tokens computed."),
             generation_tokens: counter("generation_tokens_total", "Tokens generated."),
             cached_tokens: counter("cached_tokens_total", "Prompt tokens found in the cache."),
-            preemptions: counter("preemptions_total", "Sequences set aside to free the KV cache."),
+            preemptions: counter("preemptions_total", "Sequences set aside to make room."),
             refused: counter("queue_full_total", "Requests refused because the queue was full."),
             queue_time: histogram("queue_seconds", "From queueing to a sequence's first step."),
             first_token_time: histogram("time_to_first_token_seconds", "From arrival to a token."),

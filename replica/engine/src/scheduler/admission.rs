@@ -4,6 +4,9 @@
 use super::Scheduler;
 use crate::{BlockId, GroupId};
 
+/// What a sequence needs beside a cached prompt: the prompt's last block, and the answer's first.
+const BLOCKS_PER_CHOICE: usize = 2;
+
 /// Why a group's next sequence does not start in this step.
 enum Obstacle {
     /// It lacks a place or KV blocks.
@@ -32,11 +35,11 @@ impl<T> Scheduler<T> {
     }
 
     pub(super) fn admit_waiting(&mut self) {
-        let (share, mut passed_over) = (self.limits.share_of_places(), 0);
+        let (share, mut passed_over, mut reserved) = (self.limits.share_of_places(), 0, 0);
         while passed_over <= self.limits.places()
             && let Some(&id) = self.turns.get(passed_over)
         {
-            let admitted = self.admit(id);
+            let admitted = self.admit(id, reserved);
             let group = self.groups.get_mut(&id).expect("a group lasts while it has sequences");
             match admitted {
                 Ok(()) if group.waiting.is_empty() => drop(self.turns.remove(passed_over)),
@@ -47,13 +50,19 @@ impl<T> Scheduler<T> {
                 Ok(()) => {}
                 // Later arrivals could keep taking the room that it waits for.
                 Err(Obstacle::NoRoom) if group.running == 0 => break,
-                Err(_) => passed_over += 1,
+                Err(Obstacle::NoRoom) => passed_over += 1,
+                // Choices that run together keep one copy of their prompt in the cache, and for
+                // the shortest time. So later groups leave them room.
+                Err(Obstacle::TooEarly) => {
+                    reserved += BLOCKS_PER_CHOICE * group.waiting.len().min(share);
+                    passed_over += 1;
+                }
             }
         }
     }
 
     /// Starts a group's next sequence if its whole prompt fits, so that no prefill stalls halfway.
-    fn admit(&mut self, id: GroupId) -> Result<(), Obstacle> {
+    fn admit(&mut self, id: GroupId, reserved_blocks: usize) -> Result<(), Obstacle> {
         let (group, block_tokens) = (&self.groups[&id], self.limits.block_tokens);
         let victim = if self.running.len() < self.limits.places() {
             None
@@ -69,7 +78,7 @@ impl<T> Scheduler<T> {
         let hits = self.cached_prefix(slot)?;
         let fresh = self.sequences[slot].tokens.div_ceil(block_tokens) - hits.len();
         let revived = hits.iter().filter(|&&block| self.pool.is_idle(block)).count();
-        if fresh + revived > self.pool.idle() {
+        if fresh + revived + reserved_blocks > self.pool.idle() {
             return Err(Obstacle::NoRoom);
         }
 

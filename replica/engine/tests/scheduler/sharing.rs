@@ -158,16 +158,16 @@ fn makespan(limits: Limits, clients: usize, longest: usize, most_n: usize, share
 
 #[test]
 fn sharing_costs_little_throughput_against_first_come_first_served() {
-    for (blocks, clients, longest, most_n) in [
-        (4096, 2, 2000, 1),
-        (4096, 32, 2000, 1),
-        (256, 32, 1000, 1),
-        (4096, 8, 200, 24),
-        (128, 16, 200, 12),
+    for (blocks, clients, longest, most_n, most_percent) in [
+        (4096, 2, 2000, 1, 105),
+        (4096, 32, 2000, 1, 101),
+        (4096, 8, 200, 24, 105),
+        (256, 32, 1000, 1, 103),
+        (256, 32, 400, 8, 102),
+        (128, 16, 200, 12, 110),
     ] {
         let [shared, in_order] = [true, false]
             .map(|shares| makespan(Limits { blocks, ..CPU }, clients, longest, most_n, shares));
-        println!("RATIO {blocks} {clients} {longest} {most_n} {}", shared as f64 / in_order as f64);
-        assert!(shared * 100 <= in_order * 155, "{shared} against {in_order}, {clients} clients");
+        assert!(shared * 100 <= in_order * most_percent, "{shared} against {in_order}");
     }
 }
