@@ -3,6 +3,7 @@
 //! The caller asks a [`Table`] for each key it knows. A wrong value is noted and read as absent,
 //! so reading goes on; a key that nobody asked for is a mistake too. Ask for every key every time.
 
+mod listen;
 mod mistakes;
 mod secret;
 mod syntax;
@@ -15,6 +16,7 @@ use std::{fs::File, io, io::Read, path::Path};
 
 use toml::{Spanned, de::DeTable};
 
+pub use listen::{bound_address, listen};
 pub use mistakes::{Mistakes, closest};
 pub use secret::Secret;
 pub use table::Table;

@@ -105,14 +105,25 @@ impl Cluster {
         request.send().await.unwrap().status().as_u16()
     }
 
+    /// The API server, as `127.0.0.1:PORT`.
+    pub fn address(&self) -> &str {
+        &self.url["https://".len()..]
+    }
+
     pub fn kubeconfig(&self, token: &str) -> PathBuf {
+        self.kubeconfig_at("127.0.0.1", token)
+    }
+
+    /// `host` must lead to loopback.
+    pub fn kubeconfig_at(&self, host: &str, token: &str) -> PathBuf {
+        let server = self.url.replace("127.0.0.1", host);
         let authority = self.folder.path().join("api.pem");
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": NAMESPACE}}],
-            "clusters": [{"name": "test", "cluster": {"server": self.url, "certificate-authority": authority}}],
+            "clusters": [{"name": "test", "cluster": {"server": server, "tls-server-name": "127.0.0.1", "certificate-authority": authority}}],
             "users": [{"name": "test", "user": {"token": token}}],
         });
         let (_, path) = tempfile::NamedTempFile::new_in(&self.folder).unwrap().keep().unwrap();

@@ -1,9 +1,14 @@
 //! The Helm chart and discovery. The test plays the kubelet and the EndpointSlice controller.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::Method;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::cluster::{Cluster, NAMESPACE};
 use crate::common::*;
@@ -36,6 +41,8 @@ async fn the_chart_installs_and_its_proxy_follows_the_pods() {
     let elsewhere = "[[upstream]]\nurl = 'vllm.default:8000'\ndiscovery = 'kubernetes'";
     wait_for_mention(&Proxy::with_environment(elsewhere, &environment).await, "forbidden").await;
 
+    discover_with_https_proxy(&cluster, &network, &upstream, &token).await;
+
     cluster.stop_api_server();
     wait_for_mention(&proxy, "cannot watch the Service llm-replica").await;
     assert_eq!(answerer(&proxy.chat(false).send().await.unwrap()), "pod-2");
@@ -61,6 +68,7 @@ async fn install_chart(cluster: &Cluster) -> TempDir {
         let container = &pod["spec"]["containers"][0];
         assert_eq!(container["resources"]["limits"]["nvidia.com/gpu"], gpus);
         let args = container["args"].as_array().unwrap().iter().map(|arg| arg.as_str().unwrap());
+        assert!(name == "llm-proxy" || args.clone().any(|arg| arg == "--listen=[::]:8000"));
         run(Process::command().args(args).arg("--help")).await.unwrap();
         // Admission checks a pod against the restricted security standard.
         pod["metadata"]["name"] = json!(name);
@@ -69,6 +77,9 @@ async fn install_chart(cluster: &Cluster) -> TempDir {
         cluster.call(Method::POST, "/api/v1/NS/pods?dryRun=All", pod).await;
     }
 
+    let service = cluster.get("/api/v1/NS/services/llm-proxy").await;
+    assert_eq!(service["spec"]["ipFamilyPolicy"], "PreferDualStack");
+
     let folder = tempfile::tempdir().unwrap();
     for (name, value) in secret.as_object().unwrap() {
         let bytes = BASE64_STANDARD.decode(value.as_str().unwrap()).unwrap();
@@ -76,7 +87,9 @@ async fn install_chart(cluster: &Cluster) -> TempDir {
     }
     let map = cluster.get("/api/v1/NS/configmaps/llm-proxy").await;
     let file = folder.path().join("plimsoll.toml");
-    std::fs::write(&file, map["data"]["plimsoll.toml"].as_str().unwrap()).unwrap();
+    let settings = map["data"]["plimsoll.toml"].as_str().unwrap();
+    assert_eq!(settings.matches("listen = \"[::]:").count(), 2);
+    std::fs::write(&file, settings).unwrap();
     run(Process::command().args(["check", "--config"]).arg(file)).await.unwrap();
     folder
 }
@@ -126,4 +139,49 @@ async fn roll_pods(cluster: &Cluster, proxy: &Proxy, a: &Mock, b: &Mock) {
     assert_whole(vec![stream]).await;
     cluster.call(Method::DELETE, &format!("{SLICES}/slice-1"), Value::Null).await;
     wait_for_column(proxy, "name", json!(["pod-2"])).await;
+}
+
+async fn discover_with_https_proxy(
+    cluster: &Cluster,
+    network: &Network,
+    config: &str,
+    token: &str,
+) {
+    let (https_proxy, tunnels) = tunnel_to(cluster.address().to_owned()).await;
+    for (host, no_proxy, is_tunnelled) in
+        [("192.0.2.1", "", true), ("192.0.2.1", "192.0.2.0/24", false), ("127.0.0.1", "", false)]
+    {
+        let mut environment = network.environment();
+        environment.extend([
+            ("KUBECONFIG", cluster.kubeconfig_at(host, token).into()),
+            ("HTTPS_PROXY", (&https_proxy).into()),
+            ("NO_PROXY", no_proxy.into()),
+            ("no_proxy", no_proxy.into()),
+        ]);
+        let proxy = Proxy::with_environment(config, &environment).await;
+        wait_for_column(&proxy, "name", json!(["pod-2"])).await;
+        drop(proxy);
+        assert_eq!(tunnels.swap(0, Relaxed) > 0, is_tunnelled, "{host}, NO_PROXY={no_proxy}");
+    }
+}
+
+/// An HTTP proxy that answers every `CONNECT` with a tunnel to `target`. Gives its URL and their count.
+async fn tunnel_to(target: String) -> (String, Arc<AtomicUsize>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let tunnels = Arc::<AtomicUsize>::default();
+    let opened = tunnels.clone();
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            opened.fetch_add(1, Relaxed);
+            let mut server = TcpStream::connect(&target).await.unwrap();
+            tokio::spawn(async move {
+                let (mut client, mut head) = (BufReader::new(client), String::new());
+                while !head.ends_with("\r\n\r\n") && client.read_line(&mut head).await? > 0 {}
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+                copy_bidirectional(&mut client, &mut server).await
+            });
+        }
+    });
+    (url, tunnels)
 }

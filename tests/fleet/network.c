@@ -2,10 +2,12 @@
 //
 // A name resolves to the addresses in the file $TEST_HOSTS/NAME, and no DNS server is asked.
 // Kubernetes refuses loopback endpoints, so the documentation range 192.0.2.x stands for 127.0.0.x.
+// With $TEST_NO_IPV6 set, the kernel seems to have been built without IPv6.
 
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <dlfcn.h>
+#include <errno.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,4 +35,11 @@ int connect(int socket, const struct sockaddr *address, socklen_t length) {
     uint32_t ip = ntohl(local.sin_addr.s_addr);
     if (ip >> 8 == 0xC00002) local.sin_addr.s_addr = htonl(0x7F000000 | (ip & 0xFF));
     return real(socket, (struct sockaddr *)&local, sizeof local);
+}
+
+int socket(int family, int type, int protocol) {
+    __typeof__(socket) *real = dlsym(RTLD_NEXT, "socket");
+    if (family != AF_INET6 || !getenv("TEST_NO_IPV6")) return real(family, type, protocol);
+    errno = EAFNOSUPPORT;
+    return -1;
 }

@@ -38,7 +38,7 @@ livenessProbe:
 {{- end }}
 
 {{- define "plimsoll.toml" -}}
-listen = "0.0.0.0:8080"
+listen = "[::]:8080"
 policy = {{ quote .Values.proxy.policy }}
 {{- if .Values.proxy.apiKeysSecret }}
 api_keys = { file = "api-keys" }
@@ -52,7 +52,7 @@ drain = "{{ int .Values.drainSeconds }}s"
 {{- end }}
 
 [admin]
-listen = "0.0.0.0:9090"
+listen = "[::]:9090"
 token = { file = "admin-token" }
 {{- if .Values.replica.enabled }}
 

@@ -70,6 +70,7 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 spec:
   type: {{ .Values.proxy.service.type }}
+  ipFamilyPolicy: PreferDualStack
   selector: {{- $labels | nindent 4 }}
   ports:
     - { name: http, port: {{ int .Values.proxy.service.port }}, targetPort: http }

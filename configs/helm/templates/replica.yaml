@@ -30,7 +30,7 @@ spec:
           args:
             - replica
             - {{ printf "--model=%s" .Values.replica.model | quote }}
-            - --listen=0.0.0.0:8000
+            - "--listen=[::]:8000"
             - --device={{ ternary "cuda:0" "cpu" .Values.replica.gpu }}
             - --drain-timeout={{ int .Values.drainSeconds }}s
             {{- range .Values.replica.args }}

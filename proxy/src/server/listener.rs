@@ -12,6 +12,7 @@ use pingora::listeners::{L4BufferSettings, ListenerConfig};
 use pingora::server::{Fds, ShutdownWatch};
 use pingora::services::Service as _;
 use pingora::services::listening::Service;
+use plimsoll_settings::{bound_address, listen};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
@@ -29,8 +30,9 @@ impl Sockets {
     /// Binds each port that the predecessor, if there is one, did not have.
     pub fn open(config: &Config, mut succession: Option<&mut Succession>) -> anyhow::Result<Self> {
         let mut open = |address: SocketAddr, flag: &str| {
-            let inherited = succession.as_mut().and_then(|succession| succession.take(address));
-            let listener = inherited.map_or_else(|| TcpListener::bind(address), Ok);
+            let inherited =
+                succession.as_mut().and_then(|succession| succession.take(bound_address(address)));
+            let listener = inherited.map_or_else(|| listen(address), Ok);
             let listener = listener.with_context(|| {
                 format!("cannot listen on {address} (choose another with {flag})")
             })?;

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, convert::Infallible, net::IpAddr, pin::pin, tim
 
 use anyhow::{Context, bail};
 use futures::{StreamExt, TryStreamExt};
+use http::Uri;
 use k8s_openapi::api::discovery::v1 as api;
 use kube::{
     Api, Client, ResourceExt,
@@ -27,7 +28,7 @@ pub async fn follow(url: &BaseUrl, report: impl Fn(Found)) {
 }
 
 async fn watch(url: &BaseUrl, report: &impl Fn(Found)) -> anyhow::Result<Infallible> {
-    let client = Client::try_default().await.context("no cluster access")?;
+    let client = connect().await.context("no cluster access")?;
     let mut labels = url.host.split('.');
     let selector = format!("kubernetes.io/service-name={}", labels.next().unwrap_or(""));
     let api: Api<api::EndpointSlice> = match labels.next() {
@@ -55,6 +56,18 @@ async fn watch(url: &BaseUrl, report: &impl Fn(Found)) -> anyhow::Result<Infalli
         }
     }
     bail!("the watch ended")
+}
+
+/// As in kubectl, `HTTPS_PROXY` does not apply to an API server on loopback, but `proxy-url` does.
+async fn connect() -> anyhow::Result<Client> {
+    let mut config = kube::Config::infer().await?;
+    let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
+    if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+        let variables = ["HTTPS_PROXY", "https_proxy"].map(std::env::var);
+        let mut general = variables.iter().flatten().filter_map(|url| url.parse::<Uri>().ok());
+        config.proxy_url.take_if(|proxy| general.any(|url| url == *proxy));
+    }
+    Ok(config.try_into()?)
 }
 
 fn endpoints<'a>(slices: impl Iterator<Item = &'a api::EndpointSlice>, wanted: u16) -> Found {
