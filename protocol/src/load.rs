@@ -11,6 +11,12 @@ pub struct LoadReport {
     /// In a pushed report, the part of `server_load` that the asking proxy sent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub own_load: Option<u64>,
+    /// The unfinished sequences of those requests, beyond one for each.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extra_sequences: Option<u64>,
+    /// A short prompt does not wait there for a long one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares_steps: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub running: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use plimsoll_model::Checkpoint;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::{interval, timeout};
@@ -16,8 +16,6 @@ use crate::server::{self, Server};
 use crate::settings::Settings;
 use crate::text::GRAMMAR_STACK_BYTES;
 
-/// Enough for a proxy to open all its connections at once.
-const BACKLOG: u32 = 4096;
 /// After the engine fails, how long its requests have to send their errors.
 const FAILURE_GRACE: Duration = Duration::from_secs(2);
 const TIDY_EVERY: Duration = Duration::from_secs(5);
@@ -25,8 +23,9 @@ const TIDY_EVERY: Duration = Duration::from_secs(5);
 pub async fn serve(settings: Settings) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let listener =
-        listen(&settings).with_context(|| format!("cannot listen on {}", settings.listen))?;
+    let listener = plimsoll_settings::listen(settings.listen)
+        .and_then(TcpListener::from_std)
+        .with_context(|| format!("cannot listen on {}", settings.listen))?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
 
     let drain_timeout = settings.drain_timeout;
@@ -68,13 +67,6 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
     engine_end.try_recv().unwrap_or(Ok(()))
 }
 
-fn listen(settings: &Settings) -> std::io::Result<TcpListener> {
-    let socket = if settings.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(settings.listen)?;
-    socket.listen(BACKLOG)
-}
-
 /// The engine thread. It ends only in an error, since the server keeps its handle.
 fn load_and_run(settings: &Settings, server: &Server) -> anyhow::Result<()> {
     let started = Instant::now();
@@ -90,7 +82,7 @@ fn load_and_run(settings: &Settings, server: &Server) -> anyhow::Result<()> {
         (files.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
     });
     let (model, files) = (model?, files?);
-    let ran = crate::engine::run(model, settings, &server.metrics, |engine| {
+    let ran = crate::engine::run(model, settings, &server.metrics, server.load.clone(), |engine| {
         let model = server.model.get_or_init(|| Arc::new(Model::new(settings, files, engine)));
         // Reading a tokenizer frees tens of megabytes, which the allocator would otherwise keep.
         mimalloc::collect(true);

@@ -21,6 +21,7 @@ pub struct Load {
 #[derive(Default)]
 struct Counts {
     total: u64,
+    extra_sequences: u64,
     /// Holds no zeros, so it is never larger than `total`.
     shares: BTreeMap<ProxyId, u64>,
     /// Someone awaits the next change. Notifying nobody would cost more than the counting does.
@@ -36,6 +37,18 @@ impl Load {
         }
         self.announce(counts);
         LoadGuard { load: self.clone(), proxy }
+    }
+
+    /// Counts one of a request's sequences beyond the first.
+    pub fn enter_sequence(self: &Arc<Self>) -> SequenceGuard {
+        let mut counts = self.counts.lock();
+        counts.extra_sequences += 1;
+        self.announce(counts);
+        SequenceGuard(self.clone())
+    }
+
+    pub fn extra_sequences(&self) -> u64 {
+        self.counts.lock().extra_sequences
     }
 
     /// The total, and the part of it that `proxy` sent.
@@ -75,6 +88,16 @@ impl Drop for LoadGuard {
             }
         }
         self.load.announce(counts);
+    }
+}
+
+pub struct SequenceGuard(Arc<Load>);
+
+impl Drop for SequenceGuard {
+    fn drop(&mut self) {
+        let mut counts = self.0.counts.lock();
+        counts.extra_sequences -= 1;
+        self.0.announce(counts);
     }
 }
 

@@ -16,7 +16,15 @@ async fn only_health_ready_and_load_are_open_without_the_key() {
     for path in ["/health", "/ready", "/load"] {
         assert_eq!(replica.status(path).await, 200, "{path}");
     }
-    for path in ["/v1/models", "/metrics", "//v1/models", "/v1/%6dodels", "/health/", "/nothing"] {
+    for path in [
+        "/v1/models",
+        "/v1/models/tiny",
+        "/metrics",
+        "//v1/models",
+        "/v1/%6dodels",
+        "/health/",
+        "/nothing",
+    ] {
         refusal(replica.get(path), 401).await;
     }
     refusal(replica.post("/tokenize"), 401).await;
@@ -39,6 +47,9 @@ async fn cached_prefixes_are_not_shared_between_keys_tenants_or_salts() {
             request(None).bearer_auth("b"),
             request(None).bearer_auth("b").header(header::TENANT, "a"),
             request(None).header(header::TENANT, "a"),
+            request(None).header("x-api-key", "a"),
+            request(None).header("x-api-key", "b"),
+            request(None).header("x-api-key", "b").bearer_auth("b"),
             request(Some("a")),
             request(Some("a")).bearer_auth("a"),
         ] {

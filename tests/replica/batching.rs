@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use crate::replica::{Replica, answer};
+use crate::replica::{ENDLESS, Replica, answer, completion};
 
 fn request(case: usize) -> Value {
     let prompt: Vec<_> = (0..20 + case * 9).map(|at| (at * 7 + case) % 256).collect();
@@ -48,4 +48,21 @@ async fn a_follow_up_finds_the_prompt_and_the_answer_cached() {
         "prompt_tokens_details": {"cached_tokens": 48},
     });
     assert_eq!(second["usage"], usage);
+}
+
+#[tokio::test]
+async fn a_small_request_finishes_while_one_with_many_choices_or_a_long_prompt_runs() {
+    let replica = Replica::start(&[]).await;
+    let alone = answer(replica.complete(&completion(8, false))).await;
+    let many_choices = json!({"prompt": [1], "max_tokens": ENDLESS, "n": 128});
+    let long_prompt = json!({"prompt": vec![1; ENDLESS], "max_tokens": 1});
+    for (large, running) in [(many_choices, 64), (long_prompt, 1)] {
+        let open = replica.send_unread(&large).await;
+        replica.wait_for("running", running).await;
+        let beside = answer(replica.complete(&completion(8, false))).await;
+        assert_eq!(beside["choices"], alone["choices"]);
+        replica.wait_for("server_load", 1).await;
+        drop(open);
+        replica.wait_until_idle().await;
+    }
 }

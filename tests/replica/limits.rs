@@ -1,5 +1,6 @@
 //! Input past a stated limit is refused, and costs other requests nothing.
 
+use plimsoll_protocol::header;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -125,4 +126,30 @@ async fn clients_that_stall_are_cut_off() {
     eventually("it has generated", async || replica.metric("generation_tokens_total").await > 0.0)
         .await;
     replica.wait_until_idle().await;
+}
+
+#[tokio::test]
+async fn a_proxy_may_stall_and_idle_for_longer_than_a_client() {
+    let replica = Replica::start(&["--client-timeout", "1s"]).await;
+    let from_proxy = |body: &serde_json::Value| {
+        let body = body.to_string();
+        head(body.len()).replace("host:", &format!("{}: a\r\nhost:", header::PROXY)) + &body
+    };
+    let verbose =
+        json!({"prompt": [1], "max_tokens": ENDLESS, "stream": true, "n": 4, "logprobs": 3});
+    let mut idle = replica.send_raw(from_proxy(&completion(1, false))).await;
+    assert_eq!(status_line(&mut idle).await, "HTTP/1.1 200");
+    let _stalled = replica.send_raw(from_proxy(&verbose)).await;
+    replica.wait_for("running", 4).await;
+
+    // Each of these starts after the proxy's request, and lasts until it is cut off.
+    for _ in 0..2 {
+        let _client = replica.send_unread(&verbose).await;
+        replica.wait_for("running", 8).await;
+        replica.wait_for("running", 4).await;
+    }
+    idle.write_all(head(MAX_BODY + 1).as_bytes()).await.unwrap();
+    let mut rest = String::new();
+    tokio::time::timeout(PATIENCE, idle.read_to_string(&mut rest)).await.unwrap().unwrap();
+    assert!(rest.contains("HTTP/1.1 413"), "{rest}");
 }

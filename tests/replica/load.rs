@@ -53,12 +53,13 @@ async fn load_returns_to_zero_after_answers_errors_and_broken_uploads() {
 }
 
 #[tokio::test]
-async fn a_request_with_many_choices_counts_once() {
+async fn a_request_with_many_choices_counts_once_and_its_other_sequences_apart() {
     let replica = Replica::start(&[]).await;
     let body = json!({"prompt": [[1], [2]], "n": 3, "max_tokens": ENDLESS});
     let open = replica.send_unread(&body).await;
     replica.wait_for("running", 6).await;
-    assert_eq!(replica.load().await["server_load"], 1);
+    let load = replica.load().await;
+    assert_eq!([&load["server_load"], &load["extra_sequences"]], [1, 5]);
     drop(open);
     replica.wait_until_idle().await;
 }

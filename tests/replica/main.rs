@@ -9,4 +9,5 @@ mod batching;
 mod lifecycle;
 mod limits;
 mod load;
+mod models;
 mod replica;

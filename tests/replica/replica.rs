@@ -101,7 +101,7 @@ impl Replica {
     }
 
     pub async fn wait_until_idle(&self) {
-        for field in ["server_load", "running", "waiting", "kv_tokens_used"] {
+        for field in ["server_load", "extra_sequences", "running", "waiting", "kv_tokens_used"] {
             self.wait_for(field, 0).await;
         }
     }

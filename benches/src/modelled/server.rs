@@ -107,12 +107,12 @@ async fn load(State(server): State<Arc<Server>>) -> Json<LoadReport> {
     let stats = server.engine.gauges().stats;
     Json(LoadReport {
         server_load: server.load.load(Relaxed),
-        own_load: None,
         running: Some(stats.running as u64),
         waiting: Some(stats.waiting as u64),
         kv_tokens_used: Some(stats.kv_tokens_used as u64),
         kv_tokens_total: Some(stats.kv_tokens_total as u64),
         prefill_tokens_waiting: Some(stats.prefill_tokens_waiting as u64),
+        ..LoadReport::default()
     })
 }
 

@@ -144,18 +144,26 @@ impl Model {
 
     /// The answer to `GET /v1/models`.
     pub fn listing(&self) -> Reply {
-        let cards = self.names.iter().map(|name| {
-            json!({
-                "id": name,
-                "object": "model",
-                "created": self.created,
-                "owned_by": "plimsoll",
-                "root": self.root,
-                "parent": null,
-                "max_model_len": self.engine.max_tokens,
-            })
-        });
-        Reply::json(&json!({"object": "list", "data": cards.collect::<Vec<_>>()}))
+        let cards: Vec<_> = self.names.iter().map(|name| self.card(name)).collect();
+        Reply::json(&json!({"object": "list", "data": cards}))
+    }
+
+    /// The answer to `GET /v1/models/ID`.
+    pub fn retrieve(&self, id: &str) -> Result<Reply, ApiError> {
+        self.check_name(Some(id.to_owned()))?;
+        Ok(Reply::json(&self.card(id)))
+    }
+
+    fn card(&self, name: &str) -> Value {
+        json!({
+            "id": name,
+            "object": "model",
+            "created": self.created,
+            "owned_by": "plimsoll",
+            "root": self.root,
+            "parent": null,
+            "max_model_len": self.engine.max_tokens,
+        })
     }
 
     pub(super) fn check_name(&self, name: Option<String>) -> Result<(), ApiError> {

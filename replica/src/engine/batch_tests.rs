@@ -117,7 +117,7 @@ fn generate(generator: &Generator, tokens: Vec<u32>, case: u32) -> Generation {
 #[tokio::test]
 async fn overlapped_steps_give_the_tokens_of_a_plain_loop_through_preemption_and_cancelling() {
     let metrics = Arc::new(Metrics::new(true));
-    let (generator, commands) = Generator::new(Queue::new(100, &metrics), true);
+    let (generator, commands) = Generator::new(Queue::new(100, &metrics, None), true);
     let prompt =
         |case: u32| (0..1 + case * 13 % 70).map(|at| 1 + at + case % 2).collect::<Vec<_>>();
     let generations: Vec<_> =
@@ -161,7 +161,7 @@ async fn steps_overlap_under_quick_and_slow_grammars_and_each_token_has_its_own_
     let shapes = [Shape::Regex("([0-9]?[13579] [0-9]?[02468] )*".into()), Shape::Lark(lark.into())];
     let shapes = shapes.map(|shape| grammars.compile(Some(shape), None, None).unwrap());
     let metrics = Arc::new(Metrics::new(true));
-    let (generator, commands) = Generator::new(Queue::new(100, &metrics), true);
+    let (generator, commands) = Generator::new(Queue::new(100, &metrics, None), true);
     let prompt = |case: u32| vec![case; 25 + case as usize];
     let generations = (0..8).map(|case| {
         let grammar = Some(shapes[usize::from(case % 3 == 0)].clone());
@@ -192,7 +192,7 @@ async fn steps_overlap_under_quick_and_slow_grammars_and_each_token_has_its_own_
 #[tokio::test]
 async fn a_fatal_error_fails_running_waiting_and_later_requests() {
     let metrics = Arc::new(Metrics::new(true));
-    let (generator, commands) = Generator::new(Queue::new(100, &metrics), true);
+    let (generator, commands) = Generator::new(Queue::new(100, &metrics, None), true);
     let open = [vec![1], vec![POISON], vec![2; 100]].map(|prompt| generate(&generator, prompt, 1));
     let ended = Batch::new(Box::new(Recorder::default()), metrics).run(&commands);
     drop(commands);

@@ -16,6 +16,7 @@ pub use encoder::Pooler;
 pub use generator::{Finish, Generation, Generator, Options, Prompt, Token};
 pub use plimsoll_model::Logprobs;
 
+use crate::load::Load;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
 use queue::Queue;
@@ -41,9 +42,11 @@ pub fn run(
     model: Model,
     settings: &Settings,
     metrics: &Arc<Metrics>,
+    load: Option<Arc<Load>>,
     ready: impl FnOnce(Engine),
 ) -> anyhow::Result<()> {
-    let queue = |limits: Limits| Queue::new(limits.max_sequences + settings.max_queue, metrics);
+    let queue =
+        |limits: Limits| Queue::new(limits.max_sequences + settings.max_queue, metrics, load);
     let engine = |limits: Limits, work| Engine {
         vocabulary_size: limits.vocab_size,
         max_tokens: limits.max_model_len,

@@ -6,20 +6,25 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use plimsoll_protocol::ApiError;
 
+use crate::load::{Load, SequenceGuard};
 use crate::metrics::Metrics;
 
 pub struct Queue {
     capacity: usize,
     taken: Arc<AtomicUsize>,
     metrics: Arc<Metrics>,
+    load: Option<Arc<Load>>,
 }
 
 /// One sequence's place, which is free again when this is dropped.
-pub struct Place(Arc<AtomicUsize>);
+pub struct Place {
+    taken: Arc<AtomicUsize>,
+    _extra: Option<SequenceGuard>,
+}
 
 impl Queue {
-    pub fn new(capacity: usize, metrics: &Arc<Metrics>) -> Self {
-        Self { capacity, taken: Arc::default(), metrics: metrics.clone() }
+    pub fn new(capacity: usize, metrics: &Arc<Metrics>, load: Option<Arc<Load>>) -> Self {
+        Self { capacity, taken: Arc::default(), metrics: metrics.clone(), load }
     }
 
     /// A request gets all its places if any is free, so that small ones cannot starve a batch.
@@ -29,12 +34,16 @@ impl Queue {
             self.metrics.refused.increment(1);
             return Err(ApiError::new(429, "The replica's queue is full.").with_code("queue_full"));
         }
-        Ok((0..count).map(|_| Place(self.taken.clone())).collect())
+        // The request's own count stands for the last sequence, which tends to end last.
+        let extra =
+            |number| self.load.as_ref().filter(|_| number < count).map(Load::enter_sequence);
+        let place = |number| Place { taken: self.taken.clone(), _extra: extra(number) };
+        Ok((1..=count).map(place).collect())
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        self.taken.fetch_sub(1, Relaxed);
     }
 }

@@ -5,21 +5,30 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use hyper::rt::{Sleep, Timer};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::{Sleep, sleep};
+
+use super::timeout::ClientTimer;
+
+/// Ends the connections of a proxy whose machine has gone, as they have no deadline.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
 pub struct Connection {
     stream: TcpStream,
+    timer: ClientTimer,
     write_timeout: Duration,
-    stalled: Option<Pin<Box<Sleep>>>,
+    stalled: Option<Pin<Box<dyn Sleep>>>,
 }
 
 impl Connection {
-    pub fn new(stream: TcpStream, write_timeout: Duration) -> Self {
-        // This fails only for a connection that is already gone, which the first read reports.
+    pub fn new(stream: TcpStream, timer: ClientTimer, write_timeout: Duration) -> Self {
+        // These fail only for a connection that is already gone, which the first read reports.
         let _ = stream.set_nodelay(true);
-        Self { stream, write_timeout, stalled: None }
+        let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
+        Self { stream, timer, write_timeout, stalled: None }
     }
 }
 
@@ -52,8 +61,8 @@ impl AsyncWrite for Connection {
             self.stalled = None;
             return written;
         }
-        let timeout = self.write_timeout;
-        let deadline = self.stalled.get_or_insert_with(|| Box::pin(sleep(timeout)));
+        let Self { timer, write_timeout, stalled, .. } = &mut *self;
+        let deadline = stalled.get_or_insert_with(|| timer.sleep(*write_timeout));
         deadline.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 

@@ -8,11 +8,12 @@ use std::time::Duration;
 use futures::FutureExt;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
 use super::connection::Connection;
+use super::timeout::ClientTimer;
 use super::{Server, routes};
 
 /// Bounds a request's head, and the response bytes queued for a client that reads slowly.
@@ -51,11 +52,13 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener) {
 
 async fn converse(server: Arc<Server>, stream: TcpStream, awaited: Option<watch::Receiver<()>>) {
     let keep_alive = awaited.is_some();
-    let io = TokioIo::new(Connection::new(stream, server.client_timeout));
-    let service = service_fn(|request| routes::respond(&server, request).map(Ok::<_, Infallible>));
+    let timer = ClientTimer::default();
+    let io = TokioIo::new(Connection::new(stream, timer.clone(), server.client_timeout));
+    let service =
+        service_fn(|request| routes::respond(&server, &timer, request).map(Ok::<_, Infallible>));
     let mut connection = pin!(
         http1::Builder::new()
-            .timer(TokioTimer::new())
+            .timer(timer.clone())
             .header_read_timeout(server.client_timeout)
             .max_header_size(MAX_CONNECTION_BUFFER)
             .max_buf_size(MAX_CONNECTION_BUFFER)

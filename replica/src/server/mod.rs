@@ -5,6 +5,7 @@ mod listener;
 mod report;
 mod response;
 mod routes;
+mod timeout;
 mod upload;
 
 use std::hash::RandomState;
@@ -30,7 +31,7 @@ pub struct Server {
     /// Once cancelled, open requests finish and new ones are refused.
     pub draining: CancellationToken,
     /// `None` if tracking is off.
-    load: Option<Arc<Load>>,
+    pub load: Option<Arc<Load>>,
     keys: ApiKeys,
     client_timeout: Duration,
     /// One permit for each byte of request body that may be in memory.

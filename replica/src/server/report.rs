@@ -55,6 +55,8 @@ fn report(load: &Load, metrics: &Metrics, proxy: Option<ProxyId>) -> LoadReport 
     LoadReport {
         server_load: total as i64,
         own_load,
+        extra_sequences: Some(load.extra_sequences()),
+        shares_steps: true,
         running: Some(stats.running as u64),
         waiting: Some(stats.waiting as u64),
         kv_tokens_used: Some(stats.kv_tokens_used as u64),

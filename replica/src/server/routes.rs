@@ -12,13 +12,23 @@ use hyper::{Request, Response};
 use plimsoll_protocol::{ApiError, Route, bearer_token, header, sse};
 
 use super::response::{Body, conclude};
+use super::timeout::ClientTimer;
 use super::{Server, report, upload};
 use crate::api::{self, Caller, Model, Reply, Task};
 
-pub async fn respond(server: &Server, request: Request<Incoming>) -> Response<Body> {
+/// Where Anthropic's clients put their key.
+const API_KEY: &str = "x-api-key";
+
+pub async fn respond(
+    server: &Server,
+    timer: &ClientTimer,
+    request: Request<Incoming>,
+) -> Response<Body> {
     let (head, mut body) = request.into_parts();
     let route = Route::of(head.method.as_str(), head.uri.path());
     let allowed = authorize(server, route, &head);
+    let has_access = allowed.is_ok() && route.is_some_and(Route::needs_key);
+    timer.set_proxy(has_access && head.headers.contains_key(header::PROXY));
     let counts = allowed.is_ok() && route.is_some_and(Route::counts_as_load);
     let guard =
         server.load.as_ref().filter(|_| counts).map(|load| load.enter(proxy_id(server, &head)));
@@ -55,6 +65,9 @@ async fn dispatch(
         Some(Route::Health) => return loaded(server).map(healthy),
         Some(Route::Ready) => return ready(server).map(healthy),
         Some(Route::Models) => return loaded(server).map(|model| model.listing()),
+        Some(Route::Model) => {
+            return loaded(server)?.retrieve(&Route::model_id(path).unwrap_or_default());
+        }
         Some(Route::Load) => {
             let accept = head.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok());
             let pushed = accept.is_some_and(|accept| accept.contains(sse::CONTENT_TYPE));
@@ -72,9 +85,8 @@ async fn dispatch(
         Some(Route::Tokenize) if path == "/detokenize" => Task::Detokenize,
         _ => return Err(no_such_route(head)),
     };
-    let tenant = head.headers.get(header::TENANT).map(|tenant| tenant.as_bytes());
-    let caller =
-        Caller { identity: server.hasher.hash_one((tenant, key(head))), arrived: Instant::now() };
+    let presented = (key(head), head.headers.get(API_KEY), head.headers.get(header::TENANT));
+    let caller = Caller { identity: server.hasher.hash_one(presented), arrived: Instant::now() };
     let model = ready(server)?;
     api::handle(model, task, upload::read(server, body).await?, caller).await
 }
