@@ -6,6 +6,7 @@
 
 mod balancer;
 mod delay;
+mod fanout;
 mod health;
 mod herding;
 mod pools;
@@ -22,6 +23,7 @@ mod upstream;
 
 pub use balancer::{Balancer, Lease, Ticket};
 pub use health::Probe;
+pub use pools::ANY_MODEL;
 pub use prefix::Fingerprint;
 pub use reports::{Gauges, Poll};
 pub use request::{Basis, Failure, Fault, Outcome, Placement, Refusal, Request, RequestId, Usage};

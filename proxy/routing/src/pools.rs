@@ -1,6 +1,10 @@
 //! Which replicas serve which model.
+//!
+//! A name that no replica lists goes to those that list [`ANY_MODEL`]. Failing those, it goes to the
+//! replicas that ignore the name, provided that they have the same model and every list is known.
 
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -8,6 +12,10 @@ use crate::Seconds;
 
 /// How long requests queue for a model whose last replica left the fleet, as in a rollout.
 const REMEMBERED_FOR: Seconds = 300.0;
+
+/// In a replica's list, it stands for every name that is in no list.
+pub const ANY_MODEL: &str = "*";
+static ANY: LazyLock<ModelKey> = LazyLock::new(|| ModelKey::of(ANY_MODEL));
 
 /// A model's name, hashed so that what a client sends is never kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -31,6 +39,10 @@ pub(crate) struct Pools {
     listed: HashMap<ModelKey, Pool>,
     /// Replicas whose list is unknown, which take any model.
     unlisted: Vec<usize>,
+    /// Sorted. They answer to any name with their one model.
+    ignoring: Vec<usize>,
+    /// Whether one name is in the lists of all of `ignoring`.
+    ignoring_agree: bool,
     all: Vec<usize>,
 }
 
@@ -50,7 +62,27 @@ impl Pools {
             };
             self.listed.entry(*key).or_insert_with(new_pool).slots.push(slot);
         }
+        self.check_agreement();
         Some(keys)
+    }
+
+    /// Returns whether that is news.
+    pub fn set_ignores_name(&mut self, slot: usize, ignores: bool) -> bool {
+        match self.ignoring.binary_search(&slot) {
+            Ok(index) if !ignores => drop(self.ignoring.remove(index)),
+            Err(index) if ignores => self.ignoring.insert(index, slot),
+            _ => return false,
+        }
+        self.check_agreement();
+        true
+    }
+
+    fn check_agreement(&mut self) {
+        let has_all = |pool: &Pool| {
+            let found = pool.slots.iter().filter(|slot| self.ignoring.binary_search(slot).is_ok());
+            found.count() == self.ignoring.len()
+        };
+        self.ignoring_agree = !self.ignoring.is_empty() && self.listed.values().any(has_all);
     }
 
     /// `left_at` is given when the replica leaves the fleet, and not when it only changes its list.
@@ -67,6 +99,9 @@ impl Pools {
                 }
             }
         }
+        if left_at.is_some() {
+            self.set_ignores_name(slot, false);
+        }
     }
 
     pub fn advance(&mut self, now: Seconds) {
@@ -76,16 +111,28 @@ impl Pools {
     pub fn slots(&self, model: Option<ModelKey>) -> impl Iterator<Item = usize> + Clone + '_ {
         let (first, second): (&[usize], &[usize]) = match model {
             None => (&self.all, &[]),
-            Some(key) => (self.listed.get(&key).map_or(&[], |pool| &pool.slots), &self.unlisted),
+            Some(key) => (self.takers(key).unwrap_or_default(), &self.unlisted),
         };
         first.iter().chain(second).copied()
+    }
+
+    /// Apart from those whose list is unknown. Empty while the last one is being replaced.
+    fn takers(&self, key: ModelKey) -> Option<&[usize]> {
+        let pool = self.listed.get(&key).or_else(|| self.listed.get(&ANY));
+        let may_guess = self.ignoring_agree && self.unlisted.is_empty();
+        pool.map(|pool| &pool.slots[..]).or(may_guess.then_some(&self.ignoring))
+    }
+
+    pub fn takes_by_default(&self, key: ModelKey) -> bool {
+        !self.listed.contains_key(&key)
+            && self.takers(key).is_some_and(|slots| slots.len() < self.all.len())
     }
 
     /// With no replica at all, nothing is known to be unknown.
     pub fn is_unknown(&self, model: Option<ModelKey>) -> bool {
         self.unlisted.is_empty()
             && !self.all.is_empty()
-            && model.is_some_and(|key| !self.listed.contains_key(&key))
+            && model.is_some_and(|key| self.takers(key).is_none())
     }
 
     pub fn names(&self) -> Vec<String> {

@@ -1,6 +1,7 @@
 //! The work that others sent a replica: `max(0, reported - ours during that poll)`.
 //!
 //! A report is only a hint. It is checked against our own count and against the engine's gauges.
+//! Reports count requests and gauges count sequences, so the gap between them is work too.
 
 use plimsoll_protocol::LoadReport;
 
@@ -44,6 +45,8 @@ pub struct Poll {
 pub(crate) struct Ours {
     at_least: u32,
     at_most: u32,
+    /// How many of our requests had ever ended before the poll.
+    ended: u64,
 }
 
 impl Ours {
@@ -51,12 +54,14 @@ impl Ours {
         Self {
             at_least: before.placed.saturating_sub(after.ended) as u32,
             at_most: (after.placed - before.ended) as u32,
+            ended: before.ended,
         }
     }
 
-    pub fn exactly(count: u64) -> Self {
+    /// With the share that the replica itself names.
+    pub fn exactly(self, count: u64) -> Self {
         let count = u32::try_from(count).unwrap_or(u32::MAX);
-        Self { at_least: count, at_most: count }
+        Self { at_least: count, at_most: count, ..self }
     }
 }
 
@@ -72,6 +77,14 @@ impl Reading {
         let load = load.min(LARGEST_LOAD.into()) as u32;
         Self { load, others: load.saturating_sub(ours.at_most), at }
     }
+}
+
+/// Sequences that the gauges show beyond one for each request, and the requests at that time.
+#[derive(Debug, Clone, Copy)]
+struct Extra {
+    sequences: u32,
+    requests: u32,
+    ended: u64,
 }
 
 /// A finding that takes several observations to reach, and as many to withdraw.
@@ -101,6 +114,11 @@ impl Finding {
 pub(crate) struct Reports {
     report: Option<Reading>,
     gauges: Option<Reading>,
+    /// From a replica whose reports count them.
+    reported_extra: Option<u32>,
+    gauged_extra: Option<Extra>,
+    /// The next report may show that these were new requests.
+    unconfirmed_extra: Option<Extra>,
     problem: Option<String>,
     below_ours: Finding,
     below_gauges: Finding,
@@ -119,6 +137,13 @@ impl Reports {
             // A few of ours may be on the wire, or finished and still being relayed.
             self.below_ours.observe_gap(reading.load, ours.at_least - ours.at_least / 8);
         }
+        self.reported_extra =
+            report.extra_sequences.map(|count| count.min(LARGEST_LOAD.into()) as u32);
+        if let Some(extra) = self.unconfirmed_extra.take() {
+            let sequences =
+                extra.sequences.saturating_sub(reading.load.saturating_sub(extra.requests));
+            self.gauged_extra = Some(Extra { sequences, ..extra });
+        }
         self.report = Some(reading);
         self.problem = None;
     }
@@ -136,8 +161,16 @@ impl Reports {
             // A gap that our own requests explain changes nobody's share.
             self.above_gauges
                 .observe_gap(reading.load, if report.others > 0 { report.load } else { 0 });
-            self.below_gauges
-                .observe_gap(report.load, if reading.others > 0 { reading.load } else { 0 });
+            let is_plausible = report.load > 0 && !self.below_ours.holds;
+            let shown =
+                if reading.others > 0 && self.reported_extra.is_none() { reading.load } else { 0 };
+            // Sequences may explain a gap, which is then no evidence either way.
+            if !(is_plausible && report.load < shown) {
+                self.below_gauges.observe_gap(report.load, shown);
+            }
+            let requests = report.load.max(ours.at_most);
+            let sequences = if is_plausible { reading.load.saturating_sub(requests) } else { 0 };
+            self.unconfirmed_extra = Some(Extra { sequences, requests, ended: ours.ended });
         }
         self.gauges = Some(reading);
     }
@@ -148,6 +181,7 @@ impl Reports {
         }
         if self.gauges.take_if(|gauges| now - gauges.at > GAUGE_LIFETIME).is_some() {
             self.below_gauges = Finding::default();
+            self.gauged_extra = None;
         }
     }
 
@@ -158,6 +192,21 @@ impl Reports {
             self.gauges.map(|gauges| gauges.others)
         } else {
             (!self.below_ours.holds).then_some(report.others)
+        }
+    }
+
+    /// Sequences beyond one for each request.
+    pub fn extra_sequences(&self, tally: Tally) -> f32 {
+        let is_replaced = self.above_gauges.holds || self.below_gauges.holds;
+        let Some(report) = self.report.filter(|_| !is_replaced) else { return 0.0 };
+        match (self.reported_extra, self.gauged_extra) {
+            (Some(sequences), _) => sequences as f32,
+            // Gauges are read seldom, so these are taken to end in step with their requests.
+            (None, Some(Extra { sequences, requests: requests @ 1.., ended })) => {
+                let left = u64::from(requests).saturating_sub(tally.ended - ended);
+                sequences as f32 * left.min(report.load.into()) as f32 / requests as f32
+            }
+            _ => 0.0,
         }
     }
 

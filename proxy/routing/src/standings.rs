@@ -1,6 +1,7 @@
 //! The few bytes per replica that a decision reads, packed so that a thousand scan in microseconds.
 
 use crate::Seconds;
+use crate::fanout::Fanout;
 use crate::herding::Herding;
 use crate::upstream::Upstream;
 
@@ -35,7 +36,11 @@ pub(crate) struct Standing {
     others_known: bool,
     others: u32,
     in_flight: u32,
-    /// Both as of the last report.
+    /// Sequences beyond one for each request, and how many requests they are worth.
+    extra_sequences: f32,
+    extra_load: f32,
+    /// All three as of the last report.
+    extra_sequences_then: f32,
     in_flight_then: u32,
     others_then: Option<u32>,
     /// Random in [0, 1), so that proxies with the same reports do not all pick the same replica.
@@ -52,7 +57,10 @@ pub(crate) struct Standings {
     others_known: u32,
     mean_others: f32,
     herding: Herding,
+    fanout: Fanout,
     last_turn: f64,
+    /// Then turns are taken by stride.
+    pub weights_differ: bool,
 }
 
 impl Standings {
@@ -85,11 +93,14 @@ impl Standings {
                 self.others_known + u32::from(others.is_some()) - u32::from(standing.others_known);
             self.mean_others = self.others_sum as f32 / self.others_known.max(1) as f32;
         }
+        let extra_sequences = upstream.reports.extra_sequences(upstream.tally);
         *standing = Standing {
             tier,
             others_known: others.is_some(),
             others: others.unwrap_or(0),
             in_flight: upstream.in_flight(),
+            extra_sequences,
+            extra_load: self.fanout.in_requests(extra_sequences),
             weight: upstream.spec.weight as f32,
             ..*standing
         };
@@ -100,11 +111,14 @@ impl Standings {
         let standing = &mut self.by_slot[slot];
         let others = standing.others_known.then_some(standing.others);
         if let Some((then, now)) = standing.others_then.zip(others) {
-            self.herding.observe(
-                standing.in_flight as f32 - standing.in_flight_then as f32,
-                now as f32 - then as f32,
-            );
+            let ours = standing.in_flight as f32 - standing.in_flight_then as f32;
+            let others = now as f32 - then as f32;
+            self.herding.observe(ours, others);
+            let sequences = standing.extra_sequences - standing.extra_sequences_then;
+            self.fanout.observe(ours + others, sequences);
         }
+        standing.extra_sequences_then = standing.extra_sequences;
+        standing.extra_load = self.fanout.in_requests(standing.extra_sequences);
         (standing.in_flight_then, standing.others_then, standing.scatter) =
             (standing.in_flight, others, scatter);
     }
@@ -116,22 +130,30 @@ impl Standings {
     }
 
     pub fn load(&self, slot: usize) -> f32 {
-        self.by_slot[slot].in_flight as f32 + self.others(slot)
+        let standing = &self.by_slot[slot];
+        standing.in_flight as f32 + standing.extra_load + self.others(slot)
     }
 
     pub fn least_loaded(
         &self,
-        slots: impl Iterator<Item = usize>,
+        slots: impl Iterator<Item = usize> + Clone,
         allowed: impl Fn(usize) -> bool,
     ) -> Option<usize> {
         let gain = self.herding.gain();
-        let expected_load = |slot: usize| {
+        let expected_load = |slot: usize, added: f32| {
             let standing = &self.by_slot[slot];
             let unseen = standing.in_flight.saturating_sub(standing.in_flight_then) as f32
                 + standing.scatter;
-            (self.load(slot) + gain * unseen) / standing.weight
+            (self.load(slot) + added + gain * unseen) / standing.weight
         };
-        self.best(slots, expected_load, allowed)
+        let before = self.best(slots.clone(), |slot| expected_load(slot, 0.0), &allowed)?;
+        if !self.weights_differ {
+            return Some(before);
+        }
+        // An idle replica is the least loaded however light it is, but a heavier one may be the least
+        // loaded once the request is counted. Turns keep to the weights between the two.
+        let after = self.best(slots, |slot| expected_load(slot, 1.0), allowed)?;
+        Some(if self.by_slot[after].turn < self.by_slot[before].turn { after } else { before })
     }
 
     /// The slot with the best tier, then the least cost, then the earliest turn.

@@ -75,6 +75,15 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, now| inner.router.set_models(id, models.as_deref(), now));
     }
 
+    pub fn set_ignores_name(&self, id: UpstreamId, ignores: bool) {
+        self.shared.with(|inner, now| inner.router.set_ignores_name(id, ignores, now));
+    }
+
+    /// See [`Router::takes_by_default`].
+    pub fn takes_by_default(&self, model: &str) -> bool {
+        self.shared.with(|inner, _| inner.router.takes_by_default(model))
+    }
+
     pub fn set_continues(&self, id: UpstreamId, continues: bool) {
         self.shared.with(|inner, now| inner.router.set_continues(id, continues, now));
     }

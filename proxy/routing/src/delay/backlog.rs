@@ -34,7 +34,9 @@ pub(super) struct Backlog {
     last_serial: Serial,
     /// The sums of the pending demands.
     work: f64,
+    short_work: f64,
     bytes: f64,
+    long_prompts: usize,
     free_at: Seconds,
     work_sent: Seconds,
 }
@@ -45,6 +47,8 @@ impl Backlog {
             self.free_at.max(now + f64::from(STEPS_TO_FIRST_TOKEN * step)) + f64::from(demand.work);
         self.work_sent += f64::from(demand.work);
         self.work += f64::from(demand.work);
+        self.short_work += f64::from(demand.short_work);
+        self.long_prompts += usize::from(demand.is_long());
         self.bytes += f64::from(demand.bytes);
         self.last_serial.0 += 1;
         let (serial, due_less_work, expires) =
@@ -101,6 +105,11 @@ impl Backlog {
         self.work as f32
     }
 
+    /// The work of the short prompts, if there is a long one.
+    pub fn work_beside_long(&self) -> Option<f32> {
+        (self.long_prompts > 0).then_some(self.short_work as f32)
+    }
+
     /// Seconds of prefill that it should have done in all its life.
     pub fn work_done(&self, now: Seconds) -> Seconds {
         self.work_sent - (self.free_at - now).max(0.0)
@@ -137,12 +146,14 @@ impl Backlog {
         if let Some(expires) = expires {
             self.expiries.remove(&(expires.to_bits(), serial));
         }
-        // Starting afresh keeps rounding errors from adding up.
-        (self.work, self.bytes) = if self.pending.is_empty() {
-            (0.0, 0.0)
-        } else {
-            ((self.work - f64::from(demand.work)).max(0.0), self.bytes - f64::from(demand.bytes))
-        };
+        self.long_prompts -= usize::from(demand.is_long());
+        self.work = (self.work - f64::from(demand.work)).max(0.0);
+        self.short_work -= f64::from(demand.short_work);
+        self.bytes -= f64::from(demand.bytes);
+        if self.pending.is_empty() {
+            // Starting afresh keeps rounding errors from adding up.
+            (self.work, self.short_work, self.bytes) = (0.0, 0.0, 0.0);
+        }
         demand.work.into()
     }
 }

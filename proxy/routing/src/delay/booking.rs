@@ -2,7 +2,8 @@
 
 use super::Planner;
 use super::backlog::{STEPS_TO_FIRST_TOKEN, Serial};
-use super::cost::{Demand, context_steps, prefill_bytes};
+use super::cost::{context_steps, prefill_bytes};
+use crate::prefix::Match;
 use crate::{Fingerprint, Seconds, Usage};
 
 /// Bounds the index, however large the caches are.
@@ -79,8 +80,8 @@ impl Planner {
             (self.moment(slot, now), MOST_IDLE_RUNS / self.replicas.len());
         let (replica, outlook) = (&mut self.replicas[slot], &self.outlooks[slot]);
         let went_first = replica.backlog.requests() == 0;
-        let work = prefill_bytes(length, cached * outlook.hit_rate) * outlook.prefill;
-        let demand = Demand { work, bytes: length - found.in_use as f32, places: 1.0 };
+        let hit = Match { cached: prompt.cached_given(found.cached), ..found };
+        let demand = outlook.demand(length, hit);
         let serial = replica.backlog.push(demand, streamed, outlook.step, now);
         replica.silent += u32::from(!streamed);
         replica.context_bytes += u64::from(prompt.length());

@@ -134,8 +134,16 @@ pub(super) struct Outlook {
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Demand {
     pub work: f32,
+    /// The part of `work` that is in prompts no longer than the replica's lookahead.
+    pub short_work: f32,
     pub bytes: f32,
     pub places: f32,
+}
+
+impl Demand {
+    pub fn is_long(&self) -> bool {
+        self.short_work < self.work
+    }
 }
 
 impl Outlook {
@@ -151,9 +159,10 @@ impl Outlook {
     }
 
     #[inline(always)]
-    pub fn demand(&self, job: &Job, found: Match) -> Demand {
-        let work = prefill_bytes(job.length, length(found.cached) * self.hit_rate) * self.prefill;
-        Demand { work, bytes: job.length - length(found.in_use), places: 1.0 }
+    pub fn demand(&self, prompt_bytes: f32, found: Match) -> Demand {
+        let work = prefill_bytes(prompt_bytes, length(found.cached) * self.hit_rate) * self.prefill;
+        let short_work = if work <= self.lookahead { work } else { 0.0 };
+        Demand { work, short_work, bytes: prompt_bytes - length(found.in_use), places: 1.0 }
     }
 
     /// Seconds to a first token, apart from the request's own prefill.
@@ -173,7 +182,7 @@ impl Outlook {
 
     #[inline(always)]
     pub fn cost(&self, job: &Job, found: Match, ahead: Demand, now: f32) -> f32 {
-        let (own, cached) = (self.demand(job, found), length(found.cached) * self.hit_rate);
+        let (own, cached) = (self.demand(job.length, found), length(found.cached) * self.hit_rate);
         let repaid = larger(job.common - cached, 0.0) * job.common_discount;
         let per_byte = self.prefill * (1.0 + STREAM_WEIGHT * self.streams) + job.followers_price;
         // A prefill that is already waiting may share its step, and so end later.

@@ -122,23 +122,31 @@ impl Planner {
             Demand { places: 0.0, .. } => costs[slot],
             ahead => self.outlooks[slot].cost(&job, self.matches[slot], ahead, now),
         };
-        let slot = standings.best(slots, cost, allowed)?;
+        let mut slot = standings.best(slots.clone(), cost, &allowed)?;
+        if standings.weights_differ {
+            // Prices within a step of each other are a tie, and ties keep to the weights.
+            let tied = cost(slot) + self.outlooks[slot].step;
+            slot = standings.best(slots, |slot| cost(slot).max(tied), allowed)?;
+        }
         let (outlook, found, ahead) =
             (&self.outlooks[slot], self.matches[slot], self.reserved[slot]);
-        let demand = outlook.demand(&job, found);
+        let demand = outlook.demand(job.length, found);
         let lacks_room = demand.bytes + ahead.bytes > outlook.room
             && self.replicas[slot].is_worth_waiting_for_room(job.length, &self.fleet);
         let basis = Basis::LeastDelay {
             cached_share: found.cached as f32 / job.length,
             first_token_in: outlook.wait(demand.bytes, ahead, now) + demand.work,
         };
-        Some(Offer { slot, basis, can_start: outlook.is_open(ahead, now) && !lacks_room, demand })
+        let overtakes = !demand.is_long() && self.is_open_to_short(slot);
+        let can_start = (outlook.is_open(ahead, now) || overtakes) && !lacks_room;
+        Some(Offer { slot, basis, can_start, demand })
     }
 
     /// Keeps a held request's place on the replica it waits for, against those behind it.
     pub fn reserve(&mut self, offer: &Offer) {
         let reserved = &mut self.reserved[offer.slot];
         reserved.work += offer.demand.work;
+        reserved.short_work += offer.demand.short_work;
         reserved.bytes += offer.demand.bytes;
         reserved.places += offer.demand.places;
         self.has_reservations = true;
@@ -153,6 +161,16 @@ impl Planner {
     /// Whether it could start some request now.
     pub fn is_open(&self, slot: usize, now: Seconds) -> bool {
         self.outlooks[slot].is_open(self.reserved[slot], self.since_epoch(now))
+            || self.is_open_to_short(slot)
+    }
+
+    /// Whether only long prompts keep it closed, and it would run a short one beside them.
+    fn is_open_to_short(&self, slot: usize) -> bool {
+        let (replica, outlook) = (&self.replicas[slot], &self.outlooks[slot]);
+        let (ahead, short_work) = (self.reserved[slot], replica.backlog.work_beside_long());
+        replica.shares_steps
+            && short_work.is_some_and(|work| work + ahead.short_work <= outlook.lookahead)
+            && ahead.places <= outlook.openings
     }
 
     /// When some replica's backlog next falls far enough to open it.

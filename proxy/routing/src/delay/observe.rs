@@ -53,6 +53,7 @@ impl Planner {
         let replica = &mut self.replicas[upstream.id.slot];
         (replica.in_flight, replica.others, replica.weight) =
             (upstream.in_flight(), others, weight);
+        replica.extra_sequences = upstream.reports.extra_sequences(upstream.tally);
         if std::mem::replace(&mut replica.life, upstream.health.life) != upstream.health.life {
             self.forget(upstream.id.slot);
         }
@@ -109,6 +110,11 @@ impl Planner {
             self.traffic.others_share.add(others / (ours + others));
         }
         self.redraw_all(now);
+    }
+
+    pub fn report_read(&mut self, slot: usize, report: &LoadReport, now: Seconds) {
+        self.replicas[slot].shares_steps = report.shares_steps;
+        self.engine_read(slot, report.into(), now);
     }
 
     /// What an engine says of itself, in `/load` or in `/metrics`.

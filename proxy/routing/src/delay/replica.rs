@@ -64,6 +64,10 @@ pub(super) struct Replica {
     /// Those in flight that are not streamed.
     pub silent: u32,
     pub others: f32,
+    /// Beyond one for each request.
+    pub extra_sequences: f32,
+    /// A short prompt does not wait there for a long one.
+    pub shares_steps: bool,
     /// Relative to the fleet's mean.
     pub weight: f32,
     pub life: u32,
@@ -178,7 +182,7 @@ impl Replica {
 
         let Speeds { prefill, empty_step, bytes_per_token } = self.speeds(fleet);
         let (per_token, load) = (prefill * bytes_per_token, self.in_flight as f32 + self.others);
-        let streams = load / self.weight;
+        let streams = (load + self.extra_sequences) / self.weight;
         let step = empty_step * (1.0 + context_steps(self.context(traffic) / self.weight))
             + per_token * streams;
         let (pending_work, is_learned) = (self.backlog.work(), fleet.prefill.get().is_some());

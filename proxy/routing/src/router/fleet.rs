@@ -27,6 +27,8 @@ impl Router {
             self.mean_weight =
                 (fleet.iter().map(|spec| spec.weight).sum::<f64>() / fleet.len() as f64) as f32;
         }
+        self.standings.weights_differ =
+            fleet.windows(2).any(|pair| pair[0].weight != pair[1].weight);
         let mut ids = Vec::with_capacity(fleet.len());
         for spec in fleet {
             let slot =
@@ -74,6 +76,20 @@ impl Router {
         }
     }
 
+    /// Whether it answers to any name with its one model.
+    pub fn set_ignores_name(&mut self, id: UpstreamId, ignores: bool, now: Seconds) {
+        let slot = self.slot_of(id).filter(|&slot| !self.upstreams[slot].removed);
+        if slot.is_some_and(|slot| self.pools.set_ignores_name(slot, ignores)) {
+            self.dispatch(now);
+        }
+    }
+
+    /// Whether `model` is in no list and would go to only some replicas, so that a fresh look at the
+    /// others' lists could change where it goes.
+    pub fn takes_by_default(&self, model: &str) -> bool {
+        self.pools.takes_by_default(ModelKey::of(model))
+    }
+
     /// Whether its engine can continue another's broken stream.
     pub fn set_continues(&mut self, id: UpstreamId, continues: bool, now: Seconds) {
         self.change(id, now, |upstream| upstream.continues = continues);
@@ -113,13 +129,12 @@ impl Router {
     /// The error says why there is no report, for the operator.
     pub fn load_polled(&mut self, poll: Poll, report: Result<LoadReport, String>, now: Seconds) {
         if let (Some(slot), Ok(report)) = (self.slot_of(poll.upstream), &report) {
-            self.planner.engine_read(slot, report.into(), now);
+            self.planner.report_read(slot, report, now);
         }
         self.change(poll.upstream, now, |upstream| match report {
             Ok(report) => {
-                let ours = report
-                    .own_load
-                    .map_or(Ours::between(poll.before, upstream.tally), Ours::exactly);
+                let ours = Ours::between(poll.before, upstream.tally);
+                let ours = report.own_load.map_or(ours, |count| ours.exactly(count));
                 upstream.reports.reported(&report, ours, now);
             }
             Err(why) => upstream.reports.failed(why),

@@ -1,3 +1,5 @@
+use std::collections::VecDeque;
+
 use plimsoll_routing::*;
 
 use crate::harness::*;
@@ -27,6 +29,33 @@ fn load_is_divided_by_weight() {
         rig.hold(90);
         assert_eq!(rig.counts(), [60, 20, 10], "{policy:?}");
     }
+}
+
+#[test]
+fn a_few_requests_at_a_time_keep_to_the_weights() {
+    for policy in [Policy::LeastLoaded, Policy::RoundRobin, Policy::LeastDelay] {
+        assert_eq!(with_policy(policy, &[9.0, 1.0]).spread(40), [36, 4], "{policy:?}");
+        assert_eq!(with_policy(policy, &[3.0, 1.0, 0.5]).spread(90), [60, 20, 10], "{policy:?}");
+        for at_once in 2..=30 {
+            let (mut rig, mut open) = (with_policy(policy, &[9.0, 1.0]), VecDeque::new());
+            for _ in 0..1000 {
+                open.push_back(rig.send());
+                if open.len() == at_once {
+                    rig.end(open.pop_front().unwrap(), Outcome::Success);
+                }
+            }
+            let light = rig.status(B).requests;
+            assert!((90..=110).contains(&light), "{policy:?}, {at_once} at once: {light}");
+        }
+    }
+}
+
+#[test]
+fn a_very_light_replica_does_not_blur_the_load_of_the_others() {
+    let mut rig = with_policy(Policy::LeastLoaded, &[1.0, 1.0, 0.001]);
+    rig.spread(3);
+    rig.send_to(A);
+    assert_eq!(rig.spread(100), [0, 100, 0]);
 }
 
 #[test]

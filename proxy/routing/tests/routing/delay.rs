@@ -1,3 +1,4 @@
+use plimsoll_protocol::LoadReport;
 use plimsoll_routing::*;
 
 use crate::harness::*;
@@ -89,6 +90,61 @@ fn tiny_equal_prompts_sent_one_at_a_time_are_spread() {
     let mut spread = [0; 3];
     (0..90).for_each(|_| spread[serve(&mut rig, prompt(&[(0, 40)]), 40, |_| 1.0, None)] += 1);
     assert_eq!(spread, [30; 3]);
+}
+
+#[test]
+fn prompts_sent_one_at_a_time_keep_to_the_weights() {
+    for has_equal_prompts in [true, false] {
+        let mut rig = unlearned(2, 100);
+        let weighted = specs(2).into_iter().zip([9.0, 1.0]);
+        rig.set_fleet(weighted.map(|(spec, weight)| UpstreamSpec { weight, ..spec }).collect());
+        let mut spread = [0; 2];
+        for id in 0..100 {
+            let (id, bytes) = if has_equal_prompts { (0, 40) } else { (id, 4000) };
+            spread[serve(&mut rig, prompt(&[(id, bytes)]), bytes, |_| 1.0, None)] += 1;
+        }
+        assert_eq!(spread, [90, 10], "{has_equal_prompts}");
+    }
+}
+
+#[test]
+fn a_long_prompt_holds_up_no_short_one_where_the_replica_shares_its_steps() {
+    for shares_steps in [true, false] {
+        let (mut rig, _long) = busy(100);
+        let report = LoadReport { server_load: 1, shares_steps, ..LoadReport::default() };
+        rig.router.load_pushed(rig.ids[A], report, rig.now);
+        let second_long = rig.admit(prompt(&[(1, 40_000)]));
+        let short: Vec<_> = (2..12).map(|id| rig.admit(prompt(&[(id, 2000)]))).collect();
+        assert!(rig.is_queued(second_long));
+        assert_eq!(rig.is_queued(short[0]), !shares_steps);
+        assert!(rig.is_queued(short[9]), "short prompts still wait for each other");
+    }
+}
+
+#[test]
+fn a_request_with_many_sequences_sends_others_elsewhere() {
+    let mut rig = unlearned(2, 100);
+    teach(&mut rig, |_| 1.0);
+    for replica in [A, B, B] {
+        rig.send_to(replica);
+    }
+    let report = LoadReport { server_load: 1, extra_sequences: Some(127), ..LoadReport::default() };
+    rig.router.load_pushed(rig.ids[A], report, rig.now);
+    assert_eq!(serve(&mut rig, prompt(&[(1, 40)]), 40, |_| 1.0, None), B);
+}
+
+#[test]
+fn every_build_gives_a_conversation_the_same_home() {
+    let mut rig = unlearned(8, 100);
+    (0..8).for_each(|replica| rig.report(replica, 2));
+    rig.pass(0.1);
+    let homes = [1, 2, 3, 4, 5, 6].map(|id| {
+        let request = rig.admit(conversation(id, 2));
+        let home = rig.on(request).unwrap();
+        rig.end(request, Outcome::Cancelled);
+        home
+    });
+    assert_eq!(homes, [6, 1, 1, 2, 0, 2]);
 }
 
 #[test]

@@ -81,3 +81,43 @@ fn a_replica_that_is_put_back_gets_nothing_until_its_models_are_known_again() {
     rig.set_fleet(capped(2, 2));
     assert!(rig.is_queued(waiting));
 }
+
+/// Where each of six requests for `model` goes, or nothing if they are refused.
+fn takers(rig: &mut Rig, model: &str) -> Vec<usize> {
+    let requests = [(); 6].map(|()| rig.admit(for_model(model)));
+    let mut takers: Vec<_> = requests.iter().filter_map(|&request| rig.on(request)).collect();
+    requests.into_iter().for_each(|request| rig.end(request, Outcome::Cancelled));
+    takers.sort_unstable();
+    takers.dedup();
+    takers
+}
+
+#[test]
+fn a_wildcard_takes_the_names_that_nobody_lists() {
+    let mut rig = two_models(Settings::default(), specs(2));
+    rig.serves(B, &["y", ANY_MODEL]);
+    assert_eq!(["x", "y", "other"].map(|model| takers(&mut rig, model)), [[A], [B], [B]]);
+    assert_eq!(["x", "other"].map(|model| rig.router.takes_by_default(model)), [false, true]);
+    rig.set_fleet(specs(2).split_off(1));
+    let request = rig.admit(for_model("x"));
+    assert!(rig.is_queued(request), "its own replica may come back");
+}
+
+#[test]
+fn replicas_that_ignore_the_name_take_unknown_ones_unless_that_is_a_guess() {
+    let mut rig = two_models(Settings::default(), specs(3));
+    rig.router.set_ignores_name(rig.ids[B], true, 0.0);
+    assert_eq!(takers(&mut rig, "other"), [C], "it may be in the list that is not known yet");
+    rig.serves(C, &["y"]);
+    rig.router.set_ignores_name(rig.ids[C], true, 0.0);
+    assert_eq!(takers(&mut rig, "other"), [B, C]);
+    assert_eq!(takers(&mut rig, "x"), [A]);
+
+    rig.serves(C, &["z"]);
+    let request = rig.admit(for_model("other"));
+    assert!(matches!(rig.refusal(request), Some(Refusal::UnknownModel { .. })));
+    rig.set_fleet(specs(2));
+    assert_eq!(takers(&mut rig, "other"), [B]);
+    rig.serves(A, &["x", ANY_MODEL]);
+    assert_eq!(takers(&mut rig, "other"), [A]);
+}

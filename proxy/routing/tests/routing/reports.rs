@@ -149,3 +149,73 @@ fn an_absurd_report_overflows_nothing() {
     rig.report(B, 0);
     assert_eq!(rig.spread(4), [0, 4]);
 }
+
+#[test]
+fn the_sequences_that_a_replica_reports_count_as_load_but_not_as_others_work() {
+    let mut rig = Rig::ready(2);
+    let push = |rig: &mut Rig, requests, extra| {
+        let own_load = Some(requests as u64);
+        let report = LoadReport { own_load, extra_sequences: Some(extra), ..load(requests) };
+        rig.router.load_pushed(rig.ids[A], report, rig.now);
+    };
+    push(&mut rig, 0, 0);
+    let large = rig.send_to(A);
+    push(&mut rig, 1, 127);
+    (0..3).for_each(|_| rig.gauge(A, 128, 0.0));
+    rig.hold(10);
+    assert_eq!(rig.counts(), [1, 10]);
+    assert_eq!((rig.status(A).others, rig.status(A).report_note), (0.0, None));
+    rig.end(large, Outcome::Success);
+    push(&mut rig, 0, 0);
+    rig.hold(10);
+    assert_eq!(rig.counts(), [10, 10]);
+}
+
+#[test]
+fn sequences_that_only_the_gauges_show_count_until_their_request_ends() {
+    let mut rig = Rig::ready(2);
+    rig.report(A, 0);
+    let large = rig.send_to(A);
+    for _ in 0..5 {
+        rig.report(A, 1);
+        rig.gauge(A, 128, 0.0);
+        rig.report(A, 1);
+        let small = rig.hold(10);
+        assert_eq!(rig.counts(), [1, 10]);
+        assert_eq!((rig.status(A).others, rig.status(A).report_note), (0.0, None));
+        small.into_iter().for_each(|request| rig.end(request, Outcome::Success));
+    }
+    rig.end(large, Outcome::Success);
+    assert_eq!(rig.spread(10), [5, 5]);
+}
+
+#[test]
+fn requests_that_arrive_between_a_report_and_the_gauges_are_not_taken_for_sequences() {
+    let mut rig = Rig::ready(2);
+    rig.report(B, 0);
+    rig.report(A, 2);
+    rig.gauge(A, 20, 0.0);
+    rig.report(A, 20);
+    rig.hold(40);
+    assert_eq!(rig.counts(), [10, 30]);
+}
+
+#[test]
+fn a_burst_of_equal_batches_is_spread_before_any_is_reported() {
+    let mut rig = Rig::ready(2);
+    let push = |rig: &mut Rig, batches: u64| {
+        let (own_load, extra_sequences) = (Some(batches), Some(99 * batches));
+        let report = LoadReport { own_load, extra_sequences, ..load(batches as i64) };
+        rig.router.load_pushed(rig.ids[A], report, rig.now);
+    };
+    for _ in 0..100 {
+        let batch = rig.send_to(A);
+        push(&mut rig, 1);
+        rig.end(batch, Outcome::Success);
+        push(&mut rig, 0);
+    }
+    rig.send_to(A);
+    push(&mut rig, 1);
+    rig.hold(16);
+    assert_eq!(rig.counts(), [8, 9]);
+}
