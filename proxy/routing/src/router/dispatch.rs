@@ -180,7 +180,7 @@ impl Router {
             self.in_flight += 1;
             upstream.tally.placed += 1;
             upstream.unanswered += 1;
-            if self.settings.policy == Policy::RoundRobin {
+            if self.settings.policy == Policy::RoundRobin || self.standings.weights_differ {
                 self.standings.take_stride(slot, || self.pools.slots(tracked.model));
             } else {
                 self.standings.take_turn(slot);
