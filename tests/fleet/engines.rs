@@ -1,13 +1,10 @@
 //! Each engine's way of telling its load, recognised without configuration.
 
-use std::path::Path;
-use std::process::Command;
-
 use serde_json::json;
 
 use crate::common::*;
 use crate::replica::{ENDLESS, Replica, completion};
-use crate::support::{Mock, Process, Proxy, client, eventually};
+use crate::support::{Mock, Proxy, eventually};
 
 #[tokio::test]
 async fn sglangs_loads_are_read() {
@@ -71,48 +68,21 @@ async fn a_stream_of_reports_replaces_polling_until_it_ends() {
     wait_for_column(&proxy, "reported_load", json!([1])).await;
 }
 
-fn llama_server(model: &Path, flags: &[&str]) -> (Process, String) {
-    let port = free_port().to_string();
-    let mut command = Command::new("llama-server");
-    command.args(["--host", "127.0.0.1", "--port", &port, "--alias", "llama", "--offline"]);
-    command.args(["--parallel", "1", "--threads", "1", "--threads-http", "8", "--model"]);
-    (Process::spawn(command.arg(model).args(flags)), format!("http://127.0.0.1:{port}"))
-}
-
 #[tokio::test]
-async fn a_real_llama_server_works_beside_our_replica() {
-    if !installed(&["llama-server", "gguf-dump"]) {
-        return;
-    }
-    let model = tempfile::NamedTempFile::new().unwrap();
-    let script = repository("tests/fleet/tiny_gguf.py");
-    run(Command::new("python3").arg(script).arg(model.path())).await.unwrap();
-    let (_plain, plain) = llama_server(model.path(), &[]);
-    let (_metered, metered) = llama_server(model.path(), &["--metrics"]);
-    let replica = Replica::start(&[]).await;
-    let tables =
-        [&plain, &metered, &replica.url].map(|url| format!("[[upstream]]\nurl = '{url}'\n"));
+async fn requests_avoid_our_replica_while_one_request_has_many_sequences_there() {
+    let replicas = [Replica::start(&[]).await, Replica::start(&[]).await];
+    let tables = replicas.each_ref().map(|one| format!("[[upstream]]\nurl = '{}'\n", one.url));
     let proxy = Proxy::with_config(&tables.concat()).await;
-    wait_for_column(&proxy, "reported_load", json!([0, 0, 0])).await;
-    assert_eq!(proxy.column("engine").await, ["llamacpp", "llamacpp", "plimsoll"]);
-
-    let body = |model, tokens, stream| {
-        let mut body = completion(tokens, stream);
-        body["model"] = json!(model);
-        body
+    wait_for_column(&proxy, "reported_load", json!([0, 0])).await;
+    let send = async |n: usize| {
+        let mut body = completion(ENDLESS, true);
+        body["n"] = json!(n);
+        proxy.post("/v1/completions").json(&body).send().await.unwrap()
     };
-    for (model, column) in [("llama", 0..2), ("tiny", 2..3)] {
-        let answer =
-            proxy.post("/v1/completions").json(&body(model, 3, true)).send().await.unwrap();
-        assert!(proxy.column("name").await[column].contains(&json!(answerer(&answer))));
-        assert_whole(vec![answer]).await;
-    }
-
-    // Sent past the proxy. Slots show only the request that runs; metrics add the one that waits.
-    let others = [&plain, &plain, &metered, &metered].map(|url| {
-        let request = client().post(format!("{url}/v1/completions"));
-        tokio::spawn(request.json(&body("llama", ENDLESS, false)).send())
-    });
-    wait_for_column(&proxy, "reported_load", json!([1, 2, 0])).await;
-    others.iter().for_each(|request| request.abort());
+    let large = send(128).await;
+    eventually("its sequences are reported", async || {
+        let small = [send(1).await, send(1).await, send(1).await, send(1).await];
+        small.iter().all(|small| answerer(small) != answerer(&large))
+    })
+    .await;
 }

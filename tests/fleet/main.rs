@@ -17,6 +17,8 @@ mod dashboard;
 mod dns;
 mod engines;
 mod kubernetes;
+mod listening;
+mod llama;
 mod models;
 mod monitoring;
 mod probes;

@@ -72,3 +72,19 @@ async fn an_unreadable_list_takes_any_model_and_a_configured_one_replaces_it() {
     operate(&proxy, &["drain", "closed"]).await.unwrap();
     assert_eq!(answerer(&ask(&proxy, "alias").send().await.unwrap()), "pinned");
 }
+
+#[tokio::test]
+async fn an_engines_other_names_for_a_model_go_to_it_and_a_wildcard_takes_the_rest() {
+    let [ollama, sglang, any] = [Mock::start().await, Mock::start().await, Mock::start().await];
+    serve_models(&ollama, "library", &["llama3.2:latest"]);
+    let card = |id, parent: Option<&str>| json!({"id": id, "owned_by": "sglang", "parent": parent});
+    sglang.set("/v1/models", 200, json!({"data": [card("base", None), card("sql", Some("base"))]}));
+    let tables = named("ollama", &ollama) + &named("sglang", &sglang) + &named("any", &any);
+    let proxy = Proxy::with_config(&(tables + "models = ['*']")).await;
+    proxy.wait_for_upstreams(3).await;
+    assert_eq!(listed(&proxy).await, ["base", "llama3.2:latest", "mock", "sql"]);
+    let cases = [("llama3.2", "ollama"), ("base:sql", "sglang"), ("mock", "any"), ("new", "any")];
+    for (model, upstream) in cases.repeat(3) {
+        assert_eq!(answerer(&ask(&proxy, model).send().await.unwrap()), upstream);
+    }
+}

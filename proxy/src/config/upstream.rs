@@ -18,7 +18,7 @@ pub struct UpstreamConfig {
     pub weight: f64,
     pub max_in_flight: Option<u32>,
     pub api_key: Option<Secret>,
-    /// Replaces the list that the upstream gives.
+    /// Replaces the list that the upstream gives, unless it is `["*"]`, which adds to that list.
     pub models: Option<Vec<String>>,
     pub authority: Option<Authority>,
     pub discovery: Discovery,

@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 
 use super::{
     discovery::{Endpoint, Found, Standing},
-    models::Listing,
+    listing::Listing,
 };
 use crate::config::{BaseUrl, Discovery, UpstreamConfig};
 

@@ -7,6 +7,7 @@
 mod discovery;
 mod group;
 mod journal;
+mod listing;
 mod models;
 mod probe;
 mod roster;

@@ -1,18 +1,21 @@
-//! What each upstream serves, and the merged list.
+//! The merged model list, and fresh looks at the upstreams' lists.
 
 use std::{
-    collections::{BTreeMap, HashSet},
-    sync::Arc,
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use futures::future::join_all;
-use serde::Deserialize;
+use plimsoll_routing::ANY_MODEL;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use super::{Engine, Fleet, probe::Prober};
+use super::{Fleet, probe::Prober};
 
 /// Fresh looks that may follow each other at once.
 const LOOK_BURST: f64 = 20.0;
@@ -21,51 +24,17 @@ const LOOK_RATE: f64 = 4.0;
 /// One slow upstream must not hold up the answer for long.
 const LOOK_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// An upstream's answer to `GET /v1/models`.
-#[derive(Debug, Default, PartialEq)]
-pub struct Listing {
-    /// Each has a string `id`. Empty when the list cannot be read.
-    cards: Vec<Value>,
-    pub engine: Engine,
-}
-
-impl Listing {
-    pub fn parse(body: &[u8]) -> Self {
-        #[derive(Deserialize)]
-        struct List {
-            data: Vec<Value>,
-        }
-        let mut cards = serde_json::from_slice(body).map_or(Vec::new(), |list: List| list.data);
-        cards.retain(|card| card["id"].is_string());
-        let engines = cards.iter().filter_map(|card| card["owned_by"].as_str());
-        // Another proxy may list the models of several engines.
-        let agree = |a, b| if a == b { a } else { Engine::Unknown };
-        let engine = engines.map(Engine::from_owner).reduce(agree);
-        Self { engine: engine.unwrap_or_default(), cards }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.cards.is_empty()
-    }
-
-    pub fn has(&self, model: &str) -> bool {
-        self.cards.iter().any(|card| card["id"] == model)
-    }
-
-    pub fn names(&self) -> Option<Vec<String>> {
-        let mut seen = HashSet::new();
-        let names = self.cards.iter().flat_map(|card| {
-            // llama.cpp also answers to these.
-            let aliases = card["aliases"].as_array().into_iter().flatten();
-            std::iter::once(&card["id"]).chain(aliases)
-        });
-        let names = names.filter_map(Value::as_str).filter(|n| seen.insert(*n));
-        Some(names.map(str::to_owned).collect()).filter(|_| !self.is_empty())
-    }
+/// For a configured name that the upstream does not list.
+fn bare_card(id: &str) -> Value {
+    json!({"id": id, "object": "model", "created": 0, "owned_by": "unknown"})
 }
 
 /// Shares fresh looks between the requests that want one, and rations them.
-pub struct Looks(Mutex<Ration>);
+pub struct Looks {
+    ration: Mutex<Ration>,
+    /// Whether an upstream has ever taken names that it does not list. It spares other fleets a lock.
+    pub any_default: AtomicBool,
+}
 
 struct Ration {
     last_started: Instant,
@@ -74,7 +43,8 @@ struct Ration {
 
 impl Looks {
     pub fn new() -> Self {
-        Self(Mutex::new(Ration { last_started: Instant::now(), left: LOOK_BURST }))
+        let ration = Ration { last_started: Instant::now(), left: LOOK_BURST };
+        Self { ration: Mutex::new(ration), any_default: AtomicBool::new(false) }
     }
 }
 
@@ -86,27 +56,40 @@ impl Fleet {
         let mut merged = BTreeMap::new();
         for (prober, listing) in probers.iter().zip(&listings) {
             let listed = listing.cards.iter().filter_map(|card| Some((card["id"].as_str()?, card)));
-            let configured = prober.upstream.config.models.as_ref();
+            let configured = prober.upstream.pinned_models();
             for (id, card) in listed {
                 if configured.is_none_or(|names| names.iter().any(|name| name == id)) {
                     merged.entry(id).or_insert_with(|| card.clone());
                 }
             }
-            for id in configured.into_iter().flatten() {
-                let bare =
-                    || json!({"id": id, "object": "model", "created": 0, "owned_by": "unknown"});
-                merged.entry(id).or_insert_with(bare);
+            for id in configured.into_iter().flatten().filter(|id| *id != ANY_MODEL) {
+                merged.entry(id).or_insert_with(|| bare_card(id));
             }
         }
         let cards: Vec<_> = merged.into_values().collect();
         (!cards.is_empty()).then(|| json!({"object": "list", "data": cards}).to_string().into())
     }
 
+    /// The body of `GET /v1/models/ID`, if an upstream is known to serve that name.
+    pub fn model_json(&self, id: &str) -> Option<Bytes> {
+        let probers: Vec<_> = self.roster.lock().probers().cloned().collect();
+        let upstream = &probers.iter().find(|prober| prober.upstream.lists(id))?.upstream;
+        let mut card = upstream.listing.load().card(id).cloned().unwrap_or_else(|| bare_card(id));
+        card["id"] = id.into();
+        Some(card.to_string().into())
+    }
+
+    /// Whether to call [`Self::refresh_models`] before placing a request: its model is in no list, so
+    /// an upstream that takes any name would get it, although another may just have loaded it.
+    pub fn is_model_in_doubt(&self, model: &str) -> bool {
+        self.looks.any_default.load(Relaxed) && self.balancer.takes_by_default(model)
+    }
+
     /// Asks the ready upstreams for their models again, since adapters are loaded at run time.
     /// When the ration is spent it returns at once, the last look being moments old.
     pub async fn refresh_models(self: &Arc<Self>) {
         let asked = Instant::now();
-        let mut ration = self.looks.0.lock().await;
+        let mut ration = self.looks.ration.lock().await;
         let earned = ration.last_started.elapsed().as_secs_f64() * LOOK_RATE / self.slowdown();
         let left = (ration.left + earned).min(LOOK_BURST);
         if ration.last_started > asked || left < 1.0 {
@@ -123,24 +106,5 @@ impl Fleet {
             roster.probers().cloned().filter_map(look).collect()
         };
         let _ = tokio::time::timeout(LOOK_TIMEOUT, join_all(looks)).await;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_list_gives_its_names_and_its_engine() {
-        let body = br#"{"data":[{"id":"a","aliases":["a","b"],"owned_by":"llamacpp"},{"id":3}]}"#;
-        let listing = Listing::parse(body);
-        assert_eq!(listing.names().unwrap(), ["a", "b"]);
-        assert_eq!(listing.engine, Engine::LlamaCpp);
-
-        let mixed = br#"{"data":[{"id":"a","owned_by":"vllm"},{"id":"b","owned_by":"sglang"}]}"#;
-        assert_eq!(Listing::parse(mixed).engine, Engine::Unknown);
-        for unreadable in ["", "<html>", "{}", r#"{"data":[]}"#, r#"{"data":[7]}"#] {
-            assert_eq!(Listing::parse(unreadable.as_bytes()).names(), None);
-        }
     }
 }

@@ -12,8 +12,9 @@ use pingora::{
     upstreams::peer::HttpPeer,
     utils::tls::{WrappedX509, parse_x509},
 };
+use plimsoll_routing::ANY_MODEL;
 
-use super::{group::Wanted, models::Listing};
+use super::{group::Wanted, listing::Listing};
 use crate::config::UpstreamConfig;
 
 /// The program that an upstream runs, as its model list says.
@@ -100,16 +101,30 @@ impl Upstream {
 
     /// Whether it is known to serve `model`, as opposed to taking any name.
     pub(super) fn lists(&self, model: &str) -> bool {
-        match &self.config.models {
-            Some(names) => names.iter().any(|name| name == model),
+        match self.pinned_models() {
+            Some(names) => model != ANY_MODEL && names.iter().any(|name| name == model),
             None => self.listing.load().has(model),
         }
     }
 
     /// The names that it answers to, or `None` if it takes any.
     pub(crate) fn models(&self) -> Option<Vec<String>> {
-        let configured = self.config.models.clone();
-        configured.or_else(|| self.listing.load().names())
+        let own = || self.listing.load().names();
+        match &self.config.models {
+            None => own(),
+            Some(names) if self.pinned_models().is_some() => Some(names.clone()),
+            Some(_) => Some(own().into_iter().flatten().chain([ANY_MODEL.to_owned()]).collect()),
+        }
+    }
+
+    /// The configured names, if they replace its own list. `["*"]` only adds to it.
+    pub(super) fn pinned_models(&self) -> Option<&[String]> {
+        self.config.models.as_deref().filter(|names| *names != [ANY_MODEL])
+    }
+
+    /// Whether it answers to any name with its one model, and is not configured otherwise.
+    pub(super) fn ignores_name(&self) -> bool {
+        self.config.models.is_none() && self.listing.load().ignores_name()
     }
 }
 

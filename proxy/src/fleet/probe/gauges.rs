@@ -6,7 +6,7 @@ use memchr::memmem;
 use plimsoll_routing::Gauges;
 
 use super::Prober;
-use crate::fleet::Fleet;
+use crate::fleet::{Engine, Fleet};
 
 /// Rendering them takes a Python engine milliseconds of its request loop.
 const SCRAPE_EVERY: Duration = Duration::from_secs(2);
@@ -22,7 +22,7 @@ struct Names {
     cache: fn(&Page) -> (Option<f64>, Option<f64>),
 }
 
-const ENGINES: [Names; 4] = [
+const ENGINES: [Names; 3] = [
     Names {
         prefix: "\nvllm:",
         running: "num_requests_running",
@@ -52,19 +52,17 @@ const ENGINES: [Names; 4] = [
         progress: &["realtime_tokens_total"],
         cache: |page| (page.mean("token_usage"), page.sum("max_total_num_tokens")),
     },
-    Names {
-        prefix: "\nllamacpp:",
-        running: "requests_processing",
-        waiting: "requests_deferred",
-        progress: &["prompt_tokens_total", "n_decode_total"],
-        cache: |_| (None, None),
-    },
 ];
 
 impl Prober {
     pub(super) async fn follow_gauges(&self, fleet: &Fleet) {
         loop {
             self.until_up().await;
+            // A scrape wakes llama-server, and resets the rates that it shows to other scrapers.
+            if self.upstream.engine() == Engine::LlamaCpp {
+                fleet.pause(SEARCH_EVERY).await;
+                continue;
+            }
             let poll = fleet.balancer.begin_poll(self.id);
             let answer = self.client.get(fleet, "/metrics").await;
             let is_absent = answer.as_ref().is_ok_and(|answer| answer.lacks_route());
@@ -77,7 +75,7 @@ impl Prober {
 }
 
 /// Reads Prometheus text. `None` if it is no known engine's.
-pub fn parse(body: &[u8]) -> Option<Gauges> {
+fn parse(body: &[u8]) -> Option<Gauges> {
     let text = format!("\n{}", str::from_utf8(body).ok()?);
     let page_of = |prefix| Page { text: &text, prefix };
     ENGINES.iter().find_map(|names| {

@@ -1,6 +1,6 @@
 //! An upstream's own count of its requests, polled or pushed.
 
-use std::time::Duration;
+use std::{mem::replace, time::Duration};
 
 use plimsoll_protocol::{LoadReport, sse};
 use serde::Deserialize;
@@ -8,7 +8,6 @@ use serde::Deserialize;
 use super::{
     Prober,
     client::{Answer, Response},
-    gauges,
 };
 use crate::fleet::{Engine, Fleet};
 
@@ -28,14 +27,6 @@ struct LoadRoute {
 const LOAD: LoadRoute =
     LoadRoute { path: "/load", parse: |body| serde_json::from_slice(body).ok() };
 const SGLANG: LoadRoute = LoadRoute { path: "/v1/loads?include=core", parse: sglang_loads };
-/// Only with `--metrics`. Unlike the slots, it counts the requests that wait.
-const LLAMA_METRICS: LoadRoute = LoadRoute {
-    path: "/metrics",
-    parse: |body| {
-        let gauges = gauges::parse(body)?;
-        Some(counted(gauges.running?.into(), gauges.waiting?.into()))
-    },
-};
 const LLAMA_SLOTS: LoadRoute = LoadRoute { path: "/slots", parse: llama_slots };
 
 /// The routes to try, best first. All start with `/load`, as a proxy in between answers only that.
@@ -43,18 +34,30 @@ fn routes(engine: Engine) -> &'static [LoadRoute] {
     match engine {
         Engine::Plimsoll | Engine::Vllm => &[LOAD],
         Engine::Sglang => &[LOAD, SGLANG],
-        Engine::LlamaCpp => &[LOAD, LLAMA_METRICS, LLAMA_SLOTS],
+        Engine::LlamaCpp => &[LOAD, LLAMA_SLOTS],
         Engine::Unknown => &[LOAD, SGLANG, LLAMA_SLOTS],
     }
 }
 
+/// Asking llama-server for its slots wakes it and restarts its idle timer, so it is asked only while
+/// it is in use.
+#[derive(Default)]
+struct SlotWatch {
+    /// How many requests we had sent it at the last look.
+    requests: u64,
+    was_busy: bool,
+    /// Its slots are turned off, so nothing is known of it even when we send it nothing.
+    is_blind: bool,
+}
+
 impl Prober {
     pub(super) async fn follow_load(&self, fleet: &Fleet) {
+        let mut slots = SlotWatch::default();
         loop {
             self.until_up().await;
             let mut first_absence = None;
             for route in routes(self.upstream.engine()) {
-                let absence = self.poll_while_present(fleet, *route).await;
+                let absence = self.poll_while_present(fleet, *route, &mut slots).await;
                 first_absence.get_or_insert(absence);
             }
             let poll = fleet.balancer.begin_poll(self.id);
@@ -64,10 +67,24 @@ impl Prober {
     }
 
     /// Returns only when the route turns out to be absent, saying how.
-    async fn poll_while_present(&self, fleet: &Fleet, route: LoadRoute) -> String {
+    async fn poll_while_present(
+        &self,
+        fleet: &Fleet,
+        route: LoadRoute,
+        slots: &mut SlotWatch,
+    ) -> String {
         loop {
             self.until_up().await;
             let poll = fleet.balancer.begin_poll(self.id);
+            let wakes =
+                route.path == LLAMA_SLOTS.path && self.upstream.engine() == Engine::LlamaCpp;
+            if wakes && !self.is_in_use(fleet, slots) {
+                if !slots.is_blind {
+                    fleet.balancer.load_polled(poll, Ok(LoadReport::default()));
+                }
+                fleet.pause(POLL_EVERY).await;
+                continue;
+            }
             let answered = match self.client.open(fleet, route.path, ACCEPT).await {
                 Ok(response) if response.is_event_stream() => {
                     self.take_pushes(fleet, response).await;
@@ -77,14 +94,25 @@ impl Prober {
                 Ok(response) => response.finish().await,
                 Err(trouble) => Err(trouble),
             };
+            if wakes {
+                slots.is_blind = answered.as_ref().is_ok_and(Answer::lacks_route);
+            }
             let report = match answered {
                 Ok(answer) if answer.lacks_route() => return answer.describe(route.path),
                 Ok(answer) => route.read(&answer),
                 Err(trouble) => Err(trouble.to_string()),
             };
+            slots.was_busy =
+                report.as_ref().map_or(slots.was_busy, |report| report.server_load > 0);
             fleet.balancer.load_polled(poll, report);
             fleet.pause(POLL_EVERY).await;
         }
+    }
+
+    fn is_in_use(&self, fleet: &Fleet, slots: &mut SlotWatch) -> bool {
+        let Some(status) = fleet.balancer.status(self.id) else { return false };
+        let was_sent_more = replace(&mut slots.requests, status.requests) != status.requests;
+        was_sent_more || status.in_flight > 0 || slots.was_busy && !slots.is_blind
     }
 
     async fn take_pushes(&self, fleet: &Fleet, mut response: Response<'_>) {

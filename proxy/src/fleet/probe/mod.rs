@@ -5,12 +5,15 @@ mod gauges;
 mod health;
 mod load;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
-use plimsoll_routing::UpstreamId;
+use plimsoll_routing::{ANY_MODEL, UpstreamId};
 use tokio::sync::watch;
 
-use super::{Fleet, Upstream, models::Listing};
+use super::{Fleet, Upstream, listing::Listing};
 use client::Client;
 
 const MODELS_EVERY: Duration = Duration::from_secs(5);
@@ -75,7 +78,12 @@ impl Prober {
 
     pub fn publish_models(&self, fleet: &Fleet) {
         let (balancer, upstream) = (&fleet.balancer, &self.upstream);
-        balancer.set_models(self.id, upstream.models());
+        let (models, ignores_name) = (upstream.models(), upstream.ignores_name());
+        if ignores_name || models.iter().flatten().any(|name| name == ANY_MODEL) {
+            fleet.looks.any_default.store(true, Relaxed);
+        }
+        balancer.set_ignores_name(self.id, ignores_name);
+        balancer.set_models(self.id, models);
         balancer.set_continues(self.id, upstream.engine().continues_streams());
     }
 }

@@ -1,0 +1,106 @@
+//! One upstream's model list, and the names that its engine takes for those models.
+
+use std::{borrow::Cow, collections::HashSet};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Engine;
+
+/// An upstream's answer to `GET /v1/models`.
+#[derive(Debug, Default, PartialEq)]
+pub struct Listing {
+    /// Each has a string `id`. Empty when the list cannot be read.
+    pub cards: Vec<Value>,
+    pub engine: Engine,
+}
+
+impl Listing {
+    pub fn parse(body: &[u8]) -> Self {
+        #[derive(Deserialize)]
+        struct List {
+            data: Vec<Value>,
+        }
+        let mut cards = serde_json::from_slice(body).map_or(Vec::new(), |list: List| list.data);
+        cards.retain(|card| card["id"].is_string());
+        let engines = cards.iter().filter_map(|card| card["owned_by"].as_str());
+        // Another proxy may list the models of several engines.
+        let agree = |a, b| if a == b { a } else { Engine::Unknown };
+        let engine = engines.map(Engine::from_owner).reduce(agree);
+        Self { engine: engine.unwrap_or_default(), cards }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.cards.is_empty()
+    }
+
+    pub fn has(&self, model: &str) -> bool {
+        self.card(model).is_some()
+    }
+
+    pub fn card(&self, name: &str) -> Option<&Value> {
+        let by_alias = || self.cards.iter().find(|card| aliases(card).any(|alias| alias == name));
+        self.cards.iter().find(|card| card["id"] == name).or_else(by_alias)
+    }
+
+    pub fn names(&self) -> Option<Vec<String>> {
+        let ids = self.cards.iter().filter_map(|card| card["id"].as_str()).map(Cow::from);
+        let mut seen = HashSet::new();
+        let names = ids.chain(self.cards.iter().flat_map(aliases));
+        let names = names.filter(|name| seen.insert(name.clone())).map(Cow::into_owned);
+        Some(names.collect()).filter(|_| !self.is_empty())
+    }
+
+    /// llama-server ignores a request's model, except as a router, whose cards have a `status`.
+    pub fn ignores_name(&self) -> bool {
+        self.engine == Engine::LlamaCpp
+            && matches!(&self.cards[..], [only] if only["status"].is_null())
+    }
+}
+
+/// The other names that an engine takes for the model on this card.
+fn aliases(card: &Value) -> impl Iterator<Item = Cow<'_, str>> {
+    let id = card["id"].as_str().unwrap_or_default();
+    let implied = match Engine::from_owner(card["owned_by"].as_str().unwrap_or_default()) {
+        Engine::Sglang => card["parent"].as_str().map(|base| format!("{base}:{id}").into()),
+        // Ollama, whose `owned_by` is the model's namespace.
+        Engine::Unknown => id.strip_suffix(":latest").map(Cow::from),
+        _ => None,
+    };
+    // llama.cpp lists its own.
+    let listed = card["aliases"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    listed.map(Cow::from).chain(implied)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_gives_its_names_and_its_engine() {
+        let body = br#"{"data":[{"id":"a","aliases":["a","b"],"owned_by":"llamacpp"},{"id":3}]}"#;
+        let listing = Listing::parse(body);
+        assert_eq!(listing.names().unwrap(), ["a", "b"]);
+        assert_eq!(listing.engine, Engine::LlamaCpp);
+
+        let mixed = br#"{"data":[{"id":"a","owned_by":"vllm"},{"id":"b","owned_by":"sglang"}]}"#;
+        assert_eq!(Listing::parse(mixed).engine, Engine::Unknown);
+        for unreadable in ["", "<html>", "{}", r#"{"data":[]}"#, r#"{"data":[7]}"#] {
+            assert_eq!(Listing::parse(unreadable.as_bytes()).names(), None);
+        }
+    }
+
+    #[test]
+    fn ollamas_latest_tag_and_sglangs_base_are_optional() {
+        let ollama = br#"{"data":[{"id":"llama3.2:1b","owned_by":"library"},
+            {"id":"llama3.2:latest","owned_by":"library"}]}"#;
+        let names = Listing::parse(ollama).names().unwrap();
+        assert_eq!(names, ["llama3.2:1b", "llama3.2:latest", "llama3.2"]);
+
+        let adapted = r#"{"data":[{"id":"m:latest","owned_by":"sglang","parent":null},
+            {"id":"sql","owned_by":"sglang","parent":"m:latest"}]}"#;
+        let names = |list: &str| Listing::parse(list.as_bytes()).names().unwrap();
+        assert_eq!(names(adapted), ["m:latest", "sql", "m:latest:sql"]);
+        assert_eq!(names(&adapted.replace("sglang", "vllm")), ["m:latest", "sql"]);
+    }
+}
