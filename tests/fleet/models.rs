@@ -88,3 +88,20 @@ async fn an_engines_other_names_for_a_model_go_to_it_and_a_wildcard_takes_the_re
         assert_eq!(answerer(&ask(&proxy, model).send().await.unwrap()), upstream);
     }
 }
+
+#[tokio::test]
+async fn a_model_is_retrieved_by_any_name_that_an_upstream_is_known_to_serve() {
+    let [ollama, pinned] = [Mock::start().await, Mock::start().await];
+    serve_models(&ollama, "team", &["team/tiny:latest"]);
+    let config = format!("{}{}models = ['alias', '*']", ollama.table(), pinned.table());
+    let proxy = Proxy::with_config(&config).await;
+    proxy.wait_for_upstreams(2).await;
+    let retrieve = async |id: &str| proxy.get(&format!("/v1/models/{id}")).send().await.unwrap();
+    for (id, owner) in [("team/tiny:latest", "team"), ("team/tiny", "team"), ("alias", "unknown")] {
+        let card: Value = retrieve(&id.replace('/', "%2F")).await.json().await.unwrap();
+        assert_eq!([&card["id"], &card["owned_by"]], [id, owner]);
+    }
+    for id in ["mock", "*", "team"] {
+        assert_eq!(retrieve(id).await.status(), 404, "{id}");
+    }
+}
