@@ -66,6 +66,11 @@ impl<'a> Visit<'a> {
                 return Err(ApiError::new(429, message).with_code("too_many_connections").into());
             }
             Route::Models => fleet.models_json(),
+            Route::Model => {
+                let card = Route::model_id(head.uri.path()).and_then(|id| fleet.model_json(&id));
+                let unknown = || ApiError::new(404, "No upstream lists this model.");
+                Some(card.ok_or_else(|| unknown().with_code("model_not_found"))?)
+            }
             _ => None,
         };
         if let Some(body) = own_answer {
