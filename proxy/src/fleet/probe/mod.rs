@@ -84,6 +84,8 @@ impl Prober {
         }
         balancer.set_ignores_name(self.id, ignores_name);
         balancer.set_models(self.id, models);
+        let known = Some(upstream.engine()).filter(|&engine| engine != super::Engine::Unknown);
+        balancer.set_engine(self.id, known.map(|engine| engine as u8));
         balancer.set_continues(self.id, upstream.engine().continues_streams());
     }
 }
