@@ -2,6 +2,7 @@
 
 #[path = "../replica/src/load.rs"]
 #[cfg_attr(test, allow(unused_imports, reason = "its tests are not run from here"))]
+#[expect(dead_code, reason = "only the guard of a request is timed")]
 mod load;
 
 use std::hint::black_box;
