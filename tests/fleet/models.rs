@@ -72,3 +72,36 @@ async fn an_unreadable_list_takes_any_model_and_a_configured_one_replaces_it() {
     operate(&proxy, &["drain", "closed"]).await.unwrap();
     assert_eq!(answerer(&ask(&proxy, "alias").send().await.unwrap()), "pinned");
 }
+
+#[tokio::test]
+async fn an_engines_other_names_for_a_model_go_to_it_and_a_wildcard_takes_the_rest() {
+    let [ollama, sglang, any] = [Mock::start().await, Mock::start().await, Mock::start().await];
+    serve_models(&ollama, "library", &["llama3.2:latest"]);
+    let card = |id, parent: Option<&str>| json!({"id": id, "owned_by": "sglang", "parent": parent});
+    sglang.set("/v1/models", 200, json!({"data": [card("base", None), card("sql", Some("base"))]}));
+    let tables = named("ollama", &ollama) + &named("sglang", &sglang) + &named("any", &any);
+    let proxy = Proxy::with_config(&(tables + "models = ['*']")).await;
+    proxy.wait_for_upstreams(3).await;
+    assert_eq!(listed(&proxy).await, ["base", "llama3.2:latest", "mock", "sql"]);
+    let cases = [("llama3.2", "ollama"), ("base:sql", "sglang"), ("mock", "any"), ("new", "any")];
+    for (model, upstream) in cases.repeat(3) {
+        assert_eq!(answerer(&ask(&proxy, model).send().await.unwrap()), upstream);
+    }
+}
+
+#[tokio::test]
+async fn a_model_is_retrieved_by_any_name_that_an_upstream_is_known_to_serve() {
+    let [ollama, pinned] = [Mock::start().await, Mock::start().await];
+    serve_models(&ollama, "team", &["team/tiny:latest"]);
+    let config = format!("{}{}models = ['alias', '*']", ollama.table(), pinned.table());
+    let proxy = Proxy::with_config(&config).await;
+    proxy.wait_for_upstreams(2).await;
+    let retrieve = async |id: &str| proxy.get(&format!("/v1/models/{id}")).send().await.unwrap();
+    for (id, owner) in [("team/tiny:latest", "team"), ("team/tiny", "team"), ("alias", "unknown")] {
+        let card: Value = retrieve(&id.replace('/', "%2F")).await.json().await.unwrap();
+        assert_eq!([&card["id"], &card["owned_by"]], [id, owner]);
+    }
+    for id in ["mock", "*", "team"] {
+        assert_eq!(retrieve(id).await.status(), 404, "{id}");
+    }
+}

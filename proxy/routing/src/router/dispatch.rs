@@ -223,7 +223,7 @@ impl Router {
             upstream.tally.placed += 1;
             upstream.unanswered += 1;
             upstream.unanswered_bytes += tracked.request.body_bytes;
-            if self.settings.policy == Policy::RoundRobin {
+            if self.settings.policy == Policy::RoundRobin || self.standings.weights_differ {
                 self.standings.take_stride(slot, || self.pools.slots(tracked.model));
             } else {
                 self.standings.take_turn(slot);
