@@ -59,6 +59,7 @@ async fn floods_of_answers_and_refusals_push_out_no_slow_or_broken_request() {
     let slow = tokio::spawn(send("slow"));
     eventually("the other is on gpu-b", async || b.in_flight() == 1).await;
     a.kill().await;
+    eventually("gpu-a is down", async || proxy.column("state").await[0] == "down").await;
     wait_for_polls(&b, 4).await;
     b.release();
     for request in [broken, slow] {

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use plimsoll_routing::ANY_MODEL;
+
 use super::{Engine, Fleet};
 
 const MOST_NAMED: usize = 20;
@@ -12,7 +14,11 @@ impl Fleet {
         let roster = self.roster.lock();
         let upstreams = roster.probers().map(|prober| &prober.upstream);
         let candidates = upstreams.filter(|upstream| is_candidate(upstream.engine()));
-        let lists: Vec<_> = candidates.filter_map(|upstream| upstream.models()).collect();
+        let mut lists: Vec<_> = candidates.filter_map(|upstream| upstream.models()).collect();
+        lists.retain_mut(|list| {
+            list.retain(|name| name != ANY_MODEL);
+            !list.is_empty()
+        });
         let is_common = |model| lists.iter().all(|list| list.contains(model));
         if lists.first()?.iter().any(is_common) {
             return None;

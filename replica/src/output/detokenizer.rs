@@ -1,4 +1,6 @@
 //! Token bytes to text. It holds back an unfinished character and the start of a stop string.
+//!
+//! It holds back their whole tokens, so that a stream which breaks can be continued from its text.
 
 use std::sync::Arc;
 
@@ -9,11 +11,19 @@ pub struct Detokenizer {
     include_stop: bool,
     unfinished: Vec<u8>,
     held: String,
+    /// The places in `held` where a token ends.
+    token_ends: Vec<usize>,
 }
 
 impl Detokenizer {
     pub fn new(stops: Arc<[String]>, include_stop: bool) -> Self {
-        Self { stops, include_stop, unfinished: Vec::new(), held: String::new() }
+        Self {
+            stops,
+            include_stop,
+            unfinished: Vec::new(),
+            held: String::new(),
+            token_ends: Vec::new(),
+        }
     }
 
     /// Returns the text that is now certain, and the stop string that ends it, if one does.
@@ -28,7 +38,11 @@ impl Detokenizer {
         }
         let doubtful = self.stops.iter().map(|stop| partial_match(&self.held, stop)).max();
         let certain = self.held.len() - doubtful.unwrap_or(0);
-        (take_front(&mut self.held, certain), None)
+        self.token_ends.extend(self.unfinished.is_empty().then_some(self.held.len()));
+        let released = self.token_ends.partition_point(|&end| end <= certain);
+        let length = self.token_ends.drain(..released).next_back().unwrap_or(0);
+        self.token_ends.iter_mut().for_each(|end| *end -= length);
+        (take_front(&mut self.held, length), None)
     }
 
     /// What was held back, now that no more will come.
@@ -82,6 +96,14 @@ mod tests {
         for size in 1..bytes.len() {
             assert_eq!(run(&bytes, size, &[], false).0, String::from_utf8_lossy(&bytes));
         }
+    }
+
+    #[test]
+    fn no_token_is_sent_in_part() {
+        let mut detokenizer = Detokenizer::new(["\n\n".to_owned()].into(), false);
+        let tokens: [&[u8]; 6] = [b"Yes", b".\n", b"a\n", b"b", b" \xf0\x9f", b"\xa6\x80"];
+        let sent = tokens.map(|token| detokenizer.push(token, true).0);
+        assert_eq!(sent, ["Yes", "", ".\n", "a\nb", "", " 🦀"]);
     }
 
     #[test]

@@ -161,7 +161,9 @@ impl World {
             }
             (24, ..) if pick.is_multiple_of(2) => self.reload(bits | pick),
             (24, ..) => self.rig.router.configure(settings(bits), now),
-            (25, .., Some(index)) => self.rig.router.set_paused(self.live[index].id, bits % 3 > 0),
+            (25, .., Some(index)) => {
+                self.rig.router.set_paused(self.live[index].id, !bits.is_multiple_of(3))
+            }
             _ => self.rig.pass((bits % 100) as f64 / 100.0),
         }
     }
