@@ -5,7 +5,7 @@ mod files;
 use std::sync::{Arc, OnceLock};
 
 use plimsoll_protocol::ApiError;
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub use files::TextFiles;
 
