@@ -43,6 +43,7 @@ async fn a_replica_that_answers_fast_and_wrongly_stops_attracting_traffic() {
         (200, "application/json", "", "an empty body"),
         (200, "text/html", "<html>Log in</html>", "a web page"),
         (200, "application/json", r#"{"choices":[{"message":{"content":"x"}"#, "broken JSON"),
+        (200, "application/json", r#"{"error":{"message":"oops"}}"#, "200 with an error"),
         (200, "text/plain", "OK", "something other than JSON"),
         (200, "text/event-stream", "", "an empty stream"),
         (200, "text/event-stream", "data: [DONE]\n\n", "an empty stream"),
@@ -68,6 +69,17 @@ async fn a_replica_that_answers_fast_and_wrongly_stops_attracting_traffic() {
         })
         .await;
     }
+}
+
+#[tokio::test]
+async fn junk_of_unknown_length_is_no_chat_answer() {
+    let [bad, good] = mocks().await;
+    answer_raw(
+        &bad,
+        "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nOK\r\n0\r\n\r\n".into(),
+    );
+    let proxy = preferring("", &bad, &good).await;
+    assert!(fetch(proxy.chat(false)).await.1.contains("Hi"));
 }
 
 #[tokio::test]

@@ -191,6 +191,7 @@ async fn a_stop_string_is_found_across_the_cut() {
 #[tokio::test]
 async fn a_completion_reads_the_same_wherever_it_is_cut() {
     assert_continues(json!({"prompt": PROMPT})).await;
+    assert_continues(json!({"prompt": PROMPT, "max_tokens": null})).await;
     assert_continues(json!({"prompt": PROMPT.as_bytes(), "max_tokens": 30})).await;
     assert_continues(json!({"prompt": PROMPT, "max_tokens": 30.0})).await;
 }

@@ -113,6 +113,25 @@ async fn stacked_proxies_agree_on_the_owner() {
 }
 
 #[tokio::test]
+async fn a_client_cannot_claim_an_id() {
+    let fleet = stores().await;
+    let [first, second] =
+        [Proxy::start("", &fleet.each_ref()).await, Proxy::start("", &fleet.each_ref()).await];
+    let id = create(&first, "alice", false).await;
+    let claim = |body: String| fetch(second.post("/v1/responses").bearer_auth("bob").body(body));
+    assert_eq!(claim(r#"{"request_id":"job-1"}"#.into()).await.0, 400);
+    assert_eq!(
+        claim(format!(r#"{{"request_id":"{id}","store":false,"store":true}}"#)).await.0,
+        400
+    );
+    assert_eq!(claim(format!(r#"{{"request_id":"{id}","store":false}}"#)).await.0, 200);
+    assert_eq!(fetch(follow_up(&second, "bob", &id)).await.0, 404);
+    for body in ["{ }", r#"{"request_id":null}"#] {
+        assert!(claim(body.into()).await.1.contains("resp_pl"), "{body}");
+    }
+}
+
+#[tokio::test]
 async fn a_response_that_is_not_stored_keeps_its_bytes() {
     let mock = Mock::start().await;
     let proxy = Proxy::start("", &[&mock]).await;

@@ -39,10 +39,10 @@ async fn a_route_goes_to_an_upstream_that_serves_it() {
     for _ in 0..10 {
         assert_eq!(ask().await.0, 200);
     }
-    assert_eq!(lacking.posts().len(), 1);
+    assert_eq!(lacking.posts().len(), 3);
     assert!(proxy.column("reason").await[0].as_str().unwrap().contains("404 to /v1/messages"));
     chat_in_turn(&proxy, 3).await;
-    assert_eq!(lacking.posts().len(), 4);
+    assert_eq!(lacking.posts().len(), 6);
 
     serving.set("/v1/messages", 404, "nobody has it");
     assert_eq!(ask().await, (404, "nobody has it".into()));

@@ -131,6 +131,32 @@ async fn a_cut_stream_never_looks_whole() {
 }
 
 #[tokio::test]
+async fn a_stream_that_leaves_out_a_choice_is_broken() {
+    let mock = Mock::start().await;
+    let first = r#"{"choices":[{"index":0,"text":"a","finish_reason":"stop"}]}"#;
+    let proxy = Proxy::start("", &[&mock]).await;
+    for ending in ["data: [DONE]\n\n", ""] {
+        answer_events(&mock, typed_events(&[first]) + ending, true);
+        let request =
+            proxy.post("/v1/completions").json(&json!({"prompt": ["a", "b"], "stream": true}));
+        assert_broken(&fetch(request).await.1);
+    }
+}
+
+#[tokio::test]
+async fn token_ids_alone_are_output() {
+    let mock = Mock::start().await;
+    mock.on_post(|_, mut reply| async move {
+        reply.start_events().await;
+        reply.event(r#"{"choices":[{"index":0,"token_ids":[7]}]}"#).await;
+        std::future::pending().await
+    });
+    let proxy = Proxy::start("", &[&mock]).await;
+    let mut stream = proxy.post("/inference/v1/generate").body("{}").send().await.unwrap();
+    assert!(stream.chunk().await.unwrap().unwrap().ends_with(b"[7]}]}\n\n"));
+}
+
+#[tokio::test]
 async fn audio_is_passed_on_as_it_comes_and_a_cut_shows() {
     let mut mock = Mock::start().await;
     mock.on_post(|_, mut reply| async move {

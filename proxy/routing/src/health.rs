@@ -78,6 +78,8 @@ pub(crate) struct Health {
     pub streak: Streak,
     /// Its last request was answered.
     pub is_proven: bool,
+    /// When it first died under a request, if it has answered none since.
+    died_at: Option<Seconds>,
     /// Times in a row that a request could not connect although the last probe had passed.
     false_returns: u32,
     ejections: u32,
@@ -124,6 +126,7 @@ impl Health {
 
     fn begin_life(&mut self, warm_up: bool, now: Seconds) {
         self.life += 1;
+        self.died_at = None;
         self.streak.end();
         self.phase =
             if warm_up { Phase::WarmingUp { since: now, answers: 0 } } else { Phase::Normal };
@@ -145,7 +148,7 @@ impl Health {
 
     /// A request placed at `placed_at` got its first token or its whole answer.
     pub fn answered(&mut self, placed_at: Seconds, now: Seconds) {
-        self.is_proven = true;
+        (self.is_proven, self.died_at) = (true, None);
         if self.stalls > 0 {
             self.answered_at_stall.get_or_insert(self.stalls);
         }
@@ -180,6 +183,9 @@ impl Health {
             (Fault::Died, Reach::Up) => self.reach = Reach::Unconfirmed,
             _ => {}
         }
+        if failure.fault == Fault::Died {
+            self.died_at.get_or_insert(now);
+        }
         match failure.fault {
             Fault::Busy => self.busy_until = Some(now + BUSY_PAUSE),
             _ => self.is_proven = false,
@@ -204,9 +210,8 @@ impl Health {
         if now - self.ejected_until > FORGIVEN_AFTER {
             self.ejections = 0;
         }
-        let backoff = FIRST_EJECTION * f64::from(self.ejections).exp2();
+        self.ejected_until = now + backoff(self.ejections).max(at_least);
         self.ejections = self.ejections.saturating_add(1);
-        self.ejected_until = now + backoff.min(LONGEST_EJECTION).max(at_least);
         self.phase = Phase::Ejected { since: now, cause };
     }
 
@@ -254,6 +259,10 @@ impl Health {
             && self.lost_at.is_none_or(|at| at < moment - 1.0)
     }
 
+    pub fn had_died_before(&self, moment: Seconds) -> bool {
+        self.died_at.is_some_and(|at| at < moment)
+    }
+
     pub fn is_unreachable(&self) -> bool {
         matches!(self.last_probe, Some((Probe::Unreachable(_) | Probe::Withheld(_), _)))
     }
@@ -271,8 +280,8 @@ impl Health {
             (_, Phase::OnTrial { .. }) if self.trials > 0 || self.streak.has_pending() => {
                 Tier::LastResort
             }
-            _ if self.streak.may_eject() => Tier::LastResort,
             _ if self.busy_until.is_some() => Tier::Full,
+            _ if self.streak.may_eject() => Tier::Overflow,
             (_, &Phase::WarmingUp { since, answers })
                 if in_flight >= allowance(answers, now - since) =>
             {
@@ -316,6 +325,11 @@ impl Health {
             (_, Phase::Normal) => (State::Ready, "serving".into()),
         }
     }
+}
+
+/// How long to keep requests away, when that has been done this many times before.
+pub(crate) fn backoff(times: u32) -> Seconds {
+    (FIRST_EJECTION * f64::from(times).exp2()).min(LONGEST_EJECTION)
 }
 
 /// Grows with each answer, like TCP's slow start, and with time for answers that take long.

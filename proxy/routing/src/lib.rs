@@ -6,6 +6,7 @@
 
 mod balancer;
 mod delay;
+mod exclusions;
 mod fanout;
 mod health;
 mod herding;
@@ -21,7 +22,6 @@ mod silence;
 mod standings;
 mod status;
 mod streak;
-mod unserved;
 mod upstream;
 
 pub use balancer::{Balancer, Lease, Ticket};

@@ -9,7 +9,7 @@ use crate::upstream::Upstream;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Tier {
     Preferred,
-    /// Warming up and past its allowance.
+    /// Warming up and past its allowance, or with failures that are being tried elsewhere.
     Overflow,
     /// Healthy but without room, and worth waiting for.
     Full,

@@ -15,7 +15,7 @@ pub enum State {
     Ready,
     /// At `max_in_flight`, or it just answered 429 or 503.
     Busy,
-    /// Its probes stall or its last requests failed. It serves only if no other is healthy.
+    /// Its probes stall or its last requests failed, so others are preferred.
     Suspect,
     /// Real requests failed or froze. It serves only if no other is healthy.
     Ejected,

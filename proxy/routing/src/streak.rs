@@ -1,11 +1,8 @@
 //! A replica's failures since its last success, sorted by how sure it is that they are its own.
 
-use crate::Seconds;
-
 const FAILURES_TO_EJECT: u32 = 3;
 /// Higher, since nothing shows that those requests would have done better elsewhere.
-const UNTESTED_TO_EJECT: u32 = 5;
-const UNTESTED_REMEMBERED_FOR: Seconds = 60.0;
+const UNTESTED_TO_ACT: u32 = 5;
 
 /// Names one streak, so that a verdict which arrives after the streak has ended is ignored.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -20,7 +17,17 @@ pub(crate) struct Streak {
     pending: u32,
     /// Failures of requests that could not be tried again.
     untested: u32,
-    last_untested_at: Option<Seconds>,
+    /// The key of the first of those, and whether any had another.
+    untested_key: u64,
+    has_several_keys: bool,
+    /// How often that one key has been kept off the replica.
+    pub key_exclusions: u32,
+}
+
+/// Whose requests a long streak of untested failures is made of.
+pub(crate) enum Sufferers {
+    OneKey,
+    SeveralKeys,
 }
 
 impl Streak {
@@ -29,8 +36,7 @@ impl Streak {
     }
 
     pub fn end(&mut self) {
-        let id = StreakId(self.id.0 + 1);
-        *self = Self { id, last_untested_at: self.last_untested_at, ..Self::default() };
+        *self = Self { id: StreakId(self.id.0 + 1), ..Self::default() };
     }
 
     pub fn add_pending(&mut self) {
@@ -56,14 +62,19 @@ impl Streak {
         self.confirmed >= FAILURES_TO_EJECT
     }
 
-    /// Returns whether the streak is long enough for an ejection.
-    pub fn add_untested(&mut self, now: Seconds) -> bool {
+    /// `None` until the streak is long enough to act on.
+    pub fn add_untested(&mut self, key: u64) -> Option<Sufferers> {
+        if self.untested == 0 {
+            self.untested_key = key;
+        }
+        self.has_several_keys |= key != self.untested_key;
         self.untested = self.untested.saturating_add(1);
-        self.last_untested_at = Some(now);
-        self.untested >= UNTESTED_TO_EJECT
+        let sufferers =
+            if self.has_several_keys { Sufferers::SeveralKeys } else { Sufferers::OneKey };
+        (self.untested >= UNTESTED_TO_ACT).then_some(sufferers)
     }
 
-    pub fn had_untested_lately(&self, now: Seconds) -> bool {
-        self.last_untested_at.is_some_and(|at| now - at < UNTESTED_REMEMBERED_FOR)
+    pub fn has_untested(&self) -> bool {
+        self.untested > 0
     }
 }

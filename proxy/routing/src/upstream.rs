@@ -1,12 +1,12 @@
 //! Everything known about one replica.
 
+use crate::exclusions::Exclusions;
 use crate::health::Health;
 use crate::pools::ModelKey;
 use crate::reports::{Ours, Reports, Tally};
 use crate::router::Isolated;
 use crate::silence::Silence;
 use crate::standings::Tier;
-use crate::unserved::Unserved;
 use crate::{Gauges, Seconds, State, UpstreamSpec};
 
 /// Never reused, so that a late probe of a removed replica cannot be taken for another's.
@@ -25,7 +25,7 @@ pub(crate) struct Upstream {
     pub continues: bool,
     /// The same for replicas that run the same program. `None` if that is unknown.
     pub engine: Option<u8>,
-    pub unserved: Unserved,
+    pub exclusions: Exclusions,
     pub draining: bool,
     /// No longer in the fleet, and kept only until its last request ends.
     pub removed: bool,
@@ -56,7 +56,7 @@ impl Upstream {
             models: None,
             continues: false,
             engine: None,
-            unserved: Unserved::default(),
+            exclusions: Exclusions::default(),
             draining: false,
             removed: false,
             tally: Tally::default(),
@@ -128,7 +128,7 @@ impl Upstream {
     pub fn advance(&mut self, elapsed: Seconds, now: Seconds) {
         self.health.advance(now);
         self.reports.advance(now);
-        self.unserved.advance(now);
+        self.exclusions.advance(now);
         // A finished answer that a slow client is still reading is silent too, but owes nothing.
         let is_awaited = self.in_flight() > self.paused;
         let seems_at_work = self.reports.engine_is_busy() || self.health.probes_stall();
@@ -156,8 +156,8 @@ impl Upstream {
             (State::Ready | State::Warming, _) if self.is_full() => {
                 (State::Busy, format!("at max_in_flight ({in_flight})"))
             }
-            (State::Ready, _) if let Some(detail) = self.unserved.newest() => {
-                (State::Ready, format!("{detail}, so those requests go to other replicas"))
+            (State::Ready, _) if let Some(reason) = self.exclusions.newest_reason() => {
+                (State::Ready, reason.into())
             }
             described => described,
         }

@@ -95,10 +95,11 @@ impl<'a> Call<'a> {
         if !is_wanted || !matches!(upstream.engine(), Engine::Vllm | Engine::Sglang) {
             return None;
         }
-        let (opening, rest) = self.body().split_at(memchr::memchr(b'{', self.body())? + 1);
-        let comma = if rest.trim_ascii_start().starts_with(b"}") { "" } else { "," };
+        // It goes last, where it overrides a null.
+        let (members, closing) = self.body().split_at(memchr::memrchr(b'}', self.body())?);
+        let comma = if members.trim_ascii_end().ends_with(b"{") { "" } else { "," };
         let id = response_id::new(self.owner(), &upstream.url);
-        Some([opening, format!(r#""request_id":"{id}"{comma}"#).as_bytes(), rest].concat())
+        Some([members, format!(r#"{comma}"request_id":"{id}""#).as_bytes(), closing].concat())
     }
 
     pub fn release_body(&mut self) {

@@ -53,7 +53,7 @@ impl<U: Copy + Eq + Hash> StoredResponses<U> {
         self.update(stable_hash(&[id.as_bytes()]), |known| known)
     }
 
-    /// vLLM lets a request choose its id, so an id never passes to another owner.
+    /// An id never passes to another owner.
     pub fn remember(&self, id: &str, holder: Holder<U>) {
         let key = stable_hash(&[id.as_bytes()]);
         self.update(key, |known| {

@@ -16,7 +16,7 @@ pub struct Summary {
     pub is_model_unreadable: bool,
     pub streamed: bool,
     pub wants_usage: bool,
-    /// How many choices the answer will have.
+    /// How many choices the answer will have, or 0 if that cannot be read.
     pub choices: usize,
     pub max_tokens: Option<u32>,
     pub previous_response_id: Option<String>,
@@ -55,11 +55,14 @@ impl Summary {
                     json::member(value, "include_usage").and_then(json::parse) == Some(true);
             }
             b"n" if json::is_set(value) => {
-                summary.choices = json::parse(value).unwrap_or(usize::MAX);
+                summary.choices = json::parse(value).unwrap_or(0);
             }
-            b"store" => summary.may_be_stored &= json::parse(value) != Some(false),
+            b"store" if route == Route::Responses => {
+                summary.may_be_stored = json::parse(value) != Some(false);
+            }
             b"request_id" if route == Route::Responses => {
-                summary.chosen_id = Some(json::parse(value).unwrap_or_default());
+                summary.chosen_id =
+                    (value != b"null").then(|| json::parse(value).unwrap_or_default());
             }
             b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => {
                 let limit = json::parse::<Option<u32>>(value);

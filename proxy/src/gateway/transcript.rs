@@ -33,6 +33,8 @@ pub struct Transcript {
     pub response_id: Option<String>,
     /// The protocol's last event has passed.
     pub closed: bool,
+    /// How many choices must finish, where the engine is known to make as many as were asked for.
+    pub expected_choices: usize,
     /// The last finish reason was `length`.
     pub reached_limit: bool,
     /// By index, whether each choice that has appeared has had its finish reason.
@@ -82,7 +84,17 @@ impl Transcript {
 
     /// Whether its own protocol says that more must follow.
     pub fn is_under_way(&self) -> bool {
-        !self.closed && (self.typed || self.finished.contains(&Some(false)))
+        !self.closed && (self.typed || self.finished.contains(&Some(false)) || self.lacks_choices())
+    }
+
+    /// Whether it has had neither output nor an ending.
+    pub fn is_empty(&self) -> bool {
+        self.outputs == 0 && !self.closed && self.finished_choices() == 0
+    }
+
+    /// vLLM leaves out a choice that it aborts before its first token.
+    fn lacks_choices(&self) -> bool {
+        (1..self.expected_choices).contains(&self.finished_choices())
     }
 
     /// The error event has been relayed.
@@ -143,10 +155,12 @@ impl Transcript {
     }
 
     fn note_done(&mut self) -> Result<(), Interruption> {
-        let (fault, detail) = if self.outputs == 0 && self.finished_choices() == 0 {
+        let (fault, detail) = if self.is_empty() {
             (Fault::Error, "it answered 200 with an empty stream")
         } else if self.finished.contains(&Some(false)) {
             (Fault::Invalid, "it ended a stream with no finish reason")
+        } else if self.lacks_choices() {
+            (Fault::Died, "its stream ended before every choice did")
         } else {
             self.closed = true;
             return Ok(());
@@ -169,6 +183,10 @@ impl Transcript {
                 (finished, self.reached_limit) = (true, value == b"\"length\"");
             }
             b"text" => self.note_text(text.insert(value)),
+            b"token_ids" if json::is_set(value) => {
+                self.outputs += 1;
+                self.text = None;
+            }
             b"delta" => {
                 let _ = json::members(value, |key, value| match key {
                     b"content" => self.note_text(text.insert(value)),

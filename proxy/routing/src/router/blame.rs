@@ -2,7 +2,8 @@
 //! once another replica has answered the same request.
 
 use super::{Attempt, Router};
-use crate::streak::StreakId;
+use crate::health::backoff;
+use crate::streak::{StreakId, Sufferers};
 use crate::{Failure, Fault, RequestId, Seconds, UpstreamId};
 
 /// A failed attempt whose request has not yet succeeded or ended.
@@ -53,11 +54,38 @@ impl Router {
         let slot = attempt.slot;
         if failure.fault == Fault::Invalid {
             self.upstreams[slot].health.blame(failure, now);
-        } else if self.could_be_to_blame(id, attempt, failure.fault)
-            && self.upstreams[slot].health.streak.add_untested(now)
-            && self.others_do_better(id, slot, now)
+        } else if self.could_be_to_blame(id, attempt, failure.fault) {
+            self.note_untested(id, slot, failure, now);
+        }
+    }
+
+    /// The request ends before any other replica has judged it.
+    pub(super) fn leave_untested(&mut self, id: RequestId, now: Seconds) {
+        let pending = self.requests[id.0].unconfirmed.iter().find(|failed| failed.is_pending);
+        let Some(failed) = pending else { return };
+        let slot = self.slot_of(failed.upstream);
+        if let Some(slot) =
+            slot.filter(|&it| self.upstreams[it].health.streak.id() == failed.streak)
         {
-            self.upstreams[slot].health.eject_for(failure, now);
+            self.note_untested(id, slot, &failed.failure.clone(), now);
+            self.standings.update(&self.upstreams[slot], now);
+        }
+    }
+
+    /// One client's failures may be its own doing, so they change only where its requests go.
+    fn note_untested(&mut self, id: RequestId, slot: usize, failure: &Failure, now: Seconds) {
+        let (route, key) = (self.requests[id.0].route_key(), self.requests[id.0].request.key);
+        let sufferers = self.upstreams[slot].health.streak.add_untested(key);
+        let sufferers = sufferers.filter(|_| self.others_do_better(id, slot));
+        let upstream = &mut self.upstreams[slot];
+        match sufferers {
+            Some(Sufferers::SeveralKeys) => upstream.health.eject_for(failure, now),
+            Some(Sufferers::OneKey) if !upstream.exclusions.excludes(route, key) => {
+                let times = &mut upstream.health.streak.key_exclusions;
+                upstream.exclusions.exclude_key(key, &failure.detail, now + backoff(*times));
+                *times += 1;
+            }
+            _ => {}
         }
     }
 
@@ -69,7 +97,7 @@ impl Router {
             let Some(slot) = self.slot_of(failed.upstream) else { continue };
             let upstream = &mut self.upstreams[slot];
             if failed.failure.fault == Fault::Unserved {
-                upstream.unserved.insert(route, failed.failure.detail, now);
+                upstream.exclusions.missed(route, &failed.failure.detail, now);
             } else if upstream.health.streak.id() == failed.streak {
                 upstream.health.blame(&failed.failure, now);
             }
@@ -100,11 +128,11 @@ impl Router {
     }
 
     /// Bad requests fail on every replica, and a bad replica fails alone.
-    fn others_do_better(&self, id: RequestId, slot: usize, now: Seconds) -> bool {
+    fn others_do_better(&self, id: RequestId, slot: usize) -> bool {
         let others = self.pools.slots(self.requests[id.0].model);
         let healthy =
             others.filter(|&other| other != slot && self.standings.get(other).tier.is_healthy());
-        let failing = |&other: &usize| self.upstreams[other].health.streak.had_untested_lately(now);
+        let failing = |&other: &usize| self.upstreams[other].health.streak.has_untested();
         let (failing, sound): (Vec<_>, Vec<_>) = healthy.partition(failing);
         sound.len() >= failing.len().max(1)
     }

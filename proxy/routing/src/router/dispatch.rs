@@ -19,7 +19,7 @@ impl Tracked {
     /// Whether its engine could answer, healthy or not.
     fn suits(&self, upstream: &Upstream) -> bool {
         (upstream.continues || !self.continuing)
-            && !upstream.unserved.contains(self.route_key())
+            && !upstream.exclusions.excludes(self.route_key(), self.request.key)
             && !self.attempts.rules_out_engine(upstream)
     }
 }
@@ -112,7 +112,7 @@ impl Router {
         None
     }
 
-    /// Whether some replica of its model lacks its route, and so may have room for other requests.
+    /// Whether some replica of its model excludes it, and so may have room for other requests.
     pub(super) fn is_restricted(&self, tracked: &Tracked) -> bool {
         self.pools.slots(tracked.model).any(|slot| !tracked.suits(&self.upstreams[slot]))
     }

@@ -56,8 +56,8 @@ impl Router {
         self.upstreams[slot].stranded_at = Some(now);
         self.move_requests(slot, |router, tracked, attempt| {
             attempt.answered
-                || (router.has_healthy_choice(tracked)
-                    && (tracked.request.streamed || !is_withheld))
+                || tracked.request.streamed
+                || (router.has_healthy_choice(tracked) && !is_withheld)
         });
     }
 

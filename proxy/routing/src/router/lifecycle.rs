@@ -29,6 +29,7 @@ impl Router {
 
     pub fn first_token(&mut self, id: RequestId, now: Seconds) {
         let tracked = &mut self.requests[id.0];
+        let route = tracked.route_key();
         let Stage::Placed(attempt) = &mut tracked.stage else { return };
         if std::mem::replace(&mut attempt.answered, true) || !tracked.request.counted {
             return;
@@ -40,6 +41,7 @@ impl Router {
         let upstream = &mut self.upstreams[slot];
         upstream.settle(attempt.is_trial, tracked.request.body_bytes);
         upstream.showed_work();
+        upstream.exclusions.served(route);
         upstream.silence.answered(tracked.request.body_bytes);
         upstream.health.answered(attempt.placed_at, now);
         self.end_isolation(id, slot);
@@ -61,6 +63,8 @@ impl Router {
         if *outcome == Outcome::Success {
             self.first_token(id, now);
             self.confirm_blame(id, now);
+        } else if *outcome != Outcome::Rejected {
+            self.leave_untested(id, now);
         }
         self.clear_pending(id, now);
         let released = self.release(id, outcome, now);
@@ -81,18 +85,25 @@ impl Router {
     /// Ends the current attempt and seeks another replica; a [`Decision`] follows. A request that is
     /// `continuing` a broken stream goes only to engines that can do so.
     pub fn retry(&mut self, id: RequestId, failure: Failure, continuing: bool, now: Seconds) {
-        let fault = failure.fault;
+        let mut fault = failure.fault;
+        let adds_load = matches!(fault, Fault::Error | Fault::Timeout);
         let Some(attempt) = self.release(id, &Outcome::Failed(failure.clone()), now) else {
             return;
         };
         self.defer_blame(id, &attempt, failure, now);
+        // A request cannot have killed a replica that was dead when it came.
+        let health = &self.upstreams[attempt.slot].health;
+        if fault == Fault::Died && !attempt.answered && health.had_died_before(attempt.placed_at) {
+            fault = Fault::Error;
+        }
         let was_isolated = self.end_isolation(id, attempt.slot);
         let mut verdict = match fault {
             Fault::Died if !attempt.answered => self.note_death(id, &attempt, was_isolated, now),
             _ => Ok(()),
         };
         let upstream = &self.upstreams[attempt.slot];
-        let singled_out = upstream.health.tier(0, now) >= Tier::LastResort;
+        let singled_out =
+            upstream.health.tier(0, now) >= Tier::LastResort || upstream.health.streak.may_eject();
         let tracked = &mut self.requests[id.0];
         tracked.continuing |= continuing;
         if attempt.answered {
@@ -116,8 +127,7 @@ impl Router {
 
         // Moving off one bad replica onto a healthy one adds no load to the fleet, so it is free.
         let tracked = &self.requests[id.0];
-        let free = !matches!(fault, Fault::Error | Fault::Timeout)
-            || (singled_out && self.has_healthy_choice(tracked));
+        let free = !adds_load || (singled_out && self.has_healthy_choice(tracked));
         if verdict.is_ok() && (self.is_hopeless(tracked) || !(free || self.budget.spend())) {
             verdict = Err(Refusal::GaveUp);
         }

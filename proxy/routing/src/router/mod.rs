@@ -15,11 +15,11 @@ use rand::rngs::Xoshiro256PlusPlus;
 use slab::Slab;
 
 use crate::delay::{Booking, Planner};
+use crate::exclusions::RouteKey;
 use crate::pools::{ModelKey, Pools};
 use crate::queue::{Queue, Waiter};
 use crate::retry::{Attempts, Budget};
 use crate::standings::Standings;
-use crate::unserved::RouteKey;
 use crate::upstream::Upstream;
 use crate::{Placement, Policy, Refusal, Request, RequestId, Seconds, Settings, UpstreamId};
 pub(crate) use quarantine::Isolated;

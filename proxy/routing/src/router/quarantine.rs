@@ -39,6 +39,11 @@ impl Deaths {
         }
     }
 
+    /// Whether the delays are as close as a request's own work would make them.
+    fn are_alike(&self) -> bool {
+        self.delays.iter().all(|delay| *delay >= 0.85 * self.longest_delay() - 0.05)
+    }
+
     fn longest_delay(&self) -> Seconds {
         self.delays.iter().copied().fold(0.0, f64::max)
     }
@@ -110,7 +115,10 @@ impl Router {
                 .is_some_and(|slot| self.upstreams[slot].health.has_survived(at));
             if tracked.deaths.longest_delay() < AT_ONCE && (is_alone || has_survived) {
                 self.refuse(id, Refusal::Lethal);
-            } else if is_alone && self.healthy_choices(tracked).nth(1).is_none() {
+            } else if is_alone
+                && tracked.deaths.are_alike()
+                && self.healthy_choices(tracked).nth(1).is_none()
+            {
                 // The last replica is not risked on the only suspect: it waits for a second.
             } else if now - at >= LONGEST_HOLD.min(self.settings.queue_timeout.as_secs_f64() / 2.0)
             {

@@ -80,19 +80,91 @@ fn several_failing_replicas_do_not_use_up_a_requests_attempts() {
     assert!((0..4).all(|replica| rig.status(replica).failures < 12));
 }
 
+/// Streams that break after their first token, either at once or when no continuation is found.
+fn break_stream(rig: &mut Rig, request: RequestId, seeks_continuation: bool) {
+    rig.first_token(request);
+    let failure = Failure::new(Fault::Died, "reset");
+    if seeks_continuation {
+        rig.router.retry(request, failure, true, rig.now);
+        rig.end(request, Outcome::Cancelled);
+    } else {
+        rig.end(request, Outcome::Failed(failure));
+    }
+}
+
 #[test]
-fn errors_after_output_eject_only_a_replica_that_is_alone_in_them() {
-    for everywhere in [false, true] {
-        let mut rig = Rig::ready(3);
-        for _ in 0..15 {
-            let request = rig.send();
-            rig.first_token(request);
-            let failure = Outcome::Failed(Failure::new(Fault::Error, "an error event"));
-            let fails = everywhere || rig.on(request) == Some(A);
-            rig.end(request, if fails { failure } else { Outcome::Success });
+fn a_replica_that_alone_breaks_streams_loses_them_although_none_can_be_retried() {
+    for (keys, state) in [(1, State::Ready), (2, State::Ejected)] {
+        for seeks_continuation in [false, true] {
+            let mut rig = Rig::ready(2);
+            let unlucky = rig.send_to(B);
+            break_stream(&mut rig, unlucky, seeks_continuation);
+            let mut broken = 0;
+            for number in 0..100 {
+                let request = rig.admit(for_key(number / 2 % keys));
+                if rig.on(request) == Some(A) {
+                    broken += 1;
+                    break_stream(&mut rig, request, seeks_continuation);
+                } else {
+                    rig.end(request, Outcome::Success);
+                }
+            }
+            assert_eq!((broken, rig.status(A).state), (5, state));
+            assert!(rig.status(A).reason.contains("keep failing"));
         }
-        let first = if everywhere { State::Ready } else { State::Ejected };
-        assert_eq!(states(&rig), [first, State::Ready, State::Ready]);
+    }
+}
+
+#[test]
+fn one_clients_broken_streams_move_no_other_clients_requests() {
+    let mut rig = Rig::ready(2);
+    let long = rig.send_to(A);
+    for _ in 0..20 {
+        let request = rig.admit(for_key(7));
+        break_stream(&mut rig, request, false);
+    }
+    rig.end(long, Outcome::Success);
+    assert_eq!((states(&rig), rig.spread(10)), (vec![State::Ready; 2], vec![5, 5]));
+}
+
+#[test]
+fn failures_that_wait_for_a_full_replica_keep_no_request_off_one_with_room() {
+    let mut rig = Rig::ready_with(Settings::default(), capped(2, 1));
+    rig.send_to(B);
+    for _ in 0..3 {
+        let bad = rig.send();
+        rig.fail(bad, Fault::Error);
+    }
+    let good = rig.send();
+    assert_eq!(rig.on(good), Some(A));
+}
+
+#[test]
+fn a_request_is_no_suspect_for_replicas_that_were_dead_when_it_came() {
+    let mut rig = Rig::ready(3);
+    for dead in [A, B] {
+        let earlier = rig.send_to(dead);
+        rig.end(earlier, Outcome::Failed(Failure::new(Fault::Died, "its engine stopped")));
+    }
+    rig.send_to(C);
+    rig.pass(0.1);
+    for _ in 0..6 {
+        let request = rig.send();
+        while let Some(A | B) = rig.on(request) {
+            rig.fail(request, Fault::Died);
+        }
+        assert_eq!(rig.on(request), Some(C));
+    }
+}
+
+#[test]
+fn one_odd_request_keeps_no_route_off_a_replica() {
+    let mut rig = Rig::ready(2);
+    for _ in 0..5 {
+        for _ in 0..2 {
+            run(&mut rig, Request::default(), Fault::Unserved, |replica| replica == A);
+        }
+        assert_eq!(rig.spread(10), [5, 5]);
     }
 }
 
@@ -102,9 +174,9 @@ fn a_route_goes_to_the_replicas_that_serve_it_and_others_go_anywhere() {
     (0..12).for_each(|it| rig.router.set_engine(rig.ids[it], Some(u8::from(it == 11))));
     let messages = || Request { route: 1, ..Request::default() };
     let runs: Vec<_> =
-        (0..20).map(|_| run(&mut rig, messages(), Fault::Unserved, |it| it < 11)).collect();
+        (0..30).map(|_| run(&mut rig, messages(), Fault::Unserved, |it| it < 11)).collect();
     assert!(runs.iter().all(|&(attempts, answered)| answered && attempts <= 4), "{runs:?}");
-    assert_eq!(runs[19].0, 1);
+    assert_eq!(runs[29].0, 1);
     assert_eq!(rig.spread(24), [2; 12]);
     assert!(rig.status(A).reason.contains("Unserved"));
 }
@@ -123,7 +195,7 @@ fn a_route_that_nobody_serves_changes_nothing() {
 fn a_request_that_waits_for_its_route_blocks_no_other() {
     let mut rig = Rig::ready_with(Settings::default(), capped(2, 1));
     let messages = || Request { route: 1, ..Request::default() };
-    for _ in 0..2 {
+    for _ in 0..6 {
         run(&mut rig, messages(), Fault::Unserved, |replica| replica == A);
     }
     let [on_a, _on_b] = [A, B].map(|replica| rig.send_to(replica));

@@ -153,9 +153,11 @@ fn silent_requests_leave_a_replica_that_has_closed_its_port() {
 #[test]
 fn an_answer_left_on_the_only_replica_moves_when_that_restarts() {
     let mut rig = Rig::ready(1);
-    let request = rig.send();
+    let (request, stream) =
+        (rig.send(), rig.admit(Request { streamed: true, ..Request::default() }));
     rig.probe(A, Probe::Unreachable("refused".into()));
     rig.pass(100.0);
+    assert_eq!(rig.decided[&stream], Decision::Move);
     assert_eq!(rig.on(request), Some(A));
     rig.probe(A, Probe::Ready);
     rig.pass(0.1);

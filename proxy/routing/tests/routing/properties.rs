@@ -64,7 +64,7 @@ struct Live {
 struct World {
     rig: Rig,
     live: Vec<Live>,
-    /// Gives each request that names no model a route of its own, which no replica lacks.
+    /// Gives each request that names no model a route and a key of its own, which no replica excludes.
     arrivals: u64,
     caps: Vec<(UpstreamId, Option<u32>)>,
 }
@@ -86,7 +86,7 @@ impl World {
         );
         let request = Request {
             model: MODELS.get(bits % 5).map(|&name| name.into()),
-            key: bits as u64 % 3,
+            key: if bits % 5 < MODELS.len() { bits as u64 % 3 } else { 2 + self.arrivals },
             prompt: (!bits.is_multiple_of(4)).then(|| Fingerprint::new(0, &[text.as_bytes()])),
             pin: self.rig.ids.get(bits % 23).copied(),
             streamed: !bits.is_multiple_of(17),

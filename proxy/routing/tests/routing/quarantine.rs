@@ -93,6 +93,19 @@ fn no_bystander_is_refused_when_replicas_are_killed_two_seconds_apart_or_at_once
 }
 
 #[test]
+fn a_lone_bystander_of_two_deaths_gets_the_last_replica() {
+    let mut traffic = Traffic::new(3, 0);
+    let request = traffic.rig.send();
+    traffic.open.push((request, 0.0, 4.0));
+    for wait in [1.2, 2.0] {
+        traffic.run(wait, 0.0);
+        traffic.kill(traffic.rig.on(request).unwrap());
+    }
+    traffic.run(10.0, 0.0);
+    assert_eq!((traffic.refused, traffic.open.len()), (vec![], 0));
+}
+
+#[test]
 fn a_killer_alone_is_refused_and_leaves_a_replica() {
     for (replicas, delay, deaths) in [(3, 0.02, 2), (8, 0.3, 2), (3, 2.0, 2), (8, 2.0, 3)] {
         let mut traffic = Traffic::new(replicas, 0);

@@ -97,8 +97,7 @@ impl Fields {
     /// The most tokens that the answer may have.
     pub fn limit(&self) -> Option<u64> {
         let newer = self.get("max_completion_tokens").filter(|_| self.is_chat());
-        let is_default = !self.is_chat() && !self.values.contains_key("max_tokens");
-        newer.or(self.get("max_tokens")).or(is_default.then_some(DEFAULT_COMPLETION_TOKENS))
+        newer.or(self.get("max_tokens")).or((!self.is_chat()).then_some(DEFAULT_COMPLETION_TOKENS))
     }
 
     /// Lowers the limits by the tokens that have moved into the prompt.

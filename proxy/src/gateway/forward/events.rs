@@ -5,7 +5,7 @@
 
 use std::pin::pin;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use plimsoll_protocol::Route;
 use plimsoll_protocol::sse::{self, Framer};
@@ -23,7 +23,8 @@ use crate::gateway::transcript::Interruption;
 const MAX_EVENT_BYTES: usize = 32 << 20;
 /// Events that have arrived together share a write, up to this size.
 const MOST_GATHERED: usize = 16 << 10;
-/// Opening events are held up to this size, and until a keep-alive comes this long after the request.
+/// Opening events are held up to this size, and until one comes this long after the head,
+/// as a keep-alive does.
 const MOST_HELD: usize = 1 << 20;
 const LONGEST_HELD: Duration = Duration::from_secs(10);
 const ERROR_EVENT: &str = "it sent an error event";
@@ -36,8 +37,14 @@ struct Leg {
     framer: Framer,
     splice: Option<Box<Splice>>,
     has_output: bool,
-    /// Until the client has the head: its header lines, and the events so far.
-    held: Option<(Vec<u8>, Vec<u8>)>,
+    /// Until the client has the head.
+    held: Option<Held>,
+}
+
+struct Held {
+    header_lines: Vec<u8>,
+    events: Vec<u8>,
+    since: Instant,
 }
 
 impl Forward<'_, '_> {
@@ -47,7 +54,11 @@ impl Forward<'_, '_> {
         mut answer: Answer,
         splice: Option<Box<Splice>>,
     ) -> Result<Outcome, Stop> {
-        let held = splice.is_none().then(|| (answer.header_lines(), Vec::new()));
+        let held = splice.is_none().then(|| Held {
+            header_lines: answer.header_lines(),
+            events: Vec::new(),
+            since: Instant::now(),
+        });
         let mut leg = Leg { framer: Framer::default(), splice, has_output: false, held };
         self.transcript.has_whole_tokens &= lease.upstream().engine() == Engine::Plimsoll;
         let pumped = self.pump(lease, &mut answer, &mut leg).await;
@@ -66,7 +77,7 @@ impl Forward<'_, '_> {
                     Failure::new(Fault::Died, "its stream ended before the answer did").into()
                 );
             }
-            if leg.held.is_some() {
+            if transcript.is_empty() {
                 return Err(
                     Failure::new(Fault::Error, "it answered 200 with an empty stream").into()
                 );
@@ -174,28 +185,29 @@ impl Forward<'_, '_> {
     }
 
     /// Keeps an error event for the client, in case no other replica does better.
-    fn keep_error(&mut self, (lines, opening): &(Vec<u8>, Vec<u8>), event: &[u8], cause: Cause) {
+    fn keep_error(&mut self, held: &Held, event: &[u8], cause: Cause) {
         if cause == Cause::Busy {
             // Clients try again after a 503, and not after an event.
             let lines = b"content-type: application/json\r\nretry-after: 1\r\n".to_vec();
             self.keep(503, Format::Json, lines, sse::data(event).unwrap_or_default().into());
         } else {
-            self.keep(200, Format::Events, lines.clone(), [opening, event].concat());
+            self.keep(
+                200,
+                Format::Events,
+                held.header_lines.clone(),
+                [&held.events, event].concat(),
+            );
         }
     }
 
     fn queue_events(&mut self, lease: &Lease, events: &[u8], leg: &mut Leg) {
-        let transcript = &self.transcript;
-        let has_begun =
-            || transcript.outputs > 0 || transcript.closed || transcript.finished_choices() > 0;
-        if let Some((_, held)) = leg.held.as_mut().filter(|_| !has_begun()) {
-            let is_due = held.len() + events.len() > MOST_HELD
-                || (is_keep_alive(events) && self.visit.record.arrived.elapsed() > LONGEST_HELD);
-            if !is_due {
-                return held.extend_from_slice(events);
-            }
+        if let Some(held) = leg.held.as_mut().filter(|_| self.transcript.is_empty())
+            && held.events.len() + events.len() <= MOST_HELD
+            && held.since.elapsed() <= LONGEST_HELD
+        {
+            return held.events.extend_from_slice(events);
         }
-        if let Some((mut lines, held)) = leg.held.take() {
+        if let Some(Held { header_lines: mut lines, events: held, .. }) = leg.held.take() {
             put(&mut lines, "x-accel-buffering", b"no");
             self.visit.queue_head(200, lines, None);
             self.visit.client.queue_body(&held);
@@ -211,11 +223,6 @@ impl Forward<'_, '_> {
             self.remember_response(lease, &id);
         }
     }
-}
-
-/// A comment or a `ping`, which a replica sends so that its client does not time out.
-fn is_keep_alive(events: &[u8]) -> bool {
-    sse::events(events).any(|event| sse::data(event).is_none() || event.starts_with(b"event: ping"))
 }
 
 /// `None` if the request is at fault.

@@ -16,7 +16,7 @@ use super::continuation::Continuation;
 use super::stored::Holder;
 use super::transcript::Transcript;
 use super::visit::Visit;
-use crate::fleet::{Ending, Upstream};
+use crate::fleet::{Ending, Engine, Upstream};
 use whole::Whole;
 
 type Lease = plimsoll_routing::Lease<Upstream>;
@@ -103,7 +103,8 @@ impl<'v, 'a> Forward<'v, 'a> {
                 }
                 Err(Stop::Declined(why)) => {
                     self.conclude(&why);
-                    return lease.finish(Outcome::Rejected);
+                    // Not `Rejected`, which would clear the replica that broke the stream.
+                    return lease.finish(Outcome::Cancelled);
                 }
                 Err(Stop::Diverged) => unreachable!("`resume` asks again or declines"),
                 Err(Stop::Gone) => return self.visit.abandon(),
@@ -145,6 +146,9 @@ impl<'v, 'a> Forward<'v, 'a> {
         self.is_event_stream = answer.is_event_stream();
         if self.is_event_stream {
             self.transcript = Transcript::new(self.call.summary.continuable);
+            if matches!(lease.upstream().engine(), Engine::Plimsoll | Engine::Vllm) {
+                self.transcript.expected_choices = self.call.summary.choices;
+            }
             self.relay_events(lease, answer, None).await
         } else {
             self.relay_whole(lease, answer, patience).await
@@ -174,7 +178,7 @@ impl<'v, 'a> Forward<'v, 'a> {
     /// Whether the client has every choice to its end.
     fn is_finished(&self) -> bool {
         matches!(self.call.route, Route::Chat | Route::Completions)
-            && self.transcript.finished_choices() >= self.call.summary.choices.max(1)
+            && (1..=self.transcript.finished_choices()).contains(&self.call.summary.choices)
     }
 
     /// Ends an answer that has begun and that no replica will add to.
@@ -253,6 +257,8 @@ impl<'v, 'a> Forward<'v, 'a> {
 
     fn remember_response(&self, lease: &Lease, id: &str) {
         let holder = Holder { upstream: Some(lease.id()), owner: self.call.owner() };
-        self.visit.gateway.stored.remember(id, holder);
+        if self.call.summary.may_be_stored {
+            self.visit.gateway.stored.remember(id, holder);
+        }
     }
 }

@@ -25,9 +25,12 @@ impl Search {
 
 impl Forward<'_, '_> {
     pub(super) fn first_ticket(&mut self) -> Result<Ticket, ApiError> {
-        let chosen = self.call.summary.chosen_id.as_deref().and_then(ResponseId::parse);
-        if chosen.is_some_and(|id| !self.call.owns(&id)) {
-            return Err(ApiError::invalid("request_id", "This id is another key's."));
+        // An engine stores under the id that it is given, whoever had that id before.
+        let chosen =
+            self.call.summary.chosen_id.as_deref().filter(|_| self.call.summary.may_be_stored);
+        if chosen.is_some_and(|id| !ResponseId::parse(id).is_some_and(|id| self.call.owns(&id))) {
+            let message = "A stored response gets its id from the proxy. Leave out `request_id`, or set `store` to false.";
+            return Err(ApiError::invalid("request_id", message));
         }
         if let Some(id) = &self.call.summary.previous_response_id {
             self.search = Search(self.possible_holders(id)?);

@@ -140,7 +140,7 @@ impl Forward<'_, '_> {
             completion_tokens: completion,
         });
         self.end_with_done();
-        Outcome::Rejected
+        Outcome::Cancelled
     }
 
     fn queue_chunk(&mut self, chunk: &serde_json::Value) {

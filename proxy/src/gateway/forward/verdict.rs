@@ -14,7 +14,7 @@ use crate::gateway::json;
 pub(super) struct Contents<'a> {
     pub id: Option<&'a [u8]>,
     pub usage: Option<&'a [u8]>,
-    error: Option<&'a [u8]>,
+    pub error: Option<&'a [u8]>,
     is_message: bool,
     is_json: bool,
 }
@@ -49,7 +49,17 @@ pub(super) fn judge(whole: &Whole, contents: &Contents, asked: &Asked) -> Result
     let status = whole.status;
     let cause = contents.error.map(engine_error::cause);
     let fault = match status {
-        ..300 => return judge_success(whole, contents, asked.route),
+        // A response that failed is still an answer, and other APIs are not known.
+        ..300
+            if cause.is_none()
+                || matches!(
+                    asked.route,
+                    Route::Responses | Route::StoredResponse | Route::Native | Route::Custom
+                ) =>
+        {
+            return judge_success(whole, contents, asked.route);
+        }
+        ..300 if cause == Some(Cause::Busy) => Fault::Busy,
         429 | 503 => Fault::Busy,
         401 if asked.under_own_key => {
             let detail = "it answered 401 to the proxy; check this upstream's `api_key`";
@@ -65,7 +75,13 @@ pub(super) fn judge(whole: &Whole, contents: &Contents, asked: &Asked) -> Result
         _ if cause == Some(Cause::Request) => return Ok(Outcome::Rejected),
         _ => Fault::Error,
     };
-    Err(Failure::new(fault, format!("it answered {status}")))
+    let with = if status < 300 { " with an error" } else { "" };
+    Err(Failure::new(fault, format!("it answered {status}{with}")))
+}
+
+/// Whether a good answer can only be JSON or an event stream.
+pub(super) fn generates(route: Route) -> bool {
+    matches!(route, Route::Chat | Route::Completions | Route::Responses | Route::Messages)
 }
 
 fn judge_success(whole: &Whole, contents: &Contents, route: Route) -> Result<Outcome, Failure> {
@@ -74,15 +90,13 @@ fn judge_success(whole: &Whole, contents: &Contents, route: Route) -> Result<Out
     if route == Route::Custom || whole.status != 200 || whole.format == Format::Encoded {
         return Ok(Outcome::Success);
     }
-    let generates =
-        matches!(route, Route::Chat | Route::Completions | Route::Responses | Route::Messages);
     let flaw = match whole.format {
         Format::Html => Some("a web page"),
         _ if !whole.is_complete => None,
         // A transcript of silence is empty.
         _ if body.is_empty() && route != Route::Audio => Some("an empty body"),
         Format::Json if !contents.is_json => Some("broken JSON"),
-        _ if generates && !contents.is_json => Some("something other than JSON"),
+        _ if generates(route) && !contents.is_json => Some("something other than JSON"),
         _ => None,
     };
     if let Some(flaw) = flaw {

@@ -43,6 +43,7 @@ impl<'a> Forward<'_, 'a> {
         let whole = self.collect(lease, &mut answer, patience).await?;
         let contents = Contents::of(&whole.body);
         let verdict = verdict::judge(&whole, &contents, &self.asked(lease, self.call.path()));
+        let is_error = whole.status >= 300 || contents.error.is_some();
         if verdict == Ok(Outcome::Success) {
             lease.first_token();
             self.note_usage(lease, contents.usage);
@@ -62,7 +63,7 @@ impl<'a> Forward<'_, 'a> {
             }
             Err(failure) => {
                 // A flawed 200 would pass for a whole answer, and a 401 may quote the proxy's key.
-                let is_fit = whole.status >= 300 && failure.fault != Fault::Invalid;
+                let is_fit = is_error && failure.fault != Fault::Invalid;
                 // What a replica without the route says is the least of the answers.
                 if is_fit && (self.kept.is_none() || failure.fault != Fault::Unserved) {
                     self.kept = Some(whole);
@@ -121,9 +122,12 @@ impl<'a> Forward<'_, 'a> {
                 .budget
                 .share(self.visit.config.limits.max_buffered_bytes),
         };
-        let is_live = whole.status == 200
-            && answer.length().is_none()
-            && !matches!(whole.format, Format::Json | Format::Html);
+        let is_readable = match whole.format {
+            Format::Json | Format::Html => true,
+            Format::Encoded => false,
+            Format::Events | Format::Other => verdict::generates(self.call.route),
+        };
+        let is_live = whole.status == 200 && answer.length().is_none() && !is_readable;
         while !whole.is_complete {
             let piece = watch(self.visit.client, lease, patience, pin!(answer.read())).await?;
             whole.body.extend_from_slice(piece);
