@@ -69,6 +69,12 @@ async fn it_takes_every_name_that_no_other_upstream_has() {
         assert_eq!(answerer(&stream), name);
         assert_whole(vec![stream]).await;
     }
+    let looks = || vllm.requests().iter().filter(|seen| seen.path == "/v1/models").count();
+    let before = looks();
+    for _ in 0..12 {
+        complete(&proxy, "in-steady-use").await.bytes().await.unwrap();
+    }
+    assert!(looks() - before < 6, "a name in use is not looked for each time");
     serve_models(&vllm, "vllm", &["mock", "adapter"]);
     assert_eq!(answerer(&complete(&proxy, "adapter").await), "vllm");
 }

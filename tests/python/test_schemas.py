@@ -96,16 +96,25 @@ ALL_BUT_OBJECTS = {"type": ["string", "number", "integer", "boolean", "array", "
         ({"const": {"a": 1}, "propertyNames": {"type": "string"}}, [{"a": 1}]),
         (ONES | {"propertyNames": {"type": "string", "enum": ["a"]}}, [{}, {"a": 1}]),
         (ONES | {"properties": {"b": {}}, "propertyNames": {"const": "a"}}, [{}, {"a": 1}]),
+        ({"not": ALL_BUT_OBJECTS, "enum": [1, {}]}, [{}]),
         (FLATTENED | {"unevaluatedProperties": False}, [{"id": 1, "a": 1}, {"id": 1, "b": 1}]),
         ({"enum": ["../a?b", "a b", "%zz"], "format": "uri-reference"}, ["../a?b"]),
         ({"enum": ["2023-02-29", "2024-02-29"], "format": "date"}, ["2024-02-29"]),
         ({"enum": ["any text"], "format": "made-up"}, ["any text"]),
         ({"type": "string", "pattern": r"^(?!a)(?=.b)[ab[]{2}$"}, ["bb", "[b"]),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_the_answers_are_exactly_the_valid_values(answers, schema, expected):
     assert set(answers(schema)) == {json.dumps(value) for value in expected}
+
+
+def test_keys_of_a_bounded_length_and_the_bounds_of_64_bits(answers):
+    names = {"minLength": 1, "maxLength": 255}
+    for text in answers(ONES | {"propertyNames": names, "minProperties": 1, "maxProperties": 1}):
+        assert all(1 <= len(name) <= 255 for name in json.loads(text))
+    for text in answers({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}):
+        assert -(2**63) <= json.loads(text) < 2**63
 
 
 def test_a_decimal_as_pydantic_2_12_describes_it(answers):

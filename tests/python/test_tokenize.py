@@ -49,8 +49,9 @@ def test_a_text_may_be_longer_than_the_context_but_not_without_limit(fleet):
     client = fleet("direct", "llama")
     assert post(client, "/tokenize", prompt="ab " * 400_000)["count"] == 1_200_001
     for text, reason in [
-        ("a" * 31_000_000, "a word of over"),
-        ("a " * 15_000_000, "2000000 tokens"),
+        ("a" * 31_000_000, "over 4MiB"),
+        (("-" * 900_000 + "\u093e") * 34, "over 4MiB"),
+        ("a " * 1_500_000, "2000000 tokens"),
     ]:
         assert reason in refusal(post, client, "/tokenize", prompt=text).message
 

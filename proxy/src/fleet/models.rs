@@ -1,7 +1,7 @@
 //! The merged model list, and fresh looks at the upstreams' lists.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -14,6 +14,7 @@ use futures::future::join_all;
 use plimsoll_routing::ANY_MODEL;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Fleet, probe::Prober};
 
@@ -23,6 +24,8 @@ const LOOK_BURST: f64 = 20.0;
 const LOOK_RATE: f64 = 4.0;
 /// One slow upstream must not hold up the answer for long.
 const LOOK_TIMEOUT: Duration = Duration::from_secs(1);
+const IN_USE_FOR: Duration = Duration::from_secs(5);
+const MOST_SOUGHT: usize = 1024;
 
 /// For a configured name that the upstream does not list.
 fn bare_card(id: &str) -> Value {
@@ -34,6 +37,8 @@ pub struct Looks {
     ration: Mutex<Ration>,
     /// Whether an upstream has ever taken names that it does not list. It spares other fleets a lock.
     pub any_default: AtomicBool,
+    /// The hashes of names that have been looked for, and when each was last used.
+    sought: parking_lot::Mutex<HashMap<u64, Instant>>,
 }
 
 struct Ration {
@@ -44,7 +49,11 @@ struct Ration {
 impl Looks {
     pub fn new() -> Self {
         let ration = Ration { last_started: Instant::now(), left: LOOK_BURST };
-        Self { ration: Mutex::new(ration), any_default: AtomicBool::new(false) }
+        Self {
+            ration: Mutex::new(ration),
+            any_default: AtomicBool::new(false),
+            sought: Default::default(),
+        }
     }
 }
 
@@ -79,10 +88,26 @@ impl Fleet {
         Some(card.to_string().into())
     }
 
-    /// Whether to call [`Self::refresh_models`] before placing a request: its model is in no list, so
+    /// Whether to call [`Self::look_for_model`] before placing a request: its model is in no list, so
     /// an upstream that takes any name would get it, although another may just have loaded it.
     pub fn is_model_in_doubt(&self, model: &str) -> bool {
-        self.looks.any_default.load(Relaxed) && self.balancer.takes_by_default(model)
+        if !self.looks.any_default.load(Relaxed) || !self.balancer.takes_by_default(model) {
+            return false;
+        }
+        let (now, mut sought) = (Instant::now(), self.looks.sought.lock());
+        let in_use =
+            sought.get_mut(&xxh3_64(model.as_bytes())).filter(|last| now - **last < IN_USE_FOR);
+        in_use.map(|last| *last = now).is_none()
+    }
+
+    /// While the name stays in use it needs no other look, since the lists are also read regularly.
+    pub async fn look_for_model(self: &Arc<Self>, model: &str) {
+        self.refresh_models().await;
+        let mut sought = self.looks.sought.lock();
+        if sought.len() == MOST_SOUGHT {
+            sought.clear();
+        }
+        sought.insert(xxh3_64(model.as_bytes()), Instant::now());
     }
 
     /// Asks the ready upstreams for their models again, since adapters are loaded at run time.

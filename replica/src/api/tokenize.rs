@@ -9,8 +9,9 @@ use super::fields::{Fields, MAX_VALUES};
 use super::prompts::{Fitter, Input, Side, check_ids, inputs};
 use super::{Model, Reply, chat, messages};
 
-/// A word takes tens of times its size in memory, and the tokenizer keeps that for reuse.
-const MAX_WORD_BYTES: usize = 1 << 20;
+/// A text may be one word to the tokenizer, which takes tens of times its size in memory and keeps
+/// that for reuse.
+const MAX_BYTES_BEYOND_CONTEXT: usize = 4 << 20;
 
 #[derive(Serialize)]
 struct Tokenized {
@@ -51,28 +52,14 @@ pub fn tokenize(model: &Model, fields: &Fields) -> Result<Reply, ApiError> {
 
 fn refuse_huge(model: &Model, field: &str, text: &str) -> Result<(), ApiError> {
     let tokenizer = model.tokenizer()?;
-    if tokenizer.excerpt(text, model.engine.max_tokens, false)?.is_none() {
-        return Ok(());
-    }
-    if has_huge_word(text) {
-        let limit = ByteSize(MAX_WORD_BYTES);
-        let message =
-            format!("The text is too long for the model, and has a word of over {limit}.");
+    if text.len() > MAX_BYTES_BEYOND_CONTEXT
+        && tokenizer.excerpt(text, model.engine.max_tokens, false)?.is_some()
+    {
+        let limit = ByteSize(MAX_BYTES_BEYOND_CONTEXT);
+        let message = format!("The text is too long for the model, and is over {limit}.");
         return Err(ApiError::invalid(field, message));
     }
-    tokenizer.excerpt(text, MAX_VALUES, false)?.map_or(Ok(()), |_| Err(too_many_tokens(field)))
-}
-
-/// Tokenizers part a text where it changes between letters, digits, white space and the rest.
-fn has_huge_word(text: &str) -> bool {
-    let (mut kind, mut start) = ([false; 3], 0);
-    text.char_indices().any(|(at, character)| {
-        let next = [character.is_alphabetic(), character.is_numeric(), character.is_whitespace()];
-        if next != kind {
-            (kind, start) = (next, at);
-        }
-        at - start >= MAX_WORD_BYTES
-    })
+    Ok(())
 }
 
 fn too_many_tokens(field: &str) -> ApiError {

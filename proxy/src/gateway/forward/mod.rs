@@ -77,8 +77,10 @@ impl<'v, 'a> Forward<'v, 'a> {
 
     pub async fn run(&mut self) {
         let fleet = &self.visit.gateway.fleet;
-        if self.visit.record.model.as_deref().is_some_and(|model| fleet.is_model_in_doubt(model)) {
-            Box::pin(fleet.refresh_models()).await;
+        if let Some(model) =
+            self.visit.record.model.as_deref().filter(|it| fleet.is_model_in_doubt(it))
+        {
+            Box::pin(fleet.look_for_model(model)).await;
         }
         let mut ticket = match self.first_ticket() {
             Ok(ticket) => ticket,

@@ -1,7 +1,7 @@
 //! Which sequences run. Groups are admitted round robin, a share of the places at a turn, and a
 //! group that holds more than its share is the first to be preempted.
 
-use super::Scheduler;
+use super::{SHARES, Scheduler};
 use crate::{BlockId, GroupId};
 
 /// What a sequence needs beside a cached prompt: the prompt's last block, and the answer's first.
@@ -36,10 +36,26 @@ impl<T> Scheduler<T> {
 
     pub(super) fn admit_waiting(&mut self) {
         let (share, mut passed_over, mut reserved) = (self.limits.share_of_places(), 0, 0);
+        // The first group that waits for room with nothing running. Later arrivals could keep taking
+        // that room, so they get only a share of the blocks in all while it waits.
+        let mut blocked: Option<GroupId> = None;
         while passed_over <= self.limits.places()
             && let Some(&id) = self.turns.get(passed_over)
         {
-            let admitted = self.admit(id, reserved);
+            let idle = self.pool.idle();
+            let yielded = blocked.map(|blocked| self.groups[&blocked].yielded_blocks);
+            let allowed = yielded.map_or(idle, |yielded| {
+                let in_all = self.limits.blocks / SHARES;
+                // More would crowd the answers that are growing, and cause preemptions.
+                let spare = idle.saturating_sub(self.running.len());
+                in_all.saturating_sub(yielded).min(in_all / SHARES).min(spare)
+            });
+            let admitted = self.admit(id, reserved.max(idle.saturating_sub(allowed)));
+            if let Some(blocked) = blocked.and_then(|blocked| self.groups.get_mut(&blocked))
+                && admitted.is_ok()
+            {
+                blocked.yielded_blocks += idle.saturating_sub(self.pool.idle()).max(1);
+            }
             let group = self.groups.get_mut(&id).expect("a group lasts while it has sequences");
             match admitted {
                 Ok(()) if group.waiting.is_empty() => drop(self.turns.remove(passed_over)),
@@ -48,9 +64,12 @@ impl<T> Scheduler<T> {
                     self.turns.push_back(id);
                 }
                 Ok(()) => {}
-                // Later arrivals could keep taking the room that it waits for.
-                Err(Obstacle::NoRoom) if group.running == 0 => break,
-                Err(Obstacle::NoRoom) => passed_over += 1,
+                // It was preempted, so the free blocks hold its cached work.
+                Err(Obstacle::NoRoom) if group.running == 0 && group.admitted > 0 => break,
+                Err(Obstacle::NoRoom) => {
+                    blocked = blocked.or((group.running == 0).then_some(id));
+                    passed_over += 1;
+                }
                 // Choices that run together keep one copy of their prompt in the cache, and for
                 // the shortest time. So later groups leave them room.
                 Err(Obstacle::TooEarly) => {

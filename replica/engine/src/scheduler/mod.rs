@@ -80,6 +80,8 @@ struct Group {
     /// Sequences started and tokens prefilled so far.
     admitted: usize,
     prefilled: usize,
+    /// The blocks that later groups have taken while it waited for room.
+    yielded_blocks: usize,
 }
 
 /// A step counts as done once it is scheduled, so the next can be prepared while it runs. Steps

@@ -95,6 +95,20 @@ fn choices_that_fill_the_cache_do_not_keep_a_small_request_out() {
 }
 
 #[test]
+fn small_requests_pass_long_prompts_that_wait_for_room_but_not_for_ever() {
+    let mut harness = Harness::new(Limits { blocks: 2900, ..CPU });
+    let long: Vec<_> = (0..10).flat_map(|_| harness.request(7000, 1, 1)).collect();
+    harness.run(1);
+    assert_eq!(harness.scheduler.stats().waiting, 4);
+    assert_eq!(harness.time_small_request().0, 8);
+    harness.time_with(&long, |harness| {
+        while harness.scheduler.stats().waiting < 64 {
+            harness.request(100, 2, 1);
+        }
+    });
+}
+
+#[test]
 fn a_prompt_that_fits_a_step_is_not_split_for_a_stream() {
     let mut harness = Harness::new(CPU);
     harness.request(20, 100, 1);

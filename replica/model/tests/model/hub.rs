@@ -155,6 +155,17 @@ fn an_error_page_is_not_cached_as_the_file() {
 }
 
 #[test]
+fn a_download_that_is_not_the_file_starts_again() {
+    let spoilers: [fn(&mut Vec<u8>); 2] =
+        [|body| *body = b"<html>Busy".into(), |body| body[5000] ^= 1];
+    for spoil in spoilers {
+        let hub = hub_with_xet(|_| {});
+        hub.state.lock().spoils_once = Some(spoil);
+        assert_eq!(hub.expect_shards(&[TOKEN, NO_XET]), vec![format!("/plain/{SHARD}"); 2]);
+    }
+}
+
+#[test]
 fn a_decoder_that_embeds_is_refused_before_its_weights_are_downloaded() {
     let hub = Hub::start("v4-qwen3");
     let modules = r#"[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]"#;

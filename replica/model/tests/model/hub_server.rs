@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use crate::support::reference_path;
 
@@ -25,6 +26,8 @@ pub struct State {
     pub refused: &'static str,
     /// The storage's first plain download ends after 1,000 bytes.
     pub breaks_once: bool,
+    /// Applied to the body of the storage's first plain download.
+    pub spoils_once: Option<fn(&mut Vec<u8>)>,
     /// The hub's as `METHOD NAME`, and the storage's as paths.
     pub requests: Vec<String>,
 }
@@ -56,12 +59,14 @@ pub fn serve(state: &Arc<Mutex<State>>) -> String {
                 let Some(request) = Request::read(&stream) else { continue };
                 let mut state = state.lock();
                 let (status, headers, mut body) = answer(&mut state, &request, &storage);
+                let is_download = request.method == "GET" && request.path.starts_with("/plain/");
+                if let Some(spoil) = state.spoils_once.take_if(|_| is_download) {
+                    spoil(&mut body);
+                }
                 let length = body.len();
                 if request.method == "HEAD" {
                     body.clear();
-                } else if request.path.starts_with("/plain/")
-                    && std::mem::take(&mut state.breaks_once)
-                {
+                } else if is_download && std::mem::take(&mut state.breaks_once) {
                     body.truncate(1000);
                 }
                 let head = format!(
@@ -132,7 +137,9 @@ impl State {
             }
             None => (404, commit, Vec::new()),
             Some(file) if self.has_xet && name.ends_with(".safetensors") => {
-                let (etag, size, hash) = (digest(&file), file.len(), xet_hash(name));
+                let etag: String =
+                    Sha256::digest(&file).iter().map(|byte| format!("{byte:02x}")).collect();
+                let (size, hash) = (file.len(), xet_hash(name));
                 let headers = format!(
                     "{commit}x-linked-etag: \"{etag}\"\r\nx-linked-size: {size}\r\n\
                      x-xet-hash: {hash}\r\nlocation: {storage}/plain/{name}\r\n"

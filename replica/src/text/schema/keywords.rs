@@ -85,24 +85,40 @@ fn drop_idle(schema: &mut Schema) {
     }
 }
 
-/// zod gives its floats the bounds of their type, which llguidance cannot spell.
+/// Libraries give numbers the bounds of their type, which llguidance cannot spell.
 fn clamp_bounds(schema: &mut Schema) {
     for (keyword, sign) in [("minimum", -1.0), ("maximum", 1.0)] {
         if let Some(bound) = schema.get_mut(keyword)
-            && bound.as_f64().is_some_and(|bound| bound * sign > u64::MAX as f64)
+            && bound.as_f64().is_some_and(|bound| bound * sign > LARGEST_BOUND)
         {
             *bound = (sign * LARGEST_BOUND).into();
         }
     }
 }
 
+/// For OpenAI, zod-to-json-schema spells "anything" as every type but `object`.
+fn lists_all_but_objects(schema: &Value) -> bool {
+    let types = schema["type"].as_array().map_or(&[][..], Vec::as_slice);
+    let has = |name: &str| types.iter().any(|listed| listed == name);
+    ["string", "number", "boolean", "array", "null"].into_iter().all(has) && !has("object")
+}
+
+/// zod-to-json-schema marks a value as optional with a branch that is `not` its "anything". Dropping
+/// a branch of an `anyOf` only narrows it.
+pub fn drop_absent_branches(root: &Value, schema: &mut Schema) {
+    let branches = schema.get_mut("anyOf").and_then(Value::as_array_mut).into_iter().flatten();
+    for branch in branches.filter(|branch| lists_all_but_objects(follow(root, &branch["not"]))) {
+        *branch = false.into();
+    }
+}
+
 fn negation(root: &Value, schema: &Value) -> Option<Value> {
     let schema = follow(root, schema);
-    // For OpenAI, zod-to-json-schema spells "anything" as every type but `object`.
-    let types = schema["type"].as_array().map_or(&[][..], Vec::as_slice);
-    let has = |name: &&str| types.iter().any(|listed| listed == name);
-    if allows_all(schema) || ["string", "number", "boolean", "array", "null"].iter().all(has) {
+    if allows_all(schema) {
         return Some(false.into());
+    }
+    if lists_all_but_objects(schema) {
+        return Some(json!({"type": "object"}));
     }
     match demands(schema).take(2).collect::<Vec<_>>()[..] {
         [("const", Value::Number(number))] => {
@@ -125,16 +141,19 @@ fn keys(root: &Value, names: &Value, budget: &mut Budget) -> Result<Option<Value
             ("type", kind) if kind == "string" => {}
             ("const" | "enum", _) if listed.is_none() => listed = constants(names),
             ("pattern", Value::String(pattern)) => patterns.push(pattern.clone()),
-            ("minLength", least) if least.is_u64() => {
-                patterns.push(format!("^(?s:.){{{least},}}$"))
-            }
-            ("maxLength", most) if most.is_u64() => patterns.push(format!("^(?s:.){{0,{most}}}$")),
+            ("minLength" | "maxLength", length) if length.is_u64() => {}
             ("format", Value::String(format)) => match formats::pattern(format) {
                 None if formats::is_built_in(format) => return Ok(None),
                 pattern => patterns.extend(pattern),
             },
             _ => return Ok(None),
         }
+    }
+    if let lengths @ ([Some(_), _] | [_, Some(_)]) =
+        ["minLength", "maxLength"].map(|key| names[key].as_u64())
+    {
+        let most = lengths[1].map(|most| most.to_string()).unwrap_or_default();
+        patterns.push(format!("^(?s:.){{{},{most}}}$", lengths[0].unwrap_or(0)));
     }
     let (keyword, allowed): (_, Schema) = match listed {
         None if patterns.is_empty() => return Ok(Some(true.into())),

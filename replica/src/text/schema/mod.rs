@@ -26,6 +26,7 @@ pub fn narrow(schema: &mut Value, budget: &mut Budget) -> anyhow::Result<()> {
     // Where several schemas describe one object, closing each would make them contradict.
     let (mut shares_objects, mut has_overlap) = (false, false);
     visit(schema, &mut |schema| {
+        keywords::drop_absent_branches(&root, schema);
         let composing = COMPOSING.iter().filter(|key| schema.contains_key(**key)).count();
         let describes = schema.contains_key("properties") || schema.contains_key("required");
         shares_objects |= composing + usize::from(describes) > 1 || list(schema, "allOf").len() > 1;

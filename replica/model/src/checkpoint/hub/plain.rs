@@ -2,7 +2,7 @@
 //! on its own plain path it caches an error page as if it were the file.
 
 use std::fs::{self, File};
-use std::io::{Seek, SeekFrom};
+use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +11,7 @@ use reqwest::StatusCode;
 use reqwest::blocking::{Client, RequestBuilder};
 use reqwest::header::RANGE;
 use reqwest::redirect::Policy;
+use sha2::{Digest, Sha256};
 
 use super::progress::Bar;
 use super::{STALL_TIMEOUT, is_plain, is_set};
@@ -33,6 +34,27 @@ pub struct Blob {
     etag: String,
     size: Option<u64>,
     pub is_in_xet: bool,
+}
+
+impl Blob {
+    /// The ETag of a large file is its SHA-256.
+    fn check(&self, mut file: &File, size: u64) -> Result<()> {
+        let expected = self.size.unwrap_or(size);
+        ensure!(size == expected, "{size} bytes came, and the hub announced {expected}");
+        if self.etag.len() != 2 * Sha256::output_size() {
+            return Ok(());
+        }
+        file.rewind()?;
+        let (mut reader, mut hasher) = (BufReader::with_capacity(1 << 20, file), Sha256::new());
+        while let piece @ [_, ..] = reader.fill_buf()? {
+            let length = piece.len();
+            hasher.update(piece);
+            reader.consume(length);
+        }
+        let digest: String = hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        ensure!(digest == self.etag, "the file came with another SHA-256 than the hub announced");
+        Ok(())
+    }
 }
 
 impl PlainClient {
@@ -84,7 +106,7 @@ impl PlainClient {
         fs::create_dir_all(blobs)?;
         // Not `.incomplete`: Xet may leave a file of that name with holes in it.
         let partial = blobs.join(format!("{}.partial", blob.etag));
-        let file = File::options().create(true).append(true).open(&partial)?;
+        let file = File::options().create(true).read(true).append(true).open(&partial)?;
         let bar = bar.inspect(|bar| bar.start(blob.size.unwrap_or(0)));
         let bar = bar.map_or_else(ProgressBar::hidden, |bar| bar.0);
         retry(|| self.append(blob, &file, &bar), || file.metadata().map_or(0, |file| file.len()))?;
@@ -104,9 +126,11 @@ impl PlainClient {
         file.set_len(kept)?;
         bar.set_position(kept);
         let size = kept + std::io::copy(&mut response, &mut bar.wrap_write(file))?;
-        let expected = blob.size.unwrap_or(size);
-        ensure!(size == expected, "{size} bytes came, and the hub announced {expected}");
-        Ok(())
+        // What ended without an error and is not the file, such as an error page, is no start of it.
+        blob.check(file, size).or_else(|error| {
+            file.set_len(0)?;
+            Err(error)
+        })
     }
 
     fn authorize(&self, request: RequestBuilder) -> RequestBuilder {
