@@ -129,3 +129,41 @@ async fn its_metrics_are_never_scraped() {
     eventually("it is polled", async || count_requests(&llama, "/slots") > 10).await;
     assert_eq!(count_requests(&llama, "/metrics"), 0);
 }
+
+#[tokio::test]
+async fn an_input_too_long_to_embed_is_the_clients_fault() {
+    let flags = "--model tiny.gguf --embeddings --pooling mean --ctx-size 4096";
+    let Some(llama) = Llama::start(flags).await else { return };
+    let proxy = Proxy::with_config(&llama.table()).await;
+    proxy.wait_for_upstreams(1).await;
+    let embed = |length| proxy.post("/v1/embeddings").json(&json!({"input": "a".repeat(length)}));
+    for _ in 0..6 {
+        let refusal = embed(1000).send().await.unwrap();
+        assert_eq!(refusal.status(), 500);
+        assert!(refusal.text().await.unwrap().contains("too large to process"));
+    }
+    assert_eq!(proxy.column("failures").await, [0]);
+    assert_eq!(embed(10).send().await.unwrap().status(), 200);
+}
+
+#[tokio::test]
+async fn its_answers_pass_for_whole_on_every_api() {
+    let Some(llama) = Llama::start("--model tiny.gguf --ctx-size 4096").await else { return };
+    let proxy = Proxy::with_config(&llama.table()).await;
+    proxy.wait_for_upstreams(1).await;
+    let messages = json!([{"role": "user", "content": "a"}]);
+    for (path, mut body) in [
+        ("/v1/chat/completions", json!({"messages": messages, "max_tokens": 3})),
+        ("/v1/messages", json!({"messages": messages, "max_tokens": 3})),
+        ("/v1/responses", json!({"input": "a", "max_output_tokens": 3})),
+        ("/completion", json!({"prompt": "a", "n_predict": 3})),
+    ] {
+        for stream in [false, true] {
+            body["stream"] = stream.into();
+            let answer = proxy.post(path).json(&body).send().await.unwrap();
+            let (status, text) = (answer.status(), answer.text().await.unwrap());
+            assert!(status == 200 && !text.contains("stream_broken"), "{path}: {text}");
+        }
+    }
+    assert_eq!(proxy.column("failures").await, [0]);
+}
