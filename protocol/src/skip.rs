@@ -76,7 +76,10 @@ pub fn container_end(bytes: &[u8]) -> Result<usize, ScanError> {
             b'{' | b'[' => depth += 1,
             b'}' | b']' if depth == 1 => return Ok(at),
             b'}' | b']' => depth -= 1,
-            b'0'..=b'9' => at = skip_numbers(bytes, at),
+            // Likely a list of numbers, with or without a space or a sign after each comma.
+            b',' if matches!(bytes.get(at + 1), Some(b'0'..=b'9' | b'.' | b'-')) => {
+                at = skip_numbers(bytes, at);
+            }
             _ => {}
         }
     }

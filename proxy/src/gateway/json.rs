@@ -154,6 +154,15 @@ mod tests {
     }
 
     #[test]
+    fn a_long_list_of_numbers_hides_nothing_after_it() {
+        for count in 0..40 {
+            let list = format!(r#"[{}"]",{{"b":[1]}}]"#, "-0.25,".repeat(count));
+            let object = format!(r#"{{"a":{list},"c":2}}"#);
+            assert_eq!(member(object.as_bytes(), "a"), Some(list.as_bytes()));
+        }
+    }
+
+    #[test]
     fn keys_are_read_as_python_reads_them() {
         let body = b"\xef\xbb\xbf { \"model\" : 1, \"mod\\u0065l\": 2 }";
         assert_eq!(member(body, "model"), Some(&b"2"[..]));

@@ -27,8 +27,9 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Enough for a short request to arrive in one read.
 const READ_SIZE: usize = 4096;
 /// A buffer starts at this size at most, and grows by this factor, whatever length was announced.
+/// Its unwritten pages take no memory, so a large factor only saves copies.
 const FIRST_BUFFER: usize = 256 << 10;
-const BUFFER_GROWTH: usize = 4;
+const BUFFER_GROWTH: usize = 64;
 /// Bytes a second that an upload must average, since it holds a share of the budget.
 const SLOWEST_UPLOAD: f64 = 4096.0;
 
