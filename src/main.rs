@@ -52,14 +52,14 @@ enum Command {
     #[cfg(feature = "replica")]
     Replica(Box<plimsoll_replica::Args>),
     /// Load an OpenAI endpoint and report throughput and latency
-    #[cfg(feature = "benches")]
-    Bench(Box<plimsoll_benches::bench::Args>),
+    #[cfg(feature = "tools")]
+    Bench(Box<plimsoll_tools::bench::Args>),
     /// Replay a workload against a modelled fleet, to compare policies and fleet sizes
-    #[cfg(feature = "benches")]
-    Simulate(Box<plimsoll_benches::simulate::Args>),
+    #[cfg(feature = "tools")]
+    Simulate(Box<plimsoll_tools::simulate::Args>),
     /// Serve a modelled replica for benchmarks: realistic timing, and no model
-    #[cfg(feature = "benches")]
-    ModelledReplica(plimsoll_benches::modelled::Args),
+    #[cfg(feature = "tools")]
+    ModelledReplica(plimsoll_tools::modelled::Args),
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -79,12 +79,12 @@ fn run(command: Command) -> anyhow::Result<()> {
             let _ = nix::sys::prctl::set_thp_disable(false);
             plimsoll_replica::run(*args)
         }
-        #[cfg(feature = "benches")]
-        Command::Bench(args) => plimsoll_benches::bench::run(*args),
-        #[cfg(feature = "benches")]
-        Command::Simulate(args) => plimsoll_benches::simulate::run(*args),
-        #[cfg(feature = "benches")]
-        Command::ModelledReplica(args) => plimsoll_benches::modelled::run(args),
+        #[cfg(feature = "tools")]
+        Command::Bench(args) => plimsoll_tools::bench::run(*args),
+        #[cfg(feature = "tools")]
+        Command::Simulate(args) => plimsoll_tools::simulate::run(*args),
+        #[cfg(feature = "tools")]
+        Command::ModelledReplica(args) => plimsoll_tools::modelled::run(args),
     }
 }
 

@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use nix::sys::signal::Signal;
-use plimsoll_benches::bench::{Api, Client, RequestOptions};
-use plimsoll_benches::modelled::sampled_length;
-use plimsoll_benches::workload::{Conversation, Role, Segment, Turn};
+use plimsoll_tools::bench::{Api, Client, RequestOptions};
+use plimsoll_tools::modelled::sampled_length;
+use plimsoll_tools::workload::{Conversation, Role, Segment, Turn};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;

@@ -10,8 +10,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
-use plimsoll_benches::stats::Summary;
-use plimsoll_benches::workload::{Role, Segment};
+use plimsoll_tools::stats::Summary;
+use plimsoll_tools::workload::{Role, Segment};
 use serde_json::json;
 use tokio::task::JoinSet;
 

@@ -11,7 +11,7 @@ mod upstream;
 use std::collections::BTreeMap;
 
 use clap::{Parser, ValueEnum};
-use plimsoll_benches::stats::{quantile, sorted};
+use plimsoll_tools::stats::{quantile, sorted};
 
 use contenders::Contender;
 

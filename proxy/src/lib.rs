@@ -6,3 +6,4 @@ mod connector;
 pub mod fleet;
 mod gateway;
 pub mod server;
+mod telemetry;

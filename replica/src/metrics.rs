@@ -4,7 +4,7 @@ use metrics::{Counter, Gauge, Histogram, counter, describe_counter, describe_gau
 use metrics::{describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use parking_lot::Mutex;
-use plimsoll_engine::Stats;
+use plimsoll_scheduler::Stats;
 
 /// From one token on a GPU to a long prompt on a CPU.
 const SECONDS: [f64; 17] = [

@@ -6,7 +6,6 @@
 
 mod discovery;
 mod group;
-mod journal;
 mod listing;
 mod models;
 mod probe;
@@ -29,12 +28,12 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use plimsoll_routing::Balancer;
 
-pub use journal::{Ending, Record};
+pub use crate::telemetry::{Ending, Record};
 pub use upstream::{Engine, Upstream};
 
 use crate::config::{Config, Source};
 use crate::connector::Connector;
-pub(crate) use journal::{Journal, Search, new_recorder};
+pub(crate) use crate::telemetry::{Journal, Search, new_recorder};
 use roster::Roster;
 
 /// Up to this many upstreams are probed at the full rate; beyond, the total rate stays level.

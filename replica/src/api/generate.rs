@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use plimsoll_engine::BlockHash;
 use plimsoll_protocol::{ApiError, sse};
+use plimsoll_scheduler::BlockHash;
 use serde::{Deserialize, Serialize};
 
 use super::deltas::{Delta, Deltas, Reading, Usage};

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use plimsoll_engine::{Chunk, Limits, Scheduler, SequenceId};
 use plimsoll_model::{BLOCK_TOKENS, Decoder};
+use plimsoll_scheduler::{Chunk, Limits, Scheduler, SequenceId};
 
 use super::generator::Command;
 use super::sequence::Sequence;

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plimsoll_engine::BlockHash;
 use plimsoll_model::{Input, Logprobs, Sampled, SequenceOutput};
+use plimsoll_scheduler::BlockHash;
 
 use super::*;
 use crate::engine::queue::Queue;

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use std::sync::mpsc;
 use std::time::Instant;
 
-use plimsoll_engine::Stats;
 use plimsoll_model::config::Task;
 use plimsoll_model::{Encoder, EncoderInput, Limits};
 use plimsoll_protocol::ApiError;
+use plimsoll_scheduler::Stats;
 use tokio::sync::oneshot;
 
 use super::queue::{Place, Queue};

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use plimsoll_engine::BlockHash;
 use plimsoll_model::{BLOCK_TOKENS, Logprobs};
 use plimsoll_protocol::ApiError;
+use plimsoll_scheduler::BlockHash;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::queue::Queue;

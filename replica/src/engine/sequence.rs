@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use plimsoll_engine::{BlockHash, Chunk, Request};
 use plimsoll_model::{BLOCK_TOKENS, Input, Logprobs, PromptLogprobs, Sampled, Sampling};
 use plimsoll_protocol::ApiError;
+use plimsoll_scheduler::{BlockHash, Chunk, Request};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::generator::{Finish, Options, Prompt, Start, Token};

@@ -1,11 +1,11 @@
 //! One simulated proxy: Plimsoll's real router, or a peer's rule.
 
-use plimsoll_engine::Stats;
 use plimsoll_protocol::LoadReport;
 use plimsoll_routing::{
     Decision, Gauges, Outcome, Probe, Request, RequestId, Router, Seconds, Settings, UpstreamId,
     UpstreamSpec, Usage,
 };
+use plimsoll_scheduler::Stats;
 
 use super::rules::{Peer, Placed};
 use super::scenario::{Answers, Reports, Scenario};

@@ -4,7 +4,7 @@ mod answer;
 mod engine;
 mod server;
 
-use plimsoll_engine::{Chunk, Limits, Request, Scheduler, Sequence, SequenceId, TooLong};
+use plimsoll_scheduler::{Chunk, Limits, Request, Scheduler, Sequence, SequenceId, TooLong};
 
 pub use answer::sampled_length;
 pub use server::{Args, run};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use clap::value_parser;
-use plimsoll_engine::BlockHash;
+use plimsoll_scheduler::BlockHash;
 use xxhash_rust::xxh3::xxh3_128;
 
 pub use generated::Shape;

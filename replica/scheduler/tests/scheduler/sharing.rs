@@ -1,6 +1,6 @@
 //! How requests share the steps. Time is counted in steps, and in the tokens that they compute.
 
-use plimsoll_engine::{Limits, SequenceId, Stats};
+use plimsoll_scheduler::{Limits, SequenceId, Stats};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use plimsoll_engine::{Limits, Request};
 use plimsoll_routing::{Seconds, Usage};
+use plimsoll_scheduler::{Limits, Request};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use slab::Slab;

@@ -4,9 +4,9 @@
 //! token, and u this request's uncached tokens there. Peers are given what Plimsoll has to learn:
 //! exact token counts, each cache's real size, and engine gauges with no delay.
 
-use plimsoll_engine::Stats;
 use plimsoll_routing::prefix::{Match, PrefixIndex};
 use plimsoll_routing::{Fingerprint, Policy};
+use plimsoll_scheduler::Stats;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use plimsoll_engine::{BlockHash, Chunk, GroupId, Limits, Request, Scheduler, SequenceId, TooLong};
+use plimsoll_scheduler::{
+    BlockHash, Chunk, GroupId, Limits, Request, Scheduler, SequenceId, TooLong,
+};
 
 pub struct Generation {
     salt: BlockHash,

@@ -25,7 +25,7 @@ pub use meters::new_recorder;
 pub use record::{Ending, Record};
 pub use search::Search;
 
-use super::Upstream;
+use crate::fleet::Upstream;
 use entry::Entry;
 use history::History;
 use meters::Meters;

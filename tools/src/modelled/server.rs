@@ -13,8 +13,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
-use plimsoll_engine::{BlockHash, Limits, Request};
 use plimsoll_protocol::{ApiError, LoadReport, sse};
+use plimsoll_scheduler::{BlockHash, Limits, Request};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 

@@ -3,7 +3,7 @@
 mod harness;
 mod sharing;
 
-use plimsoll_engine::{Limits, TooLong};
+use plimsoll_scheduler::{Limits, TooLong};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
