@@ -1,15 +1,24 @@
-//! What proxy and replica both speak: routes, keys, the load report, the error body and event framing.
+//! What the proxy and the replica both speak: routes, keys, errors, the load report, server-sent
+//! events and JSON.
 
 mod error;
+#[doc(hidden)]
+pub mod fuzz;
 pub mod header;
+pub mod json;
 mod keys;
 pub mod lax;
 mod load;
 mod route;
-pub mod skip;
 pub mod sse;
 
 pub use error::ApiError;
+pub use json as skip; // RENAME
 pub use keys::{ApiKeys, bearer_token, stable_hash};
 pub use load::LoadReport;
 pub use route::Route;
+
+/// `bytes` without a leading UTF-8 byte order mark, which Python's JSON parser also ignores.
+pub fn strip_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}

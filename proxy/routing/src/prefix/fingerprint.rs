@@ -8,9 +8,8 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use plimsoll_protocol::json::Cursor;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
-
-use super::json::Cursor;
 
 const SMALLEST_BLOCK: u32 = 256;
 const BLOCKS_PER_PREFIX: u32 = 16;

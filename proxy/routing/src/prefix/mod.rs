@@ -2,7 +2,6 @@
 
 mod fingerprint;
 mod index;
-mod json;
 
 pub use fingerprint::{Block, Fingerprint};
 pub use index::{Common, Match, PrefixIndex};
