@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use plimsoll_proxy::config::Source;
+use plimsoll_proxy::config::ConfigSource;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,7 +20,7 @@ pub fn run(Args { config }: Args) -> anyhow::Result<()> {
         println!("valid: a replica");
         return Ok(());
     }
-    let source = Source { config: Some(config), ..Source::default() };
+    let source = ConfigSource { config: Some(config), ..ConfigSource::default() };
     let loaded = source.load()?;
     println!("valid: a proxy on {} for", loaded.listen);
     for upstream in &loaded.upstreams {

@@ -8,7 +8,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use plimsoll_routing::{
-    Balancer, Fingerprint, Lease, Outcome, Policy, Probe, Request, Settings, UpstreamSpec,
+    Balancer, Fingerprint, Lease, Outcome, PolicyKind, ProbeResult, RouterSettings, RoutingRequest,
+    UpstreamSpec,
 };
 
 const REQUESTS: usize = 30_000;
@@ -20,17 +21,22 @@ fn messages(system: &str, user: &str) -> String {
 
 /// Microseconds for the decision alone, and for a request's whole life. The fleet is kept loaded,
 /// and every prompt starts with one of a few system prompts that most replicas come to hold.
-fn time_requests(policy: Policy, upstreams: usize) -> (f64, f64) {
-    let balancer = Balancer::new(Settings { policy, ..Settings::default() });
+fn time_requests(policy: PolicyKind, upstreams: usize) -> (f64, f64) {
+    let balancer = Balancer::new(RouterSettings { policy, ..RouterSettings::default() });
     let fleet = (0..upstreams).map(|index| (UpstreamSpec::new(index.to_string()), Arc::new(())));
     for id in balancer.set_fleet(fleet.collect()) {
         balancer.set_models(id, Some(vec!["model".into()]));
-        balancer.probed(id, Probe::Ready);
+        balancer.probed(id, ProbeResult::Ready);
     }
     let request = |index: usize| {
         let json = messages(&format!("{:4000}", index % 4), &format!("{index:<1000}"));
         let prompt = balancer.wants_fingerprint().then(|| Fingerprint::new(0, &[json.as_bytes()]));
-        Request { model: Some("model".into()), prompt, streamed: true, ..Request::default() }
+        RoutingRequest {
+            model: Some("model".into()),
+            prompt,
+            streamed: true,
+            ..RoutingRequest::default()
+        }
     };
     let requests: Vec<_> = (0..REQUESTS).map(request).collect();
 
@@ -65,7 +71,7 @@ fn time_fingerprint(text: &str, bytes: usize) -> f64 {
 
 fn main() {
     println!("Microseconds     upstreams  decision  whole life");
-    for policy in [Policy::LeastLoaded, Policy::RoundRobin, Policy::LeastDelay] {
+    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
         for upstreams in [10, 100, 1000] {
             let (decision, life) = time_requests(policy, upstreams);
             println!("{:<16}{upstreams:>10}{decision:>10.2}{life:>12.2}", format!("{policy:?}"));

@@ -2,7 +2,7 @@
 
 use crate::standings::Tier;
 use crate::streak::Streak;
-use crate::{Failure, Fault, Seconds, State};
+use crate::{Failure, Fault, Seconds, UpstreamState};
 
 const FALSE_RETURNS_TO_EJECT: u32 = 3;
 const STALLS_TO_DOUBT: u32 = 2;
@@ -17,7 +17,7 @@ const WARM_UP_FLOOR: u32 = 4;
 
 /// The result of one health probe. The text is the reason shown to the operator.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Probe {
+pub enum ProbeResult {
     Ready,
     /// It answered that it cannot serve (503).
     NotReady(String),
@@ -66,7 +66,7 @@ pub(crate) struct Health {
     reach: Reach,
     phase: Phase,
     stalls: u32,
-    last_probe: Option<(Probe, Seconds)>,
+    last_probe: Option<(ProbeResult, Seconds)>,
     /// The value of `stalls` at its first answer since its probes began to stall.
     answered_at_stall: Option<u32>,
     /// When it last went down after serving.
@@ -91,28 +91,34 @@ pub(crate) struct Health {
 
 impl Health {
     /// A replica that joins a fleet at work warms up; those that start together need not.
-    pub fn probed(&mut self, probe: Probe, fleet_at_work: bool, now: Seconds) {
-        self.stalls =
-            if matches!(probe, Probe::Stalled(_)) { self.stalls.saturating_add(1) } else { 0 };
+    pub fn probed(&mut self, probe: ProbeResult, fleet_at_work: bool, now: Seconds) {
+        self.stalls = if matches!(probe, ProbeResult::Stalled(_)) {
+            self.stalls.saturating_add(1)
+        } else {
+            0
+        };
         self.answered_at_stall.take_if(|_| self.stalls == 0);
         self.last_probe = Some((probe.clone(), now));
         self.was_between_lives = self.is_between_lives();
         self.reach = match (probe, &self.reach) {
-            (Probe::Ready, _) if self.was_between_lives => {
+            (ProbeResult::Ready, _) if self.was_between_lives => {
                 self.begin_life(fleet_at_work, now);
                 Reach::Up
             }
-            (Probe::Ready, Reach::Stalled(_)) => {
+            (ProbeResult::Ready, Reach::Stalled(_)) => {
                 self.ejected_until = self.ejected_until.min(now);
                 Reach::Up
             }
-            (Probe::Ready, _) => Reach::Up,
-            (Probe::Stalled(_), Reach::Up) if self.stalls < STALLS_TO_DOUBT => Reach::Up,
-            (Probe::Stalled(why), _) => Reach::Stalled(why),
-            (Probe::NotReady(why), Reach::Up | Reach::Unready(_)) => Reach::Unready(why),
-            (Probe::NotReady(why) | Probe::Unreachable(why) | Probe::Withheld(why), _) => {
-                Reach::Down(why)
-            }
+            (ProbeResult::Ready, _) => Reach::Up,
+            (ProbeResult::Stalled(_), Reach::Up) if self.stalls < STALLS_TO_DOUBT => Reach::Up,
+            (ProbeResult::Stalled(why), _) => Reach::Stalled(why),
+            (ProbeResult::NotReady(why), Reach::Up | Reach::Unready(_)) => Reach::Unready(why),
+            (
+                ProbeResult::NotReady(why)
+                | ProbeResult::Unreachable(why)
+                | ProbeResult::Withheld(why),
+                _,
+            ) => Reach::Down(why),
         };
         if !self.was_between_lives && self.is_between_lives() {
             self.lost_at = Some(now);
@@ -173,17 +179,17 @@ impl Health {
             self.lost_at = Some(now);
         }
         match (failure.fault, &mut self.reach) {
-            (Fault::Unserved, _) => return,
+            (Fault::Unsupported, _) => return,
             (Fault::Connect, reach) => {
                 self.false_returns =
                     self.false_returns.saturating_add(matches!(reach, Reach::Up).into());
                 self.reach = Reach::Down(failure.detail.clone());
             }
             (_, Reach::Unready(why)) => self.reach = Reach::Down(std::mem::take(why)),
-            (Fault::Died, Reach::Up) => self.reach = Reach::Unconfirmed,
+            (Fault::Disconnected, Reach::Up) => self.reach = Reach::Unconfirmed,
             _ => {}
         }
-        if failure.fault == Fault::Died {
+        if failure.fault == Fault::Disconnected {
             self.died_at.get_or_insert(now);
         }
         match failure.fault {
@@ -255,7 +261,7 @@ impl Health {
 
     /// Whether a probe has passed since `moment`, with no sign that it went down around then.
     pub fn has_survived(&self, moment: Seconds) -> bool {
-        matches!(self.last_probe, Some((Probe::Ready, at)) if at > moment)
+        matches!(self.last_probe, Some((ProbeResult::Ready, at)) if at > moment)
             && self.lost_at.is_none_or(|at| at < moment - 1.0)
     }
 
@@ -264,11 +270,11 @@ impl Health {
     }
 
     pub fn is_unreachable(&self) -> bool {
-        matches!(self.last_probe, Some((Probe::Unreachable(_) | Probe::Withheld(_), _)))
+        matches!(self.last_probe, Some((ProbeResult::Unreachable(_) | ProbeResult::Withheld(_), _)))
     }
 
     pub fn is_withheld(&self) -> bool {
-        matches!(self.last_probe, Some((Probe::Withheld(_), _)))
+        matches!(self.last_probe, Some((ProbeResult::Withheld(_), _)))
     }
 
     pub fn tier(&self, in_flight: u32, now: Seconds) -> Tier {
@@ -291,38 +297,40 @@ impl Health {
         }
     }
 
-    pub fn describe(&self, now: Seconds) -> (State, String) {
+    pub fn describe(&self, now: Seconds) -> (UpstreamState, String) {
         match (&self.reach, &self.phase) {
-            (Reach::Unprobed, _) => (State::Starting, "not probed yet".into()),
-            (Reach::Down(why), _) if self.life == 0 => (State::Starting, why.clone()),
-            (Reach::Down(why) | Reach::Unready(why), _) => (State::Down, why.clone()),
+            (Reach::Unprobed, _) => (UpstreamState::Starting, "not probed yet".into()),
+            (Reach::Down(why), _) if self.life == 0 => (UpstreamState::Starting, why.clone()),
+            (Reach::Down(why) | Reach::Unready(why), _) => (UpstreamState::Down, why.clone()),
             (_, Phase::Ejected { cause, .. }) => (
-                State::Ejected,
+                UpstreamState::Ejected,
                 format!(
                     "{cause}; next trial in {:.0} s",
                     (self.ejected_until - now).max(0.0).ceil()
                 ),
             ),
             (Reach::Stalled(why), _) => {
-                (State::Suspect, format!("{why}; used only if no other is healthy"))
+                (UpstreamState::Suspect, format!("{why}; used only if no other is healthy"))
             }
             _ if self.streak.may_eject() => (
-                State::Suspect,
+                UpstreamState::Suspect,
                 "its last requests failed, and are being tried on other replicas".into(),
             ),
             (_, Phase::OnTrial { .. }) => (
-                State::Warming,
+                UpstreamState::Warming,
                 "back from ejection: one request at a time until one is answered".into(),
             ),
-            _ if self.busy_until.is_some() => (State::Busy, "it just answered 429 or 503".into()),
+            _ if self.busy_until.is_some() => {
+                (UpstreamState::Busy, "it just answered 429 or 503".into())
+            }
             (_, &Phase::WarmingUp { since, .. }) => (
-                State::Warming,
+                UpstreamState::Warming,
                 format!(
                     "new or just back: its share of requests grows for another {:.0} s",
                     (since + WARM_UP - now).max(0.0).ceil()
                 ),
             ),
-            (_, Phase::Normal) => (State::Ready, "serving".into()),
+            (_, Phase::Normal) => (UpstreamState::Ready, "serving".into()),
         }
     }
 }

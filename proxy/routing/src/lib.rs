@@ -25,15 +25,31 @@ mod streak;
 mod upstream;
 
 pub use balancer::{Balancer, Lease, Ticket};
-pub use health::Probe;
+pub use health::ProbeResult;
 pub use pools::ANY_MODEL;
 pub use prefix::Fingerprint;
-pub use reports::{Gauges, Poll};
-pub use request::{Basis, Failure, Fault, Outcome, Placement, Refusal, Request, RequestId, Usage};
+pub use reports::{EngineGauges, PollStart};
+pub use request::{
+    Failure, Fault, Outcome, Placement, PlacementReason, Refusal, RequestId, RoutingRequest,
+    TokenUsage,
+};
 pub use router::{Decision, Router};
-pub use settings::{Policy, Settings, UpstreamSpec};
-pub use status::{Learned, Snapshot, State, UpstreamStatus};
+pub use settings::{PolicyKind, RouterSettings, UpstreamSpec};
+pub use status::{FleetSnapshot, UpstreamEstimates, UpstreamState, UpstreamStatus};
 pub use upstream::UpstreamId;
 
 /// A span of time, or a moment counted from any fixed start.
 pub type Seconds = f64;
+
+pub use {EngineGauges as Gauges, TokenUsage as Usage, UpstreamState as State};
+pub use {FleetSnapshot as Snapshot, RoutingRequest as Request}; // RENAME // RENAME
+#[allow(non_upper_case_globals)]
+impl Fault {
+    pub const Died: Self = Self::Disconnected; // RENAME
+    pub const Unserved: Self = Self::Unsupported; // RENAME
+}
+#[allow(non_upper_case_globals)]
+impl Refusal {
+    pub const GaveUp: Self = Self::RetriesExhausted; // RENAME
+    pub const Lethal: Self = Self::PoisonRequest; // RENAME
+}

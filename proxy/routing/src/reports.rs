@@ -14,7 +14,7 @@ const LARGEST_LOAD: u32 = 1 << 20;
 
 /// What an engine's `/metrics` say. Any of it may be missing.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Gauges {
+pub struct EngineGauges {
     pub running: Option<u32>,
     pub waiting: Option<u32>,
     /// A sum of counters that move while the engine works.
@@ -35,7 +35,7 @@ pub(crate) struct Tally {
 
 /// Taken just before a poll is sent, to tell afterwards which of our requests it could have seen.
 #[derive(Debug, Clone, Copy)]
-pub struct Poll {
+pub struct PollStart {
     pub(crate) upstream: UpstreamId,
     pub(crate) before: Tally,
 }
@@ -153,7 +153,7 @@ impl Reports {
         self.problem = Some(why);
     }
 
-    pub fn gauged(&mut self, gauges: &Gauges, ours: Ours, now: Seconds) {
+    pub fn gauged(&mut self, gauges: &EngineGauges, ours: Ours, now: Seconds) {
         let Some(running) = gauges.running else { return };
         let reading =
             Reading::new(u64::from(running) + u64::from(gauges.waiting.unwrap_or(0)), ours, now);

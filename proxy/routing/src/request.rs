@@ -18,7 +18,7 @@ impl RequestId {
 }
 
 #[derive(Debug, Clone)]
-pub struct Request {
+pub struct RoutingRequest {
     /// A request that names no model goes anywhere.
     pub model: Option<String>,
     /// Stands for the client's API key; the queue is shared fairly between keys.
@@ -36,7 +36,7 @@ pub struct Request {
     pub body_bytes: u64,
 }
 
-impl Default for Request {
+impl Default for RoutingRequest {
     fn default() -> Self {
         Self {
             model: None,
@@ -53,7 +53,7 @@ impl Default for Request {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct TokenUsage {
     pub prompt_tokens: u64,
     pub cached_tokens: Option<u64>,
     pub completion_tokens: u64,
@@ -74,14 +74,14 @@ pub enum Fault {
     /// No connection could be made, so the replica never saw the request.
     Connect,
     /// The connection broke after the request was sent.
-    Died,
+    Disconnected,
     Timeout,
     /// A 5xx answer, an error event or a malformed answer, which the request may have caused.
     Error,
     /// An answer that no request could have caused, such as a refusal of the proxy's own key.
     Invalid,
     /// The replica lacks the route or the model.
-    Unserved,
+    Unsupported,
     /// 429 or 503.
     Busy,
     /// The router asked for the request to be moved.
@@ -114,9 +114,9 @@ pub enum Refusal {
         known: Vec<String>,
     },
     /// There will be no further attempt: answer with the cause of the last failure.
-    GaveUp,
+    RetriesExhausted,
     /// Replicas died or broke off just after receiving it, too often for chance.
-    Lethal,
+    PoisonRequest,
 }
 
 impl fmt::Display for Refusal {
@@ -125,8 +125,8 @@ impl fmt::Display for Refusal {
             Self::QueueFull { .. } => f.write_str("no replica can take the request now, and the queue is full"),
             Self::Deadline { cause } => write!(f, "the request waited too long in the queue: {cause}"),
             Self::UnknownModel { known } => write!(f, "no replica serves this model; the models are: {}", known.join(", ")),
-            Self::GaveUp => f.write_str("no further replica could be tried"),
-            Self::Lethal => f.write_str("several replicas died or broke off just after receiving this request, so it was not sent to another"),
+            Self::RetriesExhausted => f.write_str("no further replica could be tried"),
+            Self::PoisonRequest => f.write_str("several replicas died or broke off just after receiving this request, so it was not sent to another"),
         }
     }
 }
@@ -136,7 +136,7 @@ impl std::error::Error for Refusal {}
 /// Why a request went where it did.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Placement {
-    pub basis: Basis,
+    pub basis: PlacementReason,
     /// The replica's load before this request, ours and others'.
     pub load: f32,
     /// Time spent in the proxy's queue before this attempt.
@@ -146,7 +146,7 @@ pub struct Placement {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Basis {
+pub enum PlacementReason {
     LeastLoaded,
     RoundRobin,
     LeastDelay {
@@ -161,17 +161,17 @@ pub enum Basis {
 impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.basis {
-            Basis::LeastLoaded => f.write_str("least loaded")?,
-            Basis::RoundRobin => f.write_str("next in turn")?,
-            Basis::LeastDelay { cached_share, first_token_in } => {
+            PlacementReason::LeastLoaded => f.write_str("least loaded")?,
+            PlacementReason::RoundRobin => f.write_str("next in turn")?,
+            PlacementReason::LeastDelay { cached_share, first_token_in } => {
                 write!(
                     f,
                     "least delay: {:.0}% cached, first token expected in {first_token_in:.2} s",
                     cached_share * 100.0
                 )?;
             }
-            Basis::Pinned => f.write_str("holds the previous response")?,
-            Basis::LastResort => f.write_str("no healthy replica was left")?,
+            PlacementReason::Pinned => f.write_str("holds the previous response")?,
+            PlacementReason::LastResort => f.write_str("no healthy replica was left")?,
         }
         write!(f, " (load {:.0})", self.load)?;
         if self.waited >= 0.005 {

@@ -1,7 +1,7 @@
 //! Whether a failed request gets another attempt.
 
 use crate::upstream::Upstream;
-use crate::{Fault, Refusal, Seconds, Settings, UpstreamId};
+use crate::{Fault, Refusal, RouterSettings, Seconds, UpstreamId};
 
 const MOST_BUSY_ANSWERS: u32 = 8;
 const MOST_ATTEMPTS_OF_ANY_KIND: u32 = 32;
@@ -109,14 +109,14 @@ impl Attempts {
         life: u32,
         fault: Fault,
         had_answered: bool,
-        settings: &Settings,
+        settings: &RouterSettings,
         now: Seconds,
     ) -> Result<(), Refusal> {
         let mut until = Seconds::INFINITY;
-        if had_answered && matches!(fault, Fault::Died | Fault::Frozen) {
+        if had_answered && matches!(fault, Fault::Disconnected | Fault::Frozen) {
             // A long stream may outlive any number of replicas.
             *self = Self { total: self.total, ..Self::default() };
-            if fault == Fault::Died {
+            if fault == Fault::Disconnected {
                 until = now + PROBED_WITHIN;
             }
         }
@@ -127,16 +127,16 @@ impl Attempts {
         }
         self.tried.push(Tried { upstream: upstream.id, life, until });
         self.total += u32::from(!waits_for_room);
-        let keeps_waiting = self.awaits_return && (waits_for_room || fault == Fault::Unserved);
+        let keeps_waiting = self.awaits_return && (waits_for_room || fault == Fault::Unsupported);
         self.awaits_return = keeps_waiting || upstream.health.is_absent();
         self.drew_error |= matches!(fault, Fault::Error | Fault::Invalid);
         match fault {
             Fault::Connect | Fault::Invalid => {}
-            Fault::Unserved => self.unserved_by.extend(upstream.engine),
+            Fault::Unsupported => self.unserved_by.extend(upstream.engine),
             Fault::Busy => self.busy += 1,
             Fault::Timeout | Fault::Error => self.started += 1,
             // Replicas that go one after another cost a request only one attempt.
-            Fault::Died | Fault::Frozen => {
+            Fault::Disconnected | Fault::Frozen => {
                 self.started += u32::from(!std::mem::replace(&mut self.was_interrupted, true));
             }
         }
@@ -147,6 +147,6 @@ impl Attempts {
                 || (fault == Fault::Busy && self.busy >= MOST_BUSY_ANSWERS)
                 || self.total >= MOST_ATTEMPTS_OF_ANY_KIND
         };
-        if is_spent { Err(Refusal::GaveUp) } else { Ok(()) }
+        if is_spent { Err(Refusal::RetriesExhausted) } else { Ok(()) }
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Policy {
+pub enum PolicyKind {
     /// Fewest requests, ours and others', per unit of weight.
     #[default]
     LeastLoaded,
@@ -17,8 +17,8 @@ pub enum Policy {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Settings {
-    pub policy: Policy,
+pub struct RouterSettings {
+    pub policy: PolicyKind,
     pub max_queued: usize,
     pub queue_timeout: Duration,
     /// How many replicas may start a request and fail it. Those that never took it do not count.
@@ -27,10 +27,10 @@ pub struct Settings {
     pub frozen_after: Duration,
 }
 
-impl Default for Settings {
+impl Default for RouterSettings {
     fn default() -> Self {
         Self {
-            policy: Policy::default(),
+            policy: PolicyKind::default(),
             max_queued: 1024,
             queue_timeout: Duration::from_secs(60),
             max_attempts: 3,

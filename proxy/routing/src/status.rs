@@ -8,7 +8,7 @@ use crate::UpstreamId;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum UpstreamState {
     /// It has never been ready.
     Starting,
     Warming,
@@ -23,7 +23,7 @@ pub enum State {
     Draining,
 }
 
-impl State {
+impl UpstreamState {
     pub const ALL: [Self; 8] = [
         Self::Starting,
         Self::Warming,
@@ -48,6 +48,10 @@ impl State {
         }
     }
 
+    pub fn is_healthy(self) -> bool {
+        matches!(self, Self::Ready | Self::Warming | Self::Busy)
+    }
+
     /// Whether a request could be sent to it, if only as a last resort.
     pub fn can_serve(self) -> bool {
         !matches!(self, Self::Starting | Self::Down | Self::Draining)
@@ -55,7 +59,7 @@ impl State {
 }
 
 #[derive(Debug)]
-pub struct Snapshot<T> {
+pub struct FleetSnapshot<T> {
     pub in_flight: usize,
     pub queued: usize,
     /// In the order they joined, with removed ones that still hold requests.
@@ -66,10 +70,10 @@ pub struct Snapshot<T> {
 pub struct UpstreamStatus<T> {
     pub id: UpstreamId,
     pub upstream: Arc<T>,
-    pub state: State,
+    pub state: UpstreamState,
     pub reason: String,
     /// If the operator has drained it, the state and the reason that it would otherwise have.
-    pub undrained: Option<(State, String)>,
+    pub undrained: Option<(UpstreamState, String)>,
     pub in_flight: u32,
     /// `None` when there is no report or it is not used; `report_note` then says why.
     pub reported_load: Option<u32>,
@@ -80,12 +84,12 @@ pub struct UpstreamStatus<T> {
     pub requests: u64,
     pub failures: u64,
     /// Only under `least_delay`, once a request has been timed.
-    pub learned: Option<Learned>,
+    pub learned: Option<UpstreamEstimates>,
 }
 
 /// What `least_delay` takes a replica to be like.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Learned {
+pub struct UpstreamEstimates {
     pub prefill_tokens_per_s: f32,
     /// For one stream alone.
     pub decode_tokens_per_s: f32,

@@ -7,7 +7,7 @@ use crate::reports::{Ours, Reports, Tally};
 use crate::router::Isolated;
 use crate::silence::Silence;
 use crate::standings::Tier;
-use crate::{Gauges, Seconds, State, UpstreamSpec};
+use crate::{EngineGauges, Seconds, UpstreamSpec, UpstreamState};
 
 /// Never reused, so that a late probe of a removed replica cannot be taken for another's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -45,7 +45,7 @@ pub(crate) struct Upstream {
     /// When it was last found to be both unreachable and silent.
     pub stranded_at: Option<Seconds>,
     pub isolated: Option<Isolated>,
-    gauges: Gauges,
+    gauges: EngineGauges,
 }
 
 impl Upstream {
@@ -71,7 +71,7 @@ impl Upstream {
             is_frozen: false,
             stranded_at: None,
             isolated: None,
-            gauges: Gauges::default(),
+            gauges: EngineGauges::default(),
         }
     }
 
@@ -112,7 +112,7 @@ impl Upstream {
         self.silence.shorten(if self.in_flight() == 0 { Seconds::INFINITY } else { took });
     }
 
-    pub fn gauged(&mut self, gauges: Gauges, ours: Ours, now: Seconds) {
+    pub fn gauged(&mut self, gauges: EngineGauges, ours: Ours, now: Seconds) {
         // Some engines count tokens only when a prefill or a request ends, but their KV use moves.
         if (gauges.tokens_processed, gauges.kv_usage)
             != (self.gauges.tokens_processed, self.gauges.kv_usage)
@@ -141,23 +141,25 @@ impl Upstream {
             is_awaited || seems_at_work || self.health.tier(0, now) >= Tier::LastResort;
     }
 
-    pub fn describe(&self, now: Seconds) -> (State, String) {
+    pub fn describe(&self, now: Seconds) -> (UpstreamState, String) {
         let in_flight = self.in_flight();
         match self.health.describe(now) {
-            _ if self.removed => {
-                (State::Draining, format!("removed from the fleet; {in_flight} still in flight"))
-            }
-            _ if self.draining && in_flight > 0 => {
-                (State::Draining, format!("drained by the operator; {in_flight} still in flight"))
-            }
+            _ if self.removed => (
+                UpstreamState::Draining,
+                format!("removed from the fleet; {in_flight} still in flight"),
+            ),
+            _ if self.draining && in_flight > 0 => (
+                UpstreamState::Draining,
+                format!("drained by the operator; {in_flight} still in flight"),
+            ),
             _ if self.draining => {
-                (State::Draining, "drained by the operator; nothing is in flight".into())
+                (UpstreamState::Draining, "drained by the operator; nothing is in flight".into())
             }
-            (State::Ready | State::Warming, _) if self.is_full() => {
-                (State::Busy, format!("at max_in_flight ({in_flight})"))
+            (UpstreamState::Ready | UpstreamState::Warming, _) if self.is_full() => {
+                (UpstreamState::Busy, format!("at max_in_flight ({in_flight})"))
             }
-            (State::Ready, _) if let Some(reason) = self.exclusions.newest_reason() => {
-                (State::Ready, reason.into())
+            (UpstreamState::Ready, _) if let Some(reason) = self.exclusions.newest_reason() => {
+                (UpstreamState::Ready, reason.into())
             }
             described => described,
         }

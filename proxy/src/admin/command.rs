@@ -11,7 +11,10 @@ use reqwest::blocking::{Client, RequestBuilder};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Affected, Target, status::Status, table};
+use super::{
+    api::{DrainRequest, DrainResponse, FleetStatus},
+    table,
+};
 use crate::config::{ADMIN_TOKEN_VARIABLE, BaseUrl, DEFAULT_ADMIN};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -63,7 +66,7 @@ pub struct ResumeArgs {
 }
 
 pub fn status(args: StatusArgs) -> anyhow::Result<()> {
-    let admin = Admin::new(&args.admin)?;
+    let admin = AdminClient::new(&args.admin)?;
     let redraws = args.watch && !args.json && io::stdout().is_terminal();
     loop {
         let shown = admin.status().and_then(|status| match args.json {
@@ -85,8 +88,8 @@ pub fn status(args: StatusArgs) -> anyhow::Result<()> {
 }
 
 pub fn drain(args: DrainArgs) -> anyhow::Result<()> {
-    let admin = Admin::new(&args.target.admin)?;
-    let names = admin.change("/drain", args.target.upstream)?;
+    let admin = AdminClient::new(&args.target.admin)?;
+    let names = admin.set_drained("/drain", args.target.upstream)?;
     println!("{}: no new requests", names.join(", "));
     if args.wait {
         admin.wait_until(|status| {
@@ -99,8 +102,8 @@ pub fn drain(args: DrainArgs) -> anyhow::Result<()> {
 }
 
 pub fn resume(args: ResumeArgs) -> anyhow::Result<()> {
-    let admin = Admin::new(&args.target.admin)?;
-    let names = admin.change("/resume", args.target.upstream)?;
+    let admin = AdminClient::new(&args.target.admin)?;
+    let names = admin.set_drained("/resume", args.target.upstream)?;
     if args.wait {
         admin.wait_until(|status| {
             let mut rows = status.upstreams.iter();
@@ -112,9 +115,9 @@ pub fn resume(args: ResumeArgs) -> anyhow::Result<()> {
 }
 
 pub fn reload(args: AdminArgs) -> anyhow::Result<()> {
-    let admin = Admin::new(&args)?;
-    let answer: Value = admin.send(admin.client.post(format!("{}/reload", admin.url)))?;
-    println!("reloaded; upstreams in the file: {}", answer["upstreams"]);
+    let admin = AdminClient::new(&args)?;
+    let response: Value = admin.send(admin.client.post(format!("{}/reload", admin.url)))?;
+    println!("reloaded; upstreams in the file: {}", response["upstreams"]);
     Ok(())
 }
 
@@ -124,33 +127,33 @@ fn admin_url(text: &str) -> Result<BaseUrl, String> {
     address.map_or(text.to_owned(), |address| address.to_string()).parse()
 }
 
-struct Admin {
+struct AdminClient {
     url: BaseUrl,
     client: Client,
 }
 
-impl Admin {
+impl AdminClient {
     fn new(args: &AdminArgs) -> anyhow::Result<Self> {
         // The token must not pass through whatever HTTP_PROXY names.
         let mut client = Client::builder().no_proxy().timeout(Duration::from_secs(30));
         if !args.admin.tls {
-            // Spares loading the system's certificates, which a small image may lack.
+            // This spares loading the system's certificates, which a small image may lack.
             client = client.tls_certs_only([]);
         }
         Ok(Self { url: args.admin.clone(), client: client.build()? })
     }
 
-    fn status(&self) -> anyhow::Result<Status> {
+    fn status(&self) -> anyhow::Result<FleetStatus> {
         self.send(self.client.get(format!("{}/status", self.url)))
     }
 
-    fn change(&self, path: &str, upstream: String) -> anyhow::Result<Vec<String>> {
+    fn set_drained(&self, path: &str, upstream: String) -> anyhow::Result<Vec<String>> {
         let request = self.client.post(format!("{}{path}", self.url));
-        let affected: Affected = self.send(request.json(&Target { upstream }))?;
-        Ok(affected.upstreams)
+        let response: DrainResponse = self.send(request.json(&DrainRequest { upstream }))?;
+        Ok(response.upstreams)
     }
 
-    fn wait_until(&self, condition: impl Fn(&Status) -> bool) -> anyhow::Result<()> {
+    fn wait_until(&self, condition: impl Fn(&FleetStatus) -> bool) -> anyhow::Result<()> {
         while !condition(&self.status()?) {
             sleep(Duration::from_millis(200));
         }
@@ -170,7 +173,7 @@ impl Admin {
         if response.status().is_success() {
             return response.json().with_context(not_admin);
         }
-        // Every answer of the admin port has this header; the public port's have not.
+        // Every response of the admin port has this header, and none of the public port's has.
         if !response.headers().contains_key(http::header::CONTENT_SECURITY_POLICY) {
             bail!(not_admin());
         }

@@ -1,6 +1,7 @@
-//! Who may use the admin port. A page from another site, open in the operator's browser, may not.
+//! Who may use the admin port: the token's holder, and never a page from another site that is open in
+//! the operator's browser.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use axum::{
     extract::{Request, State},
@@ -17,7 +18,8 @@ use axum::{
 };
 use plimsoll_protocol::bearer_token;
 
-use super::{Shared, refuse};
+use super::error::refuse;
+use crate::fleet::Fleet;
 
 /// The dashboard loads only its own files, and no other page may frame it.
 const RESPONSE_HEADERS: [(HeaderName, &str); 3] = [
@@ -29,7 +31,7 @@ const RESPONSE_HEADERS: [(HeaderName, &str); 3] = [
     (CACHE_CONTROL, "no-store"),
 ];
 
-pub async fn require_token(State(fleet): Shared, request: Request, next: Next) -> Response {
+pub async fn require_token(fleet: State<Arc<Fleet>>, request: Request, next: Next) -> Response {
     let is_allowed = {
         let token = &fleet.config().admin.token;
         let authorization = request.headers().get(AUTHORIZATION);
@@ -44,10 +46,11 @@ pub async fn require_token(State(fleet): Shared, request: Request, next: Next) -
     response
 }
 
-/// With a token nothing is refused here, as a browser never attaches one by itself.
-pub async fn keep_out_other_sites(State(fleet): Shared, request: Request, next: Next) -> Response {
+/// Guards against cross-site requests and DNS rebinding, and adds the security headers. When a token
+/// is set nothing is refused here, since a browser never attaches one by itself.
+pub async fn refuse_cross_site(fleet: State<Arc<Fleet>>, request: Request, next: Next) -> Response {
     let is_open = fleet.config().admin.token.is_empty();
-    let mut response = match objection(request.headers()) {
+    let mut response = match cross_site_reason(request.headers()) {
         Some(why) if is_open => refuse(403, why),
         _ => next.run(request).await,
     };
@@ -57,7 +60,7 @@ pub async fn keep_out_other_sites(State(fleet): Shared, request: Request, next: 
     response
 }
 
-fn objection(headers: &HeaderMap) -> Option<&'static str> {
+fn cross_site_reason(headers: &HeaderMap) -> Option<&'static str> {
     let host = headers.get(HOST).map(HeaderValue::as_bytes);
     // Another site can point its own name at loopback, and is then the same origin as this port.
     if !host.is_none_or(is_local) {

@@ -2,13 +2,13 @@
 //! leave with it.
 
 use metrics::{counter, describe_counter, describe_gauge, gauge, with_local_recorder};
-use plimsoll_routing::{State, UpstreamStatus};
+use plimsoll_routing::{UpstreamState, UpstreamStatus};
 
-use super::outages::is_healthy;
-use crate::fleet::{Fleet, Upstream, new_recorder};
+use crate::fleet::{Fleet, Upstream};
+use crate::telemetry::{Telemetry, new_recorder};
 
-pub async fn render(fleet: &Fleet) -> String {
-    let waits = fleet.journal().waits().await;
+pub async fn render(fleet: &Fleet, telemetry: &Telemetry) -> String {
+    let waits = telemetry.first_token_waits().await;
     let recorder = new_recorder();
     with_local_recorder(&recorder, || {
         describe();
@@ -21,21 +21,21 @@ pub async fn render(fleet: &Fleet) -> String {
         gauge!("plimsoll_queue_limit").set(fleet.config().routing.max_queued as f64);
         gauge!("plimsoll_reload_failed").set(u8::from(fleet.reload_error().is_some()));
         gauge!("plimsoll_discovery_failing").set(fleet.discovery_problems().len() as f64);
-        for state in State::ALL {
+        for state in UpstreamState::ALL {
             let count = snapshot.upstreams.iter().filter(|u| u.state == state).count();
             gauge!("plimsoll_upstreams", "state" => state.as_str()).set(count as f64);
         }
         snapshot.upstreams.iter().for_each(measure);
     });
-    recorder.handle().render() + &fleet.journal().metrics()
+    recorder.handle().render() + &telemetry.render_metrics()
 }
 
-/// Adds rather than sets, as a name that has moved is at two addresses until the old one is idle.
+/// Gauges are added to and not set, since an upstream whose address has changed is listed twice under
+/// one name until the old address is idle.
 fn measure(status: &UpstreamStatus<Upstream>) {
-    let labels = [("upstream", status.upstream.name.clone())];
-    let is_meant_to_be = status.state != State::Draining;
-    if is_meant_to_be {
-        gauge!("plimsoll_upstream_healthy", &labels).set(u8::from(is_healthy(status.state)));
+    let labels = [("upstream", status.upstream.name.to_string())];
+    if status.state != UpstreamState::Draining {
+        gauge!("plimsoll_upstream_healthy", &labels).set(u8::from(status.state.is_healthy()));
     }
     gauge!("plimsoll_upstream_in_flight", &labels).increment(status.in_flight);
     if let Some(reported) = status.reported_load {

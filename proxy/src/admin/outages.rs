@@ -1,44 +1,41 @@
-//! Warns when the fleet, or one of its models, has no healthy replica.
+//! Warns when the fleet, or one of its models, has no healthy upstream.
 
 use std::collections::{BTreeMap, HashSet};
 
-use plimsoll_routing::State;
+use plimsoll_routing::UpstreamState;
 
-use super::status::Row;
+use super::api::UpstreamRow;
 
 /// More models than this are only counted.
-const MOST_NAMED: usize = 3;
+const MAX_NAMED: usize = 3;
 
-pub fn is_healthy(state: State) -> bool {
-    matches!(state, State::Ready | State::Warming | State::Busy)
-}
-
-pub fn describe(rows: &[Row]) -> Vec<String> {
-    let (healthy, unwell): (Vec<_>, Vec<_>) = rows.iter().partition(|row| is_healthy(row.state));
+pub fn describe(rows: &[UpstreamRow]) -> Vec<String> {
+    let (healthy, unhealthy): (Vec<_>, Vec<_>) =
+        rows.iter().partition(|row| row.state.is_healthy());
     if healthy.is_empty() {
-        return vec![warning("replica", &unwell)];
+        return vec![warning("replica", &unhealthy)];
     }
     if healthy.iter().any(|row| row.models.is_none()) {
         return Vec::new();
     }
     let served: HashSet<_> = healthy.iter().flat_map(|row| row.models.iter().flatten()).collect();
-    let mut unserved: BTreeMap<&str, Vec<&Row>> = BTreeMap::new();
-    for row in unwell {
+    let mut unserved: BTreeMap<&str, Vec<&UpstreamRow>> = BTreeMap::new();
+    for row in unhealthy {
         for model in row.models.iter().flatten().filter(|model| !served.contains(model)) {
             unserved.entry(model).or_default().push(row);
         }
     }
-    let named = unserved.iter().take(MOST_NAMED);
+    let named = unserved.iter().take(MAX_NAMED);
     let named = named.map(|(model, rows)| warning(&format!("replica of {model}"), rows));
-    let rest = unserved.len().saturating_sub(MOST_NAMED);
+    let rest = unserved.len().saturating_sub(MAX_NAMED);
     named
         .chain((rest > 0).then(|| format!("more models with no healthy replica: {rest}")))
         .collect()
 }
 
-/// None of `rows` is healthy.
-fn warning(subject: &str, rows: &[&Row]) -> String {
-    let counted = State::ALL.into_iter().filter_map(|state| {
+/// The warning about `rows`, none of which is healthy.
+fn warning(subject: &str, rows: &[&UpstreamRow]) -> String {
+    let counted = UpstreamState::ALL.into_iter().filter_map(|state| {
         let count = rows.iter().filter(|row| row.state == state).count();
         (count > 0).then(|| format!("{count} {}", state.as_str()))
     });

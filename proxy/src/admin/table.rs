@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use comfy_table::{CellAlignment, Table, presets};
-use plimsoll_routing::State;
+use plimsoll_routing::UpstreamState;
 
-use super::status::{Row, Status};
+use super::api::{FleetStatus, UpstreamRow};
 
 const HEADER: [&str; 8] =
     ["NAME", "URL", "STATE", "OURS", "REPORTED", "REQUESTS", "FAILED", "MODELS"];
 const NUMBER_COLUMNS: std::ops::Range<usize> = 3..7;
 const MAX_NAMES_IN_A_NOTE: usize = 4;
 
-pub fn render(status: &Status) -> String {
+pub fn render(status: &FleetStatus) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(HEADER);
     table.add_rows(status.upstreams.iter().map(cells));
@@ -22,7 +22,7 @@ pub fn render(status: &Status) -> String {
             column.set_cell_alignment(CellAlignment::Right);
         }
     }
-    let Status { in_flight, queued, .. } = status;
+    let FleetStatus { in_flight, queued, .. } = status;
     let serving = status.upstreams.iter().filter(|row| row.state.can_serve()).count();
     let total = status.upstreams.len();
     let mut parts = vec![
@@ -34,7 +34,7 @@ pub fn render(status: &Status) -> String {
     parts.join("\n\n")
 }
 
-fn cells(row: &Row) -> [String; 8] {
+fn cells(row: &UpstreamRow) -> [String; 8] {
     let models = match row.models.as_deref() {
         None | Some([]) => "any".to_owned(),
         Some([only]) => only.clone(),
@@ -43,7 +43,12 @@ fn cells(row: &Row) -> [String; 8] {
     [
         row.name.clone(),
         row.url.clone(),
-        [row.state].into_iter().chain(row.fault).map(State::as_str).collect::<Vec<_>>().join(","),
+        [row.state]
+            .into_iter()
+            .chain(row.fault)
+            .map(UpstreamState::as_str)
+            .collect::<Vec<_>>()
+            .join(","),
         row.in_flight.to_string(),
         row.reported_load.map_or("-".into(), |load| load.to_string()),
         row.requests.to_string(),
@@ -54,10 +59,10 @@ fn cells(row: &Row) -> [String; 8] {
 }
 
 /// Reasons go below the table, where they have room, and each is given once.
-fn notes(status: &Status) -> Vec<String> {
+fn notes(status: &FleetStatus) -> Vec<String> {
     let mut names_by_note: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for row in &status.upstreams {
-        let reason = Some(&row.reason).filter(|_| row.state != State::Ready);
+        let reason = Some(&row.reason).filter(|_| row.state != UpstreamState::Ready);
         let report_note = row.report_note.as_ref().filter(|_| row.state.can_serve());
         for note in reason.into_iter().chain(report_note) {
             names_by_note.entry(note).or_default().push(&row.name);
@@ -74,7 +79,7 @@ fn notes(status: &Status) -> Vec<String> {
     about_upstreams.chain(problems.map(printable)).collect()
 }
 
-/// An upstream chooses its model names and error texts, and must not drive the terminal with them.
+/// An upstream chooses its model names and error texts, and must not send terminal escapes in them.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }

@@ -1,18 +1,18 @@
-//! The keys of the configuration file.
+//! Reads the TOML configuration file.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use plimsoll_protocol::ApiKeys;
-use plimsoll_routing::Policy;
-use plimsoll_settings::{ByteSize, Table};
+use plimsoll_routing::PolicyKind;
+use plimsoll_settings::{ByteSize, Secret, Table};
 
-use super::{Config, Limits, Timeouts, Tls, UpstreamConfig, source::key_set};
+use super::{BodyLimits, ProxyConfig, Timeouts, TlsConfig, UpstreamConfig};
 
 pub const MAX_THREADS: usize = 1024;
-pub const POLICIES: [(&str, Policy); 3] = [
-    ("least_loaded", Policy::LeastLoaded),
-    ("least_delay", Policy::LeastDelay),
-    ("round_robin", Policy::RoundRobin),
+pub const POLICIES: [(&str, PolicyKind); 3] = [
+    ("least_loaded", PolicyKind::LeastLoaded),
+    ("least_delay", PolicyKind::LeastDelay),
+    ("round_robin", PolicyKind::RoundRobin),
 ];
 
 pub fn set<T>(setting: &mut T, given: Option<T>) {
@@ -21,8 +21,8 @@ pub fn set<T>(setting: &mut T, given: Option<T>) {
     }
 }
 
-/// Reads everything but the upstreams over what `config` holds.
-pub fn read_settings(root: &mut Table, config: &mut Config) {
+/// Overwrites `config` with every setting that the file gives, except the upstreams.
+pub fn read_settings(root: &mut Table, config: &mut ProxyConfig) {
     set(&mut config.listen, root.get("listen"));
     set(&mut config.routing.policy, root.choice("policy", &POLICIES));
     let threads = root.check("threads", |threads: usize| match threads {
@@ -42,7 +42,7 @@ pub fn read_settings(root: &mut Table, config: &mut Config) {
     });
     set(&mut config.routing.max_attempts, attempts);
     let wants_tls = root.has("tls");
-    config.tls = root.table("tls", |table| Tls::read(table, wants_tls));
+    config.tls = root.table("tls", |table| TlsConfig::read(table, wants_tls));
     root.table("admin", |admin| {
         set(&mut config.admin.listen, admin.get("listen"));
         set(&mut config.admin.token, keys(admin, "token"));
@@ -59,13 +59,13 @@ pub fn read_settings(root: &mut Table, config: &mut Config) {
 }
 
 /// Runs after the flags are applied, since `--admin` can move the port.
-pub fn check_admin(root: &mut Table, config: &Config) {
+pub fn check_admin(root: &mut Table, config: &ProxyConfig) {
     if let Some(problem) = config.admin_problem() {
         root.mistake("admin", problem);
     }
 }
 
-pub fn read_upstreams(root: &mut Table, config: &Config) -> Vec<Arc<UpstreamConfig>> {
+pub fn read_upstreams(root: &mut Table, config: &ProxyConfig) -> Vec<Arc<UpstreamConfig>> {
     let (mut urls, mut names, mut sections) = (HashSet::new(), HashSet::new(), 0);
     let upstreams = root.tables("upstream", |table| {
         sections += 1;
@@ -85,7 +85,7 @@ pub fn read_upstreams(root: &mut Table, config: &Config) -> Vec<Arc<UpstreamConf
         }
         Some(Arc::new(upstream))
     });
-    // Also what keeps a reload of a half-written file from emptying the fleet.
+    // This check also keeps a reload of a half-written file from emptying the fleet.
     if sections == 0 {
         let example = r#"[[upstream]] and, on the next line, url = "http://127.0.0.1:8001""#;
         root.mistake("upstream", format!("one is required; write {example}"));
@@ -93,13 +93,18 @@ pub fn read_upstreams(root: &mut Table, config: &Config) -> Vec<Arc<UpstreamConf
     upstreams
 }
 
-/// A key that is written but wrong gives a set that nothing matches, never an open door.
+/// A setting that is present but invalid gives a set that no key matches, never an empty one, which
+/// would let everyone in.
 fn keys(table: &mut Table, key: &'static str) -> Option<ApiKeys> {
     match table.secrets(key).as_slice() {
         [] if table.has(key) => Some(ApiKeys::new(["\n"])),
         [] => None,
         secrets => Some(key_set(secrets)),
     }
+}
+
+pub fn key_set(secrets: &[Secret]) -> ApiKeys {
+    ApiKeys::new(secrets.iter().map(Secret::expose))
 }
 
 fn timeout(table: &mut Table, key: &'static str) -> Option<Duration> {
@@ -125,7 +130,7 @@ fn read_timeouts(table: &mut Table, timeouts: &mut Timeouts) {
     }
 }
 
-fn read_limits(table: &mut Table, limits: &mut Limits) {
+fn read_limits(table: &mut Table, limits: &mut BodyLimits) {
     for (key, setting) in [
         ("max_body_bytes", &mut limits.max_body_bytes),
         ("max_buffered_bytes", &mut limits.max_buffered_bytes),

@@ -1,5 +1,6 @@
 //! The proxy's settings: their types, their defaults and where they come from.
 
+mod base_url;
 mod file;
 mod route;
 mod source;
@@ -11,56 +12,59 @@ mod upstream;
 use std::{net::SocketAddr, num::NonZero, sync::Arc, time::Duration};
 
 use plimsoll_protocol::ApiKeys;
-use plimsoll_routing::Settings;
+use plimsoll_routing::RouterSettings;
 
+pub use base_url::BaseUrl;
 pub use route::CustomRoute;
-pub use source::Source;
-pub use tls::{Authority, Tls};
-pub use upstream::{BaseUrl, Discovery, UpstreamConfig};
+pub use source::ConfigSource;
+pub use tls::{CaCertificates, TlsConfig};
+pub use upstream::{DiscoveryKind, UpstreamConfig};
+
+pub use {ConfigSource as Source, ProxyConfig as Config}; // RENAME
 
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:9090";
 pub const ADMIN_TOKEN_VARIABLE: &str = "PLIMSOLL_ADMIN_TOKEN";
 
 #[derive(Debug, Clone)]
-pub struct Config {
+pub struct ProxyConfig {
     pub listen: SocketAddr,
     pub threads: usize,
-    pub tls: Option<Tls>,
+    pub tls: Option<TlsConfig>,
     /// Empty when clients need no key.
     pub api_keys: ApiKeys,
-    /// Whether a broken stream is continued on another replica, where that is sound.
+    /// Whether a broken stream is continued on another upstream, where that is sound.
     pub continue_streams: bool,
     pub routes: Vec<CustomRoute>,
-    pub admin: Admin,
+    pub admin: AdminConfig,
     /// The policy and the queue.
-    pub routing: Settings,
+    pub routing: RouterSettings,
     pub timeouts: Timeouts,
-    pub limits: Limits,
+    pub limits: BodyLimits,
     pub upstreams: Vec<Arc<UpstreamConfig>>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Admin {
+pub struct AdminConfig {
     pub listen: SocketAddr,
-    /// Empty only on loopback.
+    /// May be empty only if the port is on loopback.
     pub token: ApiKeys,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Timeouts {
-    /// To open a connection to a replica.
+    /// To open a connection to an upstream.
     pub connect: Duration,
     /// From sending a streamed request to its first token.
     pub first_byte: Duration,
-    /// From sending a request that is not streamed to its answer.
+    /// From sending a request that is not streamed to its response.
     pub response: Duration,
-    /// Between two pieces of an answer.
+    /// Between two pieces of a response.
     pub idle: Duration,
     /// For a client to send all its headers.
     pub client_header: Duration,
     /// Between two pieces of a client's body.
     pub client_body: Duration,
-    /// For a client to take a piece of the answer.
+    /// For a client to take a piece of the response.
     pub client_write: Duration,
     /// Between two requests on a client's connection.
     pub keep_alive: Duration,
@@ -69,13 +73,13 @@ pub struct Timeouts {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Limits {
+pub struct BodyLimits {
     pub max_body_bytes: usize,
-    /// All request bodies held at one time.
+    /// The most bytes of all request bodies held at one time.
     pub max_buffered_bytes: usize,
 }
 
-impl Default for Config {
+impl Default for ProxyConfig {
     fn default() -> Self {
         Self {
             listen: ([127, 0, 0, 1], 8080).into(),
@@ -84,11 +88,11 @@ impl Default for Config {
             api_keys: ApiKeys::default(),
             continue_streams: true,
             routes: Vec::new(),
-            admin: Admin {
+            admin: AdminConfig {
                 listen: DEFAULT_ADMIN.parse().expect("a valid address"),
                 token: ApiKeys::default(),
             },
-            routing: Settings::default(),
+            routing: RouterSettings::default(),
             timeouts: Timeouts {
                 connect: Duration::from_secs(3),
                 first_byte: Duration::from_mins(10),
@@ -100,13 +104,13 @@ impl Default for Config {
                 keep_alive: Duration::from_secs(75),
                 drain: Duration::from_mins(10),
             },
-            limits: Limits { max_body_bytes: 64 << 20, max_buffered_bytes: 1 << 30 },
+            limits: BodyLimits { max_body_bytes: 64 << 20, max_buffered_bytes: 1 << 30 },
             upstreams: Vec::new(),
         }
     }
 }
 
-impl Config {
+impl ProxyConfig {
     /// The settings that differ in `new` and are fixed when the process starts.
     pub fn needing_restart(&self, new: &Self) -> Vec<&'static str> {
         let changes = [
@@ -121,7 +125,7 @@ impl Config {
 
     /// Why the admin port must not open as configured, if it must not.
     fn admin_problem(&self) -> Option<String> {
-        let Admin { listen, token } = &self.admin;
+        let AdminConfig { listen, token } = &self.admin;
         if !listen.ip().is_loopback() && token.is_empty() {
             return Some(format!(
                 "the admin port needs a token to listen on {listen}, beyond loopback; \
@@ -132,7 +136,7 @@ impl Config {
             .then(|| format!("the admin port and the proxy cannot both listen on {listen}"))
     }
 
-    /// Whether `url` is the proxy's own listener, which would send each request round for ever.
+    /// Whether `url` is the proxy's own listener, which would make each request loop for ever.
     fn is_own_url(&self, url: &BaseUrl) -> bool {
         let address = match url.host.as_str() {
             "localhost" => Some(([127, 0, 0, 1], url.port).into()),

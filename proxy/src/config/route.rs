@@ -1,4 +1,4 @@
-//! An entry of `routes`.
+//! An entry of `routes`: a further method and path that the proxy passes to upstreams.
 
 use std::str::FromStr;
 

@@ -5,16 +5,15 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use anyhow::{anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use plimsoll_protocol::ApiKeys;
-use plimsoll_routing::Policy;
+use plimsoll_routing::PolicyKind;
 use plimsoll_settings::{Secret, listen_address};
 
-use super::{ADMIN_TOKEN_VARIABLE, BaseUrl, Config, UpstreamConfig, file};
+use super::{ADMIN_TOKEN_VARIABLE, BaseUrl, ProxyConfig, UpstreamConfig, file};
 
 /// Where the configuration comes from. It is kept, so that a reload reads it the same way.
 #[derive(Debug, Clone, Default, clap::Args)]
 #[command(group = clap::ArgGroup::new("fleet").required(true).args(["config", "upstream"]))]
-pub struct Source {
+pub struct ConfigSource {
     /// A TOML configuration file
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -29,25 +28,25 @@ pub struct Source {
     pub admin: Option<SocketAddr>,
     /// How a replica is chosen [default: least_loaded]
     #[arg(long, value_parser = policy_parser())]
-    pub policy: Option<Policy>,
+    pub policy: Option<PolicyKind>,
     /// Threads that serve clients [default: the cores available]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=file::MAX_THREADS as i64))]
     pub threads: Option<u16>,
 }
 
-fn policy_parser() -> impl TypedValueParser<Value = Policy> {
+fn policy_parser() -> impl TypedValueParser<Value = PolicyKind> {
     PossibleValuesParser::new(file::POLICIES.map(|(name, _)| name)).map(|typed| {
         let named = file::POLICIES.into_iter().find(|(name, _)| *name == typed);
         named.expect("clap accepts only these names").1
     })
 }
 
-impl Source {
+impl ConfigSource {
     /// Reads and checks the configuration. It opens no connection and resolves no name.
-    pub fn load(&self) -> anyhow::Result<Config> {
-        let api_keys = key_set(secret_in("PLIMSOLL_API_KEY")?.as_slice());
-        let mut config = Config { api_keys, ..Config::default() };
-        config.admin.token = key_set(secret_in(ADMIN_TOKEN_VARIABLE)?.as_slice());
+    pub fn load(&self) -> anyhow::Result<ProxyConfig> {
+        let api_keys = file::key_set(secret_in("PLIMSOLL_API_KEY")?.as_slice());
+        let mut config = ProxyConfig { api_keys, ..ProxyConfig::default() };
+        config.admin.token = file::key_set(secret_in(ADMIN_TOKEN_VARIABLE)?.as_slice());
         match &self.config {
             Some(path) => plimsoll_settings::read(path, |root| {
                 file::read_settings(root, &mut config);
@@ -66,14 +65,17 @@ impl Source {
         Ok(config)
     }
 
-    fn apply_flags(&self, config: &mut Config) {
+    fn apply_flags(&self, config: &mut ProxyConfig) {
         file::set(&mut config.listen, self.listen);
         file::set(&mut config.admin.listen, self.admin);
         file::set(&mut config.routing.policy, self.policy);
         file::set(&mut config.threads, self.threads.map(usize::from));
     }
 
-    fn upstreams_from_flags(&self, config: &Config) -> anyhow::Result<Vec<Arc<UpstreamConfig>>> {
+    fn upstreams_from_flags(
+        &self,
+        config: &ProxyConfig,
+    ) -> anyhow::Result<Vec<Arc<UpstreamConfig>>> {
         let api_key = secret_in("PLIMSOLL_UPSTREAM_API_KEY")?;
         let mut upstreams: Vec<Arc<UpstreamConfig>> = Vec::new();
         for text in &self.upstream {
@@ -94,8 +96,4 @@ impl Source {
 
 fn secret_in(variable: &str) -> anyhow::Result<Option<Secret>> {
     Secret::in_environment(variable).map_err(anyhow::Error::msg)
-}
-
-pub(super) fn key_set(secrets: &[Secret]) -> ApiKeys {
-    ApiKeys::new(secrets.iter().map(Secret::expose))
 }

@@ -1,21 +1,23 @@
+//! Loading a configuration, and the report of each mistake.
+
 use std::time::Duration;
 
-use plimsoll_routing::Policy;
+use plimsoll_routing::PolicyKind;
 
-use super::{BaseUrl, Config, Source};
+use super::{BaseUrl, ConfigSource, ProxyConfig};
 
 const UPSTREAM: &str = "[[upstream]]\nurl = '127.0.0.1:8001'\n";
 
-fn load_with(flags: Source, text: &str) -> Result<Config, String> {
+fn load_with(flags: ConfigSource, text: &str) -> Result<ProxyConfig, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     let config = Some(file.path().to_owned());
-    let loaded = Source { config, ..flags }.load();
+    let loaded = ConfigSource { config, ..flags }.load();
     loaded.map_err(|why| why.to_string().replace(file.path().to_str().unwrap(), "f"))
 }
 
-fn load(text: &str) -> Result<Config, String> {
-    load_with(Source::default(), text)
+fn load(text: &str) -> Result<ProxyConfig, String> {
+    load_with(ConfigSource::default(), text)
 }
 
 #[test]
@@ -56,13 +58,13 @@ fn flags_override_the_file_and_the_file_overrides_defaults() {
          [timeouts]\nidle = '5s'\n[limits]\nmax_body_bytes = '1MiB'\n{UPSTREAM}weight = 2\n"
     );
     let listen = Some(([127, 0, 0, 1], 82).into());
-    let flags = Source { listen, ..Source::default() };
+    let flags = ConfigSource { listen, ..ConfigSource::default() };
     let config = load_with(flags, &text).unwrap();
     assert_eq!(Some(config.listen), listen);
-    assert_eq!(config.routing.policy, Policy::RoundRobin);
+    assert_eq!(config.routing.policy, PolicyKind::RoundRobin);
     assert_eq!(config.routing.max_queued, 0);
     assert_eq!(config.timeouts.idle, Duration::from_secs(5));
-    assert_eq!(config.timeouts.connect, Config::default().timeouts.connect);
+    assert_eq!(config.timeouts.connect, ProxyConfig::default().timeouts.connect);
     assert_eq!(config.limits.max_body_bytes, 1 << 20);
     assert_eq!(config.upstreams[0].weight, 2.0);
 }
@@ -107,10 +109,10 @@ fn a_file_without_upstreams_is_refused() {
 
 #[test]
 fn a_flag_cannot_open_the_admin_port_without_a_token() {
-    let flags = || Source {
+    let flags = || ConfigSource {
         admin: Some(([0, 0, 0, 0], 9090).into()),
         upstream: vec!["127.0.0.1:8001".into()],
-        ..Source::default()
+        ..ConfigSource::default()
     };
     assert!(flags().load().unwrap_err().to_string().contains("token"));
     assert!(load_with(flags(), UPSTREAM).unwrap_err().contains("token"));

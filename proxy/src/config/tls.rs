@@ -13,13 +13,13 @@ use rustls::{
     sign::CertifiedKey,
 };
 
-/// The listener's identity.
+/// The certificate and key of the public port.
 #[derive(Debug, Clone)]
-pub struct Tls {
+pub struct TlsConfig {
     pub certified: Arc<CertifiedKey>,
 }
 
-impl Tls {
+impl TlsConfig {
     pub(super) fn read(table: &mut Table, wanted: bool) -> Option<Self> {
         if wanted {
             table.expect("cert");
@@ -39,9 +39,9 @@ impl Tls {
 
 /// The certificates that vouch for an upstream, in place of the system's.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Authority(pub Vec<CertificateDer<'static>>);
+pub struct CaCertificates(pub Vec<CertificateDer<'static>>);
 
-impl Authority {
+impl CaCertificates {
     pub(super) fn read(path: PathBuf) -> Result<Self, String> {
         let roots = certificates(&path)?;
         for root in &roots {

@@ -1,130 +1,103 @@
-//! The control plane: which replicas exist, what they serve and how they are doing.
+//! The control plane: which upstreams exist, what they serve and how they are doing.
 //!
-//! Discovery turns each `[[upstream]]` into addresses, the roster keeps one member and one probe
-//! task for each, and the probes feed the balancer. Requests touch only [`Fleet::config`],
-//! [`Fleet::balancer`] and [`Fleet::new_record`].
+//! `discovery` turns each `[[upstream]]` into addresses. `membership` keeps one [`Upstream`] and one
+//! probe task for each address, and `probe` feeds the balancer. [`Fleet`] is the face of all this to
+//! the data path and the admin port.
 
+mod context;
 mod discovery;
+mod drains;
 mod group;
-mod listing;
+mod membership;
+mod model_list;
 mod models;
 mod probe;
-mod rivals;
-mod roster;
 mod upstream;
 
-use std::{
-    net::TcpListener,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use anyhow::{Context, ensure};
-use arc_swap::{ArcSwap, Guard};
+use anyhow::ensure;
+use arc_swap::Guard;
+use bytes::Bytes;
 use http::HeaderValue;
 use parking_lot::Mutex;
 use plimsoll_routing::Balancer;
 
-pub use crate::telemetry::{Ending, Record};
 pub use upstream::{Engine, Upstream};
 
-use crate::config::{Config, Source};
+use crate::config::{ConfigSource, ProxyConfig};
 use crate::connector::Connector;
-pub(crate) use crate::telemetry::{Journal, Search, new_recorder};
-use roster::Roster;
+use context::FleetContext;
+use membership::Membership;
+use models::{catalog, lookup::ModelLookups};
 
-/// Up to this many upstreams are probed at the full rate; beyond, the total rate stays level.
-const FULL_RATE_UPSTREAMS: usize = 500;
-/// A load report must be renewed well before the balancer lets it expire.
-const MAX_SLOWDOWN: f64 = 6.0;
-
-/// What the data path, the probes and the admin port share.
 pub struct Fleet {
-    source: Source,
-    config: ArcSwap<Config>,
-    balancer: Balancer<Upstream>,
-    roster: Mutex<Roster>,
-    size: AtomicUsize,
-    journal: Journal,
-    connector: Connector,
-    looks: models::Looks,
-    proxy_id: HeaderValue,
-    draining: AtomicBool,
-    /// Held throughout a reload. Says why the last one failed, if it did.
+    source: ConfigSource,
+    context: Arc<FleetContext>,
+    membership: Arc<Membership>,
+    lookups: ModelLookups,
+    is_shutting_down: AtomicBool,
+    /// Why the last reload failed, if it did. The lock is held throughout a reload.
     reload_error: Mutex<Option<String>>,
+    telemetry: Arc<crate::telemetry::Telemetry>, // RENAME
 }
 
 impl Fleet {
-    /// Loads the configuration. Nothing is probed, and so nothing routed, before [`Self::run`].
-    pub fn new(source: Source) -> anyhow::Result<Arc<Self>> {
-        let config = source.load()?;
-        let proxy_id = format!("{:016x}", rand::random::<u64>());
+    /// Loads the configuration. Nothing is probed, and so nothing routed, before [`Self::start`].
+    pub fn new(source: ConfigSource) -> anyhow::Result<Arc<Self>> {
+        let context = Arc::new(FleetContext::new(source.load()?));
         Ok(Arc::new(Self {
             source,
-            balancer: Balancer::new(config.routing),
-            config: ArcSwap::from_pointee(config),
-            roster: Mutex::default(),
-            size: AtomicUsize::new(0),
-            journal: Journal::new(),
-            connector: Connector::default(),
-            looks: models::Looks::new(),
-            proxy_id: proxy_id.try_into()?,
-            draining: AtomicBool::new(false),
+            membership: Membership::new(context.clone()),
+            lookups: ModelLookups::new(context.clone()),
+            context,
+            is_shutting_down: AtomicBool::new(false),
             reload_error: Mutex::default(),
+            telemetry: Arc::new(crate::telemetry::Telemetry::new()), // RENAME
         }))
     }
 
-    /// Runs discovery, probes and the admin port, and returns only if that port fails.
-    pub async fn run(self: Arc<Self>, admin: TcpListener) -> anyhow::Result<()> {
-        self.roster.lock().start(&self);
-        tokio::select! {
-            served = crate::admin::serve(self.clone(), admin) => served.context("the admin port"),
-            never = self.journal.keep_up(&self.balancer) => match never {},
-        }
+    /// Starts discovery and probes, which run on the caller's runtime.
+    pub fn start(&self) {
+        self.membership.start();
     }
 
-    pub fn config(&self) -> Guard<Arc<Config>> {
-        self.config.load()
+    pub fn config(&self) -> Guard<Arc<ProxyConfig>> {
+        self.context.config.load()
     }
 
     pub fn balancer(&self) -> &Balancer<Upstream> {
-        &self.balancer
+        &self.context.balancer
     }
 
     pub(crate) fn connector(&self) -> &Connector {
-        &self.connector
+        &self.context.connector
     }
 
     /// The value of `x-plimsoll-proxy`.
     pub fn proxy_id(&self) -> &HeaderValue {
-        &self.proxy_id
-    }
-
-    /// The record of a request that arrives now, for the metrics, the log and the dashboard.
-    pub fn new_record(&self) -> Record<'_> {
-        Record::new(&self.journal)
+        &self.context.proxy_id
     }
 
     /// Whether a new request could be served.
     pub fn is_ready(&self) -> bool {
-        !self.is_draining() && self.balancer.is_ready()
+        !self.is_shutting_down() && self.balancer().is_ready()
     }
 
-    /// Marks this process as on its way out.
-    pub fn set_draining(&self) {
-        self.draining.store(true, Relaxed);
+    pub fn begin_shutdown(&self) {
+        self.is_shutting_down.store(true, Relaxed);
     }
 
-    pub fn is_draining(&self) -> bool {
-        self.draining.load(Relaxed)
+    pub fn is_shutting_down(&self) -> bool {
+        self.is_shutting_down.load(Relaxed)
     }
 
-    /// Reads the configuration again, logs the result and gives the number of `[[upstream]]`s.
+    /// Reads the configuration again, logs the result and returns the number of `[[upstream]]`s.
     /// On an error nothing changes.
-    pub fn reload(self: &Arc<Self>) -> anyhow::Result<usize> {
+    pub fn reload(&self) -> anyhow::Result<usize> {
         let mut last_error = self.reload_error.lock();
         let reloaded = self.apply_reload();
         *last_error = reloaded.as_ref().err().map(|why| format!("{why:#}"));
@@ -135,16 +108,15 @@ impl Fleet {
         reloaded
     }
 
-    fn apply_reload(self: &Arc<Self>) -> anyhow::Result<usize> {
-        let has_file = self.source.config.is_some();
-        ensure!(has_file, "this proxy was started without --config");
+    fn apply_reload(&self) -> anyhow::Result<usize> {
+        ensure!(self.source.config.is_some(), "this proxy was started without --config");
         let config = Arc::new(self.source.load()?);
-        // Applying the rest could drop the keys of a port that is still open to the network.
+        // Applying only the other settings could drop the keys of a port that stays open to the network.
         let fixed = self.config().needing_restart(&config).join(", ");
         ensure!(fixed.is_empty(), "changing {fixed} needs a restart");
-        self.balancer.configure(config.routing);
-        self.config.store(config.clone());
-        self.roster.lock().follow_config(self);
+        self.balancer().configure(config.routing);
+        self.context.config.store(config.clone());
+        self.membership.apply_config();
         Ok(config.upstreams.len())
     }
 
@@ -152,48 +124,77 @@ impl Fleet {
         self.reload_error.lock().clone()
     }
 
-    /// Stops or resumes new requests to the upstreams that `target` names, and gives their names.
+    /// Why discovery fails, for each `[[upstream]]` for which it does.
+    pub(crate) fn discovery_problems(&self) -> Vec<String> {
+        self.membership.discovery_problems()
+    }
+
+    /// Stops or resumes new requests to the upstreams that `target` names, and returns their names.
     pub(crate) async fn set_drained(
         &self,
         target: &str,
         drained: bool,
     ) -> Result<Vec<String>, String> {
-        let names = self.roster.lock().set_drained(self, target, drained)?;
+        let names = self.membership.set_drained(target, drained)?;
         if !drained {
-            // It may have been restarted a moment ago, and `resume --wait` must not see it as it was.
-            let probers = self.roster.lock().probed_among(&names);
-            futures::future::join_all(probers.iter().map(|prober| prober.check_health(self))).await;
+            // The upstream may just have been restarted, and `resume --wait` must not see its old state.
+            let probers = self.membership.running_probers(&names);
+            futures::future::join_all(probers.iter().map(|prober| prober.check_health())).await;
         }
         Ok(names)
     }
 
-    /// The URLs that the operator has drained, for a successor.
+    /// The URLs that the operator has drained, to pass to the process that replaces this one.
     pub fn drained(&self) -> Vec<String> {
-        self.roster.lock().drained()
+        self.membership.drained()
     }
 
-    /// Takes over a predecessor's drains. Call it before [`Self::run`].
+    /// Takes over the drains of the process that this one replaces. Call it before [`Self::start`].
     pub fn inherit_drains(&self, urls: &[String]) {
-        self.roster.lock().inherit_drains(urls);
+        self.membership.inherit_drains(urls);
     }
 
-    /// What discovery cannot do at present.
-    pub(crate) fn discovery_problems(&self) -> Vec<String> {
-        self.roster.lock().problems()
+    /// The body of `GET /v1/models`, or `None` if no upstream's models are known.
+    pub fn models_json(&self) -> Option<Bytes> {
+        catalog::list_json(&self.membership.upstreams())
     }
 
-    pub(crate) fn journal(&self) -> &Journal {
-        &self.journal
+    /// The body of `GET /v1/models/ID`, if an upstream is known to serve that name.
+    pub fn model_json(&self, id: &str) -> Option<Bytes> {
+        catalog::card_json(&self.membership.upstreams(), id)
     }
 
-    /// How many times slower than the full rate each upstream is probed.
-    fn slowdown(&self) -> f64 {
-        (self.size.load(Relaxed) as f64 / FULL_RATE_UPSTREAMS as f64).clamp(1.0, MAX_SLOWDOWN)
+    /// Some of the models that upstreams of these engines serve, unless they all serve a common one.
+    /// If there are any, a request that names no model cannot be sent to just any of them.
+    pub fn ambiguous_models(&self, is_candidate: impl Fn(Engine) -> bool) -> Option<Vec<String>> {
+        catalog::ambiguous_models(&self.membership.upstreams(), is_candidate)
     }
 
-    /// Waits about `period`, longer in a large fleet. Jitter keeps probes and proxies out of step.
-    async fn pause(&self, period: Duration) {
-        let jitter = rand::random_range(0.8..1.2);
-        tokio::time::sleep(period.mul_f64(self.slowdown() * jitter)).await;
+    /// Whether to call [`Self::look_up_model`] before placing a request. Its model is in no list, so
+    /// an upstream that takes any name would get it, although another may just have loaded it.
+    pub fn needs_model_lookup(&self, model: &str) -> bool {
+        self.lookups.is_needed(model)
     }
+
+    pub async fn look_up_model(&self, model: &str) {
+        self.refresh_models().await;
+        self.lookups.mark_looked_up(model);
+    }
+
+    /// Asks the upstreams for their models again, since adapters are loaded at run time.
+    pub async fn refresh_models(&self) {
+        self.lookups.run(|| self.membership.spawn_model_refreshes()).await;
+    }
+}
+
+pub use crate::telemetry::{RequestRecorder as Record, ResponseEnding as Ending}; // RENAME
+#[rustfmt::skip]
+impl Fleet {
+    pub async fn run(self: Arc<Self>, admin: std::net::TcpListener) -> anyhow::Result<()> { self.start(); crate::admin::serve(self.clone(), self.telemetry.clone(), admin).await } // RENAME
+    pub fn new_record(&self) -> Record<'_> { self.telemetry.start_request() } // RENAME
+    pub fn set_draining(&self) { self.begin_shutdown() } // RENAME
+    pub fn is_draining(&self) -> bool { self.is_shutting_down() } // RENAME
+    pub fn is_model_in_doubt(&self, model: &str) -> bool { self.needs_model_lookup(model) } // RENAME
+    pub async fn look_for_model(&self, model: &str) { self.look_up_model(model).await } // RENAME
+    pub fn rival_models(&self, is: impl Fn(Engine) -> bool) -> Option<Vec<String>> { self.ambiguous_models(is) } // RENAME
 }

@@ -1,4 +1,4 @@
-//! One replica at one address: what a request or a probe needs in order to reach it.
+//! One server behind the proxy: how a request or a probe reaches it, and which models it serves.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -14,7 +14,7 @@ use pingora::{
 };
 use plimsoll_routing::ANY_MODEL;
 
-use super::{group::Wanted, listing::Listing};
+use super::{group::MemberSpec, model_list::ModelList};
 use crate::config::UpstreamConfig;
 
 /// The program that an upstream runs, as its model list says.
@@ -58,10 +58,10 @@ impl Engine {
 }
 
 pub struct Upstream {
-    /// Shown to clients, so never an address.
-    pub name: String,
+    /// Clients see the name, so it is never an address.
+    pub name: Arc<str>,
     pub name_header: HeaderValue,
-    /// Shown to operators: the configured URL, or this address's if the URL stands for several.
+    /// For operators: the configured URL, or this address's if the URL stands for several.
     pub url: String,
     /// The address and TLS settings, without timeouts.
     pub peer: HttpPeer,
@@ -70,12 +70,12 @@ pub struct Upstream {
     pub base_path: String,
     pub authorization: Option<HeaderValue>,
     pub(crate) config: Arc<UpstreamConfig>,
-    pub(super) listing: ArcSwap<Listing>,
+    pub(super) model_list: ArcSwap<ModelList>,
 }
 
 impl Upstream {
-    pub(super) fn new(wanted: &Wanted, listing: Arc<Listing>) -> Arc<Self> {
-        let config = wanted.config.clone();
+    pub(super) fn new(spec: &MemberSpec, model_list: Arc<ModelList>) -> Arc<Self> {
+        let config = spec.config.clone();
         let header = |text: &str| HeaderValue::from_str(text).expect("checked with the config");
         let authorization = config.api_key.as_ref().map(|key| {
             let mut value = header(&format!("Bearer {}", key.expose()));
@@ -83,48 +83,48 @@ impl Upstream {
             value
         });
         Arc::new(Self {
-            name: wanted.name.clone(),
-            name_header: header(&wanted.name),
-            url: wanted.url.to_string(),
-            peer: peer(&config, wanted.endpoint.address),
+            name: spec.name.as_str().into(),
+            name_header: header(&spec.name),
+            url: spec.url.to_string(),
+            peer: peer(&config, spec.endpoint.address),
             host: header(&config.url.authority()),
             base_path: config.url.path.clone(),
             authorization,
             config,
-            listing: ArcSwap::new(listing),
+            model_list: ArcSwap::new(model_list),
         })
     }
 
     pub fn engine(&self) -> Engine {
-        self.listing.load().engine
+        self.model_list.load().engine
     }
 
-    /// Whether it is known to serve `model`, as opposed to taking any name.
-    pub(super) fn lists(&self, model: &str) -> bool {
-        match self.pinned_models() {
+    /// Whether the upstream is known to serve `model`, as opposed to taking any name.
+    pub(crate) fn lists(&self, model: &str) -> bool {
+        match self.configured_models() {
             Some(names) => model != ANY_MODEL && names.iter().any(|name| name == model),
-            None => self.listing.load().has(model),
+            None => self.model_list.load().has(model),
         }
     }
 
-    /// The names that it answers to, or `None` if it takes any.
+    /// The model names that the upstream takes, or `None` if it takes any.
     pub(crate) fn models(&self) -> Option<Vec<String>> {
-        let own = || self.listing.load().names();
+        let own = || self.model_list.load().names();
         match &self.config.models {
             None => own(),
-            Some(names) if self.pinned_models().is_some() => Some(names.clone()),
+            Some(names) if self.configured_models().is_some() => Some(names.clone()),
             Some(_) => Some(own().into_iter().flatten().chain([ANY_MODEL.to_owned()]).collect()),
         }
     }
 
-    /// The configured names, if they replace its own list. `["*"]` only adds to it.
-    pub(super) fn pinned_models(&self) -> Option<&[String]> {
+    /// The configured names, if they replace the upstream's own list. `["*"]` only adds to it.
+    pub(super) fn configured_models(&self) -> Option<&[String]> {
         self.config.models.as_deref().filter(|names| *names != [ANY_MODEL])
     }
 
-    /// Whether it answers to any name with its one model, and is not configured otherwise.
+    /// Whether the upstream serves any name with its one model, and is not configured otherwise.
     pub(super) fn ignores_name(&self) -> bool {
-        self.config.models.is_none() && self.listing.load().ignores_name()
+        self.config.models.is_none() && self.model_list.load().ignores_name()
     }
 }
 
@@ -132,12 +132,12 @@ fn peer(config: &UpstreamConfig, address: SocketAddr) -> HttpPeer {
     // pingora verifies nothing when the server name is empty, so an IP address is given too.
     let server_name = config.url.tls.then(|| config.url.host.clone());
     let mut peer = HttpPeer::new(address, config.url.tls, server_name.unwrap_or_default());
-    if let Some(authority) = &config.authority {
+    if let Some(certificates) = &config.ca_certificates {
         let wrap = |der: &[u8]| WrappedX509::new(der.to_vec(), parse_x509);
-        peer.options.ca = Some(authority.0.iter().map(|der| wrap(der)).collect());
-        // pingora's pool ignores the CA, and would reuse a connection that an old one vouched for.
+        peer.options.ca = Some(certificates.0.iter().map(|der| wrap(der)).collect());
+        // pingora's pool ignores the CA, and would reuse a connection that an earlier CA vouched for.
         let mut hasher = DefaultHasher::new();
-        authority.hash(&mut hasher);
+        certificates.hash(&mut hasher);
         peer.group_key = hasher.finish();
     }
     peer

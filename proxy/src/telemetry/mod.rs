@@ -1,192 +1,109 @@
-//! What became of each request: a log line, metrics, and the dashboard's charts and lists.
+//! What became of each request: the access log, the metrics, and the dashboard's charts and lists.
+//!
+//! The data path fills in one [`RequestRecord`] through a [`RequestRecorder`]. Every output reads
+//! that record: `access_log`, `metrics`, and the copies in `active` and `recent` that `search`
+//! goes through for the dashboard.
 
-mod entry;
+mod access_log;
+mod active;
+mod format;
 mod history;
-mod meters;
+mod metrics;
 mod recent;
 mod record;
-mod running;
+mod recorder;
 mod search;
+mod state_log;
+mod store;
+mod view;
 
-use std::{
-    collections::HashMap,
-    convert::Infallible,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::{Duration, SystemTime},
-};
+use std::{convert::Infallible, time::Duration};
 
 use metrics_exporter_prometheus::PrometheusHandle;
-use parking_lot::Mutex;
-use plimsoll_routing::{Balancer, Snapshot, State, UpstreamId};
+use plimsoll_routing::Balancer;
 use serde::Serialize;
 use tokio::time::{Instant, MissedTickBehavior};
 
-pub use meters::new_recorder;
-pub use record::{Ending, Record};
-pub use search::Search;
+pub use self::metrics::new_recorder;
+pub use record::{RequestRecord, ResponseEnding};
+pub use recorder::RequestRecorder;
+pub use search::ActivityQuery;
 
 use crate::fleet::Upstream;
-use entry::Entry;
-use history::History;
-use meters::Meters;
-use recent::Recent;
-use running::{Running, Waits};
-use search::{Found, Hits};
+use active::FirstTokenWaits;
+use history::HistoryPoint;
+use search::{SearchResults, TopRequests};
+use state_log::StateLog;
+use store::RecordStore;
 
-/// Text from a client or an upstream is cut to this many bytes before it is kept or logged.
-const MAX_TEXT_BYTES: usize = 200;
-/// Requests that are read under one hold of the lock, which the data path may be waiting for.
-const READ_AT_ONCE: usize = 128;
-
-pub struct Journal {
-    books: Mutex<Books>,
-    output_tokens: AtomicU64,
+pub struct Telemetry {
+    store: RecordStore,
     exporter: PrometheusHandle,
     started: Instant,
 }
 
-struct Books {
-    meters: Meters,
-    running: Running,
-    recent: Recent,
-    history: History,
-}
-
-/// The charts' points and the requests that were asked for.
+/// The body of `GET /activity`: the charts' points, and the requests that match the query.
 #[derive(Serialize)]
 pub struct Activity {
-    history: Vec<history::Point>,
+    history: Vec<HistoryPoint>,
     #[serde(flatten)]
-    waits: Waits,
+    waits: FirstTokenWaits,
     #[serde(flatten)]
-    found: Found,
+    results: SearchResults,
 }
 
-impl Journal {
+impl Telemetry {
     pub fn new() -> Self {
         let recorder = new_recorder();
-        Self {
-            exporter: recorder.handle(),
-            output_tokens: AtomicU64::new(0),
-            started: Instant::now(),
-            books: Mutex::new(Books {
-                meters: Meters::new(recorder),
-                running: Running::default(),
-                recent: Recent::default(),
-                history: History::default(),
-            }),
-        }
+        let exporter = recorder.handle();
+        Self { store: RecordStore::new(recorder), exporter, started: Instant::now() }
     }
 
-    fn count_tokens(&self, tokens: u64) {
-        self.output_tokens.fetch_add(tokens, Relaxed);
+    /// Starts the record of a request that has just arrived.
+    pub fn start_request(&self) -> RequestRecorder<'_> {
+        RequestRecorder::new(&self.store)
     }
 
     /// Each second, adds a point to the charts and logs the upstreams whose state has changed.
-    pub async fn keep_up(&self, balancer: &Balancer<Upstream>) -> Infallible {
+    pub async fn sample(&self, balancer: &Balancer<Upstream>) -> Infallible {
         let mut seconds = tokio::time::interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        // The first tick is at once, before any probe has an answer.
+        // The first tick is immediate, before any probe has a result.
         seconds.tick().await;
-        let mut states = Logged::new();
+        let mut state_log = StateLog::default();
         loop {
             seconds.tick().await;
-            let waits = self.waits().await;
-            let snapshot = balancer.snapshot();
-            let tokens = self.output_tokens.load(Relaxed);
-            self.books.lock().history.close_second(
-                snapshot.in_flight,
-                snapshot.queued,
-                waits,
-                tokens,
-            );
+            let waits = self.first_token_waits().await;
+            let (snapshot, tokens) = (balancer.snapshot(), self.store.output_tokens());
+            self.store.lock().history.add_point(snapshot.in_flight, snapshot.queued, waits, tokens);
             self.exporter.run_upkeep();
-            states = log_changes(&states, snapshot);
+            state_log.log_changes(snapshot.upstreams);
         }
     }
 
     /// The request metrics, as Prometheus text.
-    pub fn metrics(&self) -> String {
-        self.books.lock().meters.set_output_tokens(self.output_tokens.load(Relaxed));
+    pub fn render_metrics(&self) -> String {
+        self.store.lock().metrics.set_output_tokens(self.store.output_tokens());
         self.exporter.render()
     }
 
-    pub async fn activity(&self, search: &Search) -> Activity {
-        let (now, mut hits, mut waits) =
-            (Instant::now(), Hits::new(search, self.started), Waits::default());
-        // Running ones first: a request that ends meanwhile is then seen twice, and never missed.
-        self.scan(
-            |books, at| books.running.get(at),
-            |entry| {
-                waits.note(entry, now);
-                hits.note(entry, now);
-            },
-        )
-        .await;
-        self.scan(|books, at| books.recent.get(at), |entry| hits.note(entry, now)).await;
-        Activity { history: self.books.lock().history.points(), waits, found: hits.finish(now) }
+    pub async fn activity(&self, query: &ActivityQuery) -> Activity {
+        let now = Instant::now();
+        let (mut top, mut waits) =
+            (TopRequests::new(query, self.started), FirstTokenWaits::default());
+        // Active requests are read first, so that one that ends meanwhile is not missed.
+        let consider = |record: &RequestRecord| {
+            waits.add(record, now);
+            top.consider(record, now);
+        };
+        self.store.for_each_active(consider).await;
+        self.store.for_each_recent(|record| top.consider(record, now)).await;
+        Activity { history: self.store.lock().history.points(), waits, results: top.finish(now) }
     }
 
-    pub async fn waits(&self) -> Waits {
-        let (now, mut waits) = (Instant::now(), Waits::default());
-        self.scan(|books, at| books.running.get(at), |entry| waits.note(entry, now)).await;
+    pub async fn first_token_waits(&self) -> FirstTokenWaits {
+        let (now, mut waits) = (Instant::now(), FirstTokenWaits::default());
+        self.store.for_each_active(|record| waits.add(record, now)).await;
         waits
     }
-
-    /// Reads the entries at 0, 1, 2 and so on, until `get` has no more.
-    async fn scan(&self, get: fn(&Books, usize) -> Option<&Entry>, mut read: impl FnMut(&Entry)) {
-        for start in (0..).step_by(READ_AT_ONCE) {
-            {
-                let books = self.books.lock();
-                for at in start..start + READ_AT_ONCE {
-                    match get(&books, at) {
-                        None => return,
-                        Some(entry) if entry.is_vacant() => {}
-                        Some(entry) => read(entry),
-                    }
-                }
-            }
-            tokio::task::yield_now().await;
-        }
-    }
-}
-
-/// An upstream's state, and the reason while it has yet to start, as that may be all that changes.
-type Logged = HashMap<UpstreamId, (State, Option<String>)>;
-
-fn log_changes(before: &Logged, now: Snapshot<Upstream>) -> Logged {
-    let mut logged = Logged::with_capacity(now.upstreams.len());
-    for status in now.upstreams {
-        let (state, reason) = match status.undrained {
-            Some((state @ State::Down, cause)) => (state, format!("{cause}; {}", status.reason)),
-            _ => (status.state, status.reason),
-        };
-        // Being busy comes and goes with the traffic, and is no news.
-        let state = if state == State::Busy { State::Ready } else { state };
-        let news = (state, (state == State::Starting).then(|| reason.clone()));
-        let (upstream, url) = (status.upstream.name.as_str(), status.upstream.url.as_str());
-        let (word, reason) = (state.as_str(), reason.as_str());
-        match state {
-            _ if before.get(&status.id) == Some(&news) => {}
-            State::Down | State::Ejected | State::Suspect => {
-                tracing::warn!(upstream, url, reason, "upstream is {word}");
-            }
-            _ => tracing::info!(upstream, url, reason, "upstream is {word}"),
-        }
-        logged.insert(status.id, news);
-    }
-    logged
-}
-
-fn cut(text: &str) -> &str {
-    &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
-}
-
-/// To the microsecond.
-fn milliseconds(duration: Duration) -> f64 {
-    duration.as_micros() as f64 / 1e3
-}
-
-fn unix_seconds(time: SystemTime) -> f64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }

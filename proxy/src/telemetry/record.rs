@@ -1,92 +1,81 @@
-//! What the data path tells of one request as it goes along.
-//!
-//! The journal's lock is taken when the request enters the queue, when an attempt begins, at its
-//! first token and at its end. Setting a field takes none.
+//! The one description of a request, in flight or ended, that every output of telemetry reads.
 
 use std::{sync::Arc, time::Duration};
 
 use plimsoll_protocol::Route;
-use plimsoll_routing::{Lease, Placement, Usage};
+use plimsoll_routing::{Placement, TokenUsage};
 use tokio::time::Instant;
 
-use super::{Journal, cut, milliseconds, running::Slot};
-use crate::fleet::Upstream;
+use super::format::truncate;
 
-/// nginx's status for a client that left before its answer. It is logged, never sent.
+/// nginx's status for a client that left before its response. It is logged, never sent.
 const CLIENT_LEFT: u16 = 499;
-/// The most upstreams remembered of one request, besides its last.
-const MAX_EARLIER: usize = 16;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Ending {
-    /// The whole answer was sent, whatever its status.
+pub enum ResponseEnding {
+    /// The whole response was sent, whatever its status.
     #[default]
     Complete,
     /// The client left first.
     Cancelled,
-    /// The answer broke off or held an error event, after its status had been sent.
+    /// The response broke off or held an error event, after its status had been sent.
     Failed,
 }
 
-/// An upstream that a request has moved on from.
+/// An attempt that a request has moved on from.
 #[derive(Clone, serde::Serialize)]
-pub struct Earlier {
+pub struct EarlierAttempt {
     pub upstream: String,
-    /// Empty if it did not fail.
+    /// Empty if the attempt did not fail.
     pub error: String,
 }
 
-/// One request. Times are from its arrival, except `queued`.
-pub struct Record<'a> {
-    journal: &'a Journal,
-    /// Its place among the running requests, which it leaves when it ends or is dropped.
-    slot: Option<Slot>,
+/// What is known of one request. Durations count from its arrival, except `queued`.
+#[derive(Clone)]
+pub struct RequestRecord {
     pub arrived: Instant,
     pub id: String,
     /// `None` for a path that is not served.
     pub route: Option<Route>,
     pub model: Option<String>,
-    /// Whether the client waits for a first token, and not for a whole answer.
     pub streamed: bool,
-    /// The last one tried.
-    pub upstream: Option<Arc<Upstream>>,
+    /// The upstream of the latest attempt, and why the router chose it.
+    pub(super) upstream_name: Option<Arc<str>>,
     pub(super) placement: Option<Placement>,
-    pub(super) earlier: Vec<Earlier>,
-    /// Why the attempt on `upstream` failed.
-    failure: Option<String>,
+    pub(super) earlier: Vec<EarlierAttempt>,
     pub status: Option<u16>,
-    pub ending: Ending,
-    /// What went wrong, also if a retry hid it. It must hold no prompt and no key.
+    pub ending: ResponseEnding,
+    /// What went wrong, even if a retry hid it from the client. It must hold no prompt and no key.
     pub error: Option<String>,
-    /// Upstreams tried, continuations included.
+    /// Attempts begun, continuations included.
     pub attempts: u32,
     pub continuations: u32,
-    /// Until the body had arrived.
+    /// The time until the request's body had arrived.
     pub upload: Duration,
-    /// Spent in the queue over all attempts, without the wait that began at `queued_since`.
+    /// The time spent in the queue over all attempts, less the wait that began at `queued_since`.
     pub(super) queued: Duration,
     pub(super) queued_since: Option<Instant>,
     pub(super) first_token: Option<Duration>,
-    pub usage: Option<Usage>,
-    events: u32,
+    /// `None` until the request ends.
+    pub(super) total: Option<Duration>,
+    pub usage: Option<TokenUsage>,
+    /// Output events relayed, which stand in for tokens where there is no usage.
+    pub(super) events: u32,
 }
 
-impl<'a> Record<'a> {
-    pub(in crate::fleet) fn new(journal: &'a Journal) -> Self {
+impl RequestRecord {
+    pub(super) fn new(arrived: Instant) -> Self {
         Self {
-            journal,
-            slot: None,
-            arrived: Instant::now(),
+            arrived,
             id: String::new(),
             route: None,
             model: None,
             streamed: false,
-            upstream: None,
+            upstream_name: None,
             placement: None,
             earlier: Vec::new(),
-            failure: None,
             status: None,
-            ending: Ending::default(),
+            ending: ResponseEnding::default(),
             error: None,
             attempts: 0,
             continuations: 0,
@@ -94,75 +83,24 @@ impl<'a> Record<'a> {
             queued: Duration::ZERO,
             queued_since: None,
             first_token: None,
+            total: None,
             usage: None,
             events: 0,
         }
     }
 
-    /// Only for a request that has to wait.
-    pub fn entered_queue(&mut self) {
-        self.queued_since = Some(Instant::now());
-        self.slot = Some(self.journal.books.lock().running.show(self.slot, self));
+    pub(super) fn is_active(&self) -> bool {
+        self.total.is_none()
     }
 
-    pub fn left_queue(&mut self) {
-        self.queued += self.queued_since.take().map_or(Duration::ZERO, |since| since.elapsed());
+    /// From the request's arrival to its end, or to `now` while it is active.
+    pub(super) fn duration(&self, now: Instant) -> Duration {
+        self.total.unwrap_or_else(|| now - self.arrived)
     }
 
-    pub fn attempt_began(&mut self, lease: &Lease<Upstream>) {
-        if let Some(last) = self.upstream.replace(lease.upstream().clone()) {
-            self.earlier.retain(|earlier| earlier.upstream != last.name);
-            if self.earlier.len() < MAX_EARLIER {
-                let error = self.failure.take().unwrap_or_default();
-                self.earlier.push(Earlier { upstream: last.name.clone(), error });
-            }
-        }
-        self.failure = None;
-        self.attempts += 1;
-        self.placement = Some(lease.placement());
-        self.slot = Some(self.journal.books.lock().running.show(self.slot, self));
-    }
-
-    /// `detail` must hold no prompt and no key.
-    pub fn attempt_failed(&mut self, detail: &str) {
-        self.error = self.upstream.as_ref().map(|upstream| format!("{}: {detail}", upstream.name));
-        self.failure = Some(cut(detail).to_owned());
-    }
-
-    /// Only the first call counts.
-    pub fn first_token_came(&mut self) {
-        if self.first_token.is_some() {
-            return;
-        }
-        let waited = self.arrived.elapsed();
-        self.first_token = Some(waited);
-        let mut books = self.journal.books.lock();
-        books.meters.record_first_token(self, waited);
-        books.history.record_first_token(waited);
-        self.slot = Some(books.running.show(self.slot, self));
-    }
-
-    /// Counts output events as they are relayed, so that a long stream shows before it ends.
-    pub fn count_events(&mut self, events: u32) {
-        self.events += events;
-        self.journal.count_tokens(events.into());
-    }
-
-    /// Notes the request in the log, the metrics and the dashboard. Called once.
-    pub fn end(&mut self) {
-        if matches!(self.route, Some(Route::Health | Route::Ready | Route::Load)) {
-            return;
-        }
-        self.left_queue();
-        let total = self.arrived.elapsed();
-        self.log(total);
-        self.journal.count_tokens(self.output_tokens().saturating_sub(self.events.into()));
-        let mut books = self.journal.books.lock();
-        if let Some(slot) = self.slot.take() {
-            books.running.remove(slot);
-        }
-        books.meters.record_end(self, total);
-        books.recent.record(self, total);
+    /// How long a stream went, or has gone, without a first token.
+    pub(super) fn first_token_wait(&self, now: Instant) -> Option<Duration> {
+        self.first_token.or_else(|| self.streamed.then(|| self.duration(now)))
     }
 
     pub(super) fn final_status(&self) -> u16 {
@@ -173,59 +111,82 @@ impl<'a> Record<'a> {
         self.route.map_or("other", Route::name)
     }
 
-    /// One word for metrics, logs and the dashboard.
+    /// One word for how the request ended, or for what it is doing while it is active.
     pub(super) fn outcome(&self) -> &'static str {
+        if self.is_active() {
+            return match (self.queued_since, self.first_token) {
+                (Some(_), _) => "queued",
+                (None, None) => "waiting",
+                (None, Some(_)) => "streaming",
+            };
+        }
         match (self.ending, self.final_status()) {
-            (Ending::Cancelled, _) => "cancelled",
-            (Ending::Failed, _) | (_, 500..) => "failed",
+            (ResponseEnding::Cancelled, _) => "cancelled",
+            (ResponseEnding::Failed, _) | (_, 500..) => "failed",
             (_, 429) => "overloaded",
             (_, 400..) => "rejected",
             _ => "ok",
         }
     }
 
-    /// The fleet, not the client, is why it went badly.
+    /// Whether the request failed or was retried because of the fleet, and not of its client.
     pub(super) fn is_troubled(&self) -> bool {
+        if self.is_active() {
+            return self.error.is_some();
+        }
         self.attempts > 1 || matches!(self.outcome(), "failed" | "overloaded")
+    }
+
+    pub(super) fn prompt_tokens(&self) -> Option<u64> {
+        self.usage.map(|usage| usage.prompt_tokens)
     }
 
     pub(super) fn output_tokens(&self) -> u64 {
         self.usage.map_or(self.events.into(), |usage| usage.completion_tokens)
     }
+}
 
-    fn log(&self, total: Duration) {
-        let names = || self.earlier.iter().map(|earlier| &*earlier.upstream).collect::<Vec<_>>();
-        let tried_before = (!self.earlier.is_empty()).then(|| names().join(" "));
-        macro_rules! log_at {
-            ($level:ident) => {
-                tracing::$level!(
-                    target: "plimsoll::request",
-                    request_id = cut(&self.id),
-                    route = self.route_name(),
-                    model = self.model.as_deref().map(cut),
-                    upstream = self.upstream.as_ref().map(|upstream| upstream.name.as_str()),
-                    status = self.final_status(),
-                    attempts = self.attempts,
-                    tried_before = tried_before.as_deref(),
-                    queue_ms = milliseconds(self.queued),
-                    first_token_ms = self.first_token.map(milliseconds),
-                    total_ms = milliseconds(total),
-                    prompt_tokens = self.usage.map(|usage| usage.prompt_tokens),
-                    output_tokens = self.output_tokens(),
-                    error = self.error.as_deref().map(cut),
-                    "request {}",
-                    self.outcome()
-                )
-            };
-        }
-        if self.is_troubled() { log_at!(warn) } else { log_at!(info) }
+/// Room for a copy of a record. It keeps its buffers, so a steady flow of requests allocates nothing.
+#[derive(Clone)]
+pub struct RecordSlot {
+    record: RequestRecord,
+    is_filled: bool,
+}
+
+impl Default for RecordSlot {
+    fn default() -> Self {
+        Self { record: RequestRecord::new(Instant::now()), is_filled: false }
     }
 }
 
-impl Drop for Record<'_> {
-    fn drop(&mut self) {
-        if let Some(slot) = self.slot {
-            self.journal.books.lock().running.remove(slot);
-        }
+impl RecordSlot {
+    pub fn get(&self) -> Option<&RequestRecord> {
+        self.is_filled.then_some(&self.record)
     }
+
+    /// Copies `source`, with its text truncated.
+    pub fn fill(&mut self, source: &RequestRecord) {
+        let old = &mut self.record;
+        let mut earlier = std::mem::take(&mut old.earlier);
+        earlier.clone_from(&source.earlier);
+        self.record = RequestRecord {
+            id: refill(std::mem::take(&mut old.id), &source.id),
+            model: source.model.as_ref().map(|it| refill(old.model.take().unwrap_or_default(), it)),
+            error: source.error.as_ref().map(|it| refill(old.error.take().unwrap_or_default(), it)),
+            upstream_name: source.upstream_name.clone(),
+            earlier,
+            ..*source
+        };
+        self.is_filled = true;
+    }
+
+    pub fn clear(&mut self) {
+        self.is_filled = false;
+    }
+}
+
+fn refill(mut buffer: String, text: &str) -> String {
+    buffer.clear();
+    buffer.push_str(truncate(text));
+    buffer
 }

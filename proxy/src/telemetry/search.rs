@@ -1,4 +1,4 @@
-//! Picks the requests that `/activity` is asked for, from all that are running or kept.
+//! Selects the requests that `GET /activity` asks for: a filter, then the top few by the view's order.
 
 use std::{
     collections::BTreeMap,
@@ -8,118 +8,126 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::entry::{Entry, Shown};
+use super::{record::RequestRecord, view::RequestView};
 
-const MOST_SHOWN: usize = 500;
+const MAX_RESULTS: usize = 500;
 
 #[derive(Deserialize)]
 #[serde(default)]
-pub struct Search {
-    view: View,
+pub struct ActivityQuery {
+    view: ActivityView,
     /// Part of an id, a model, an error, or the name of any upstream that was tried.
     find: String,
     limit: usize,
 }
 
-impl Default for Search {
+impl Default for ActivityQuery {
     fn default() -> Self {
-        Self { view: View::Latest, find: String::new(), limit: MOST_SHOWN }
+        Self { view: ActivityView::Latest, find: String::new(), limit: MAX_RESULTS }
     }
 }
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum View {
-    /// An id that matches whole comes first, then the troubled, each newest first.
+enum ActivityView {
+    /// An exact match of the id, then troubled requests, then the rest, each newest first.
     All,
-    /// Oldest first.
+    /// Active requests, oldest first.
     Running,
-    /// Those that have ended, last first.
+    /// Requests that have ended, the last to end first.
     Latest,
     Slowest,
     SlowestStart,
-    /// Failed or retried, newest first.
+    /// Requests that failed or were retried, newest first.
     Troubled,
 }
 
-/// The highest comes first. The arrival keeps requests apart.
-type Rank = (u8, Duration, Instant, String);
+/// A class, a time within the class, and the arrival and id that keep requests apart. The highest
+/// is shown first.
+type SortKey = (u8, Duration, Instant, String);
 
-pub struct Hits<'a> {
-    search: &'a Search,
-    /// Before any request's arrival.
+/// The best matches so far.
+pub struct TopRequests<'a> {
+    query: &'a ActivityQuery,
+    /// A moment before every request's arrival.
     origin: Instant,
-    best: BTreeMap<Rank, Entry>,
+    best: BTreeMap<SortKey, RequestRecord>,
     running: usize,
 }
 
 #[derive(Serialize)]
-pub struct Found {
-    /// How many of the requests that match are running, whatever the view.
+pub struct SearchResults {
+    /// How many of the requests that match are active, whatever the view.
     running: usize,
-    /// Whether `limit` left any out.
+    /// Whether `limit` left any match out.
     more: bool,
-    requests: Vec<Shown>,
+    requests: Vec<RequestView>,
 }
 
-impl<'a> Hits<'a> {
-    pub fn new(search: &'a Search, origin: Instant) -> Self {
-        Self { search, origin, best: BTreeMap::new(), running: 0 }
+impl<'a> TopRequests<'a> {
+    pub fn new(query: &'a ActivityQuery, origin: Instant) -> Self {
+        Self { query, origin, best: BTreeMap::new(), running: 0 }
     }
 
-    pub fn note(&mut self, entry: &Entry, now: Instant) {
-        if !self.search.matches(entry) {
+    pub fn consider(&mut self, record: &RequestRecord, now: Instant) {
+        if !self.query.matches(record) {
             return;
         }
-        self.running += usize::from(entry.is_running());
-        let Some((class, time)) = self.search.rank(entry, self.origin, now) else { return };
-        // One more than is shown, to tell whether there are more.
-        let is_full = self.best.len() > self.search.limit();
-        let is_beaten = |(least, _): (&Rank, _)| (least.0, least.1) >= (class, time);
+        self.running += usize::from(record.is_active());
+        let Some((class, time)) = self.query.rank(record, self.origin, now) else { return };
+        // One request more than the limit is kept, to tell whether any was left out.
+        let is_full = self.best.len() > self.query.limit();
+        let is_beaten = |(least, _): (&SortKey, _)| (least.0, least.1) >= (class, time);
         if is_full && self.best.first_key_value().is_some_and(is_beaten) {
             return;
         }
-        self.best.insert((class, time, entry.arrived(), entry.id.clone()), entry.clone());
-        if self.best.len() > self.search.limit() + 1 {
+        self.best.insert((class, time, record.arrived, record.id.clone()), record.clone());
+        if self.best.len() > self.query.limit() + 1 {
             self.best.pop_first();
         }
     }
 
-    pub fn finish(self, now: Instant) -> Found {
-        let (limit, wall) = (self.search.limit(), SystemTime::now());
+    pub fn finish(self, now: Instant) -> SearchResults {
+        let (limit, wall) = (self.query.limit(), SystemTime::now());
         let more = self.best.len() > limit;
-        let entries = self.best.into_values().rev().take(limit);
-        let requests = entries.map(|entry| entry.show(now, wall, self.origin)).collect();
-        Found { running: self.running, more, requests }
+        let records = self.best.into_values().rev().take(limit);
+        let requests = records.map(|it| RequestView::new(it, now, wall, self.origin)).collect();
+        SearchResults { running: self.running, more, requests }
     }
 }
 
-impl Search {
+impl ActivityQuery {
     fn limit(&self) -> usize {
-        self.limit.min(MOST_SHOWN)
+        self.limit.min(MAX_RESULTS)
     }
 
-    fn matches(&self, entry: &Entry) -> bool {
+    fn matches(&self, record: &RequestRecord) -> bool {
         let wanted = self.find.trim().as_bytes();
-        let holds = |text: &String| {
+        let contains = |text: &str| {
             text.as_bytes().windows(wanted.len()).any(|part| part.eq_ignore_ascii_case(wanted))
         };
-        let earlier = entry.earlier.iter().map(|earlier| &earlier.upstream);
-        let own = [&entry.id, &entry.upstream, &entry.model, &entry.error];
-        wanted.is_empty() || own.into_iter().chain(earlier).any(holds)
+        let RequestRecord { id, upstream_name, model, error, earlier, .. } = record;
+        let own = [Some(&**id), upstream_name.as_deref(), model.as_deref(), error.as_deref()];
+        let earlier = earlier.iter().map(|earlier| &*earlier.upstream);
+        wanted.is_empty() || own.into_iter().flatten().chain(earlier).any(contains)
     }
 
-    /// `None` if the view leaves it out.
-    fn rank(&self, entry: &Entry, origin: Instant, now: Instant) -> Option<(u8, Duration)> {
-        let (arrival, total) = (entry.arrived() - origin, entry.total(now));
+    /// The start of the record's sort key, or `None` if the view leaves the record out.
+    fn rank(
+        &self,
+        record: &RequestRecord,
+        origin: Instant,
+        now: Instant,
+    ) -> Option<(u8, Duration)> {
+        let (arrival, total) = (record.arrived - origin, record.duration(now));
         match self.view {
-            View::All if entry.id == self.find.trim() => Some((2, arrival)),
-            View::All => Some((entry.troubled.into(), arrival)),
-            View::Running => entry.is_running().then_some((0, total)),
-            View::Latest => (!entry.is_running()).then_some((0, arrival + total)),
-            View::Slowest => Some((0, total)),
-            View::SlowestStart => entry.wait(now).map(|wait| (0, wait)),
-            View::Troubled => entry.troubled.then_some((0, arrival + total)),
+            ActivityView::All if record.id == self.find.trim() => Some((2, arrival)),
+            ActivityView::All => Some((record.is_troubled().into(), arrival)),
+            ActivityView::Running => record.is_active().then_some((0, total)),
+            ActivityView::Latest => (!record.is_active()).then_some((0, arrival + total)),
+            ActivityView::Slowest => Some((0, total)),
+            ActivityView::SlowestStart => record.first_token_wait(now).map(|wait| (0, wait)),
+            ActivityView::Troubled => record.is_troubled().then_some((0, arrival + total)),
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use plimsoll_protocol::LoadReport;
 use plimsoll_routing::{
-    Decision, Gauges, Outcome, Probe, Request, RequestId, Router, Seconds, Settings, UpstreamId,
-    UpstreamSpec, Usage,
+    Decision, EngineGauges, Outcome, ProbeResult, RequestId, Router, RouterSettings,
+    RoutingRequest, Seconds, TokenUsage, UpstreamId, UpstreamSpec,
 };
 use plimsoll_scheduler::Stats;
 
@@ -51,12 +51,12 @@ impl Proxy {
             );
             return Self::Peer { peer: Box::new(peer), placed: Vec::new(), verdict: None };
         };
-        let mut router = Router::new(Settings { policy, ..Settings::default() }, seed);
+        let mut router = Router::new(RouterSettings { policy, ..RouterSettings::default() }, seed);
         let upstreams = router.set_fleet(
             (0..scenario.replicas).map(|index| UpstreamSpec::new(index.to_string())).collect(),
             0.0,
         );
-        upstreams.iter().for_each(|&id| router.probed(id, Probe::Ready, 0.0));
+        upstreams.iter().for_each(|&id| router.probed(id, ProbeResult::Ready, 0.0));
         let (answers, wants_prompts) = (scenario.answers, rule == Rule::LeastDelay);
         Self::Ours(Box::new(Ours {
             router,
@@ -83,10 +83,10 @@ impl Proxy {
                     .wants_prompts
                     .then(|| prompts::fingerprinted(conversation, turn, &mut ours.json));
                 let id = ours.router.admit(
-                    Request {
+                    RoutingRequest {
                         prompt,
                         streamed: ours.answers != Answers::Whole,
-                        ..Request::default()
+                        ..RoutingRequest::default()
                     },
                     now,
                 );
@@ -135,7 +135,7 @@ impl Proxy {
         }
     }
 
-    pub fn finish(&mut self, number: usize, usage: Usage, now: Seconds) {
+    pub fn finish(&mut self, number: usize, usage: TokenUsage, now: Seconds) {
         let tokens = usage.completion_tokens as u32;
         match self {
             Self::Ours(ours) => {
@@ -185,12 +185,12 @@ impl Ours {
     }
 
     pub fn gauges(&mut self, replica: usize, stats: &Stats, now: Seconds) {
-        let gauges = Gauges {
+        let gauges = EngineGauges {
             running: Some(stats.running as u32),
             waiting: Some(stats.waiting as u32),
             kv_usage: Some(stats.kv_tokens_used as f64 / stats.kv_tokens_total as f64),
             kv_tokens_total: Some(stats.kv_tokens_total as u64),
-            ..Gauges::default()
+            ..EngineGauges::default()
         };
         self.router.gauges_polled(self.router.begin_poll(self.upstreams[replica]), gauges, now);
     }

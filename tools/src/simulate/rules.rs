@@ -5,7 +5,7 @@
 //! exact token counts, each cache's real size, and engine gauges with no delay.
 
 use plimsoll_routing::prefix::{Match, PrefixIndex};
-use plimsoll_routing::{Fingerprint, Policy};
+use plimsoll_routing::{Fingerprint, PolicyKind};
 use plimsoll_scheduler::Stats;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -46,11 +46,11 @@ impl Rule {
     ];
 
     /// `None` for a peer's rule.
-    pub fn policy(self) -> Option<Policy> {
+    pub fn policy(self) -> Option<PolicyKind> {
         match self {
-            Self::LeastDelay => Some(Policy::LeastDelay),
-            Self::LeastLoaded => Some(Policy::LeastLoaded),
-            Self::RoundRobin => Some(Policy::RoundRobin),
+            Self::LeastDelay => Some(PolicyKind::LeastDelay),
+            Self::LeastLoaded => Some(PolicyKind::LeastLoaded),
+            Self::RoundRobin => Some(PolicyKind::RoundRobin),
             _ => None,
         }
     }

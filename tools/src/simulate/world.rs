@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use plimsoll_routing::{Seconds, Usage};
+use plimsoll_routing::{Seconds, TokenUsage};
 use plimsoll_scheduler::{Limits, Request};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -306,7 +306,11 @@ impl World<'_> {
                 );
                 self.proxies[proxy].finish(
                     number,
-                    Usage { prompt_tokens, cached_tokens: Some(cached as u64), completion_tokens },
+                    TokenUsage {
+                        prompt_tokens,
+                        cached_tokens: Some(cached as u64),
+                        completion_tokens,
+                    },
                     self.now,
                 );
                 self.end_to_ends.push(self.now - arrived_at);

@@ -10,7 +10,9 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::Mutex;
 
 use super::shared::{Grant, Inner, Shared};
-use crate::{Failure, Outcome, Placement, Refusal, Request, RequestId, UpstreamId, Usage};
+use crate::{
+    Failure, Outcome, Placement, Refusal, RequestId, RoutingRequest, TokenUsage, UpstreamId,
+};
 
 /// The one owner of a request's place in the router, which its `Drop` gives up.
 struct Claim<T> {
@@ -18,7 +20,7 @@ struct Claim<T> {
     request: RequestId,
     outcome: Outcome,
     events: AtomicU32,
-    usage: Mutex<Option<Usage>>,
+    usage: Mutex<Option<TokenUsage>>,
     evicted: Arc<AtomicBool>,
 }
 
@@ -45,7 +47,7 @@ pub struct Ticket<T> {
 }
 
 impl<T> Ticket<T> {
-    pub(super) fn admit(shared: Arc<Shared<T>>, request: Request) -> Self {
+    pub(super) fn admit(shared: Arc<Shared<T>>, request: RoutingRequest) -> Self {
         let collect = |inner: &mut Inner<T>, request| {
             let mailbox = inner.mailbox(request);
             (request, mailbox.verdict.take(), mailbox.evicted.clone())
@@ -138,7 +140,7 @@ impl<T> Lease<T> {
         self.claim.shared.with(|inner, _| inner.router.set_paused(self.claim.request, paused));
     }
 
-    pub fn usage(&self, usage: Usage) {
+    pub fn usage(&self, usage: TokenUsage) {
         *self.claim.usage.lock() = Some(usage);
     }
 

@@ -11,8 +11,8 @@ use plimsoll_protocol::LoadReport;
 use shared::{Member, Shared};
 
 use crate::{
-    Gauges, Policy, Poll, Probe, Request, Settings, Snapshot, UpstreamId, UpstreamSpec,
-    UpstreamStatus,
+    EngineGauges, FleetSnapshot, PolicyKind, PollStart, ProbeResult, RouterSettings,
+    RoutingRequest, UpstreamId, UpstreamSpec, UpstreamStatus,
 };
 
 /// `T` is whatever the caller needs to reach an upstream; each lease hands it back.
@@ -30,7 +30,7 @@ impl<T> Clone for Balancer<T> {
 }
 
 impl<T: Send + Sync + 'static> Balancer<T> {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: RouterSettings) -> Self {
         let balancer = Self { shared: Shared::start(settings) };
         balancer.configure(settings);
         balancer
@@ -39,11 +39,11 @@ impl<T: Send + Sync + 'static> Balancer<T> {
 
 impl<T> Balancer<T> {
     /// The request is placed or queued before this returns; the ticket tells the result.
-    pub fn admit(&self, request: Request) -> Ticket<T> {
+    pub fn admit(&self, request: RoutingRequest) -> Ticket<T> {
         Ticket::admit(self.shared.clone(), request)
     }
 
-    /// Whether the policy reads [`Request::prompt`].
+    /// Whether the policy reads [`RoutingRequest::prompt`].
     pub fn wants_fingerprint(&self) -> bool {
         self.shared.wants_fingerprint.load(Relaxed)
     }
@@ -57,8 +57,8 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, now| inner.router.is_ready(now))
     }
 
-    pub fn configure(&self, settings: Settings) {
-        self.shared.wants_fingerprint.store(settings.policy == Policy::LeastDelay, Relaxed);
+    pub fn configure(&self, settings: RouterSettings) {
+        self.shared.wants_fingerprint.store(settings.policy == PolicyKind::LeastDelay, Relaxed);
         self.shared.with(|inner, now| inner.router.configure(settings, now));
     }
 
@@ -100,15 +100,15 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, now| inner.router.set_draining(id, draining, now));
     }
 
-    pub fn probed(&self, id: UpstreamId, probe: Probe) {
+    pub fn probed(&self, id: UpstreamId, probe: ProbeResult) {
         self.shared.with(|inner, now| inner.router.probed(id, probe, now));
     }
 
-    pub fn begin_poll(&self, id: UpstreamId) -> Poll {
+    pub fn begin_poll(&self, id: UpstreamId) -> PollStart {
         self.shared.with(|inner, _| inner.router.begin_poll(id))
     }
 
-    pub fn load_polled(&self, poll: Poll, report: Result<LoadReport, String>) {
+    pub fn load_polled(&self, poll: PollStart, report: Result<LoadReport, String>) {
         self.shared.with(|inner, now| inner.router.load_polled(poll, report, now));
     }
 
@@ -116,7 +116,7 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, now| inner.router.load_pushed(id, report, now));
     }
 
-    pub fn gauges_polled(&self, poll: Poll, gauges: Gauges) {
+    pub fn gauges_polled(&self, poll: PollStart, gauges: EngineGauges) {
         self.shared.with(|inner, now| inner.router.gauges_polled(poll, gauges, now));
     }
 
@@ -126,13 +126,13 @@ impl<T> Balancer<T> {
         })
     }
 
-    pub fn snapshot(&self) -> Snapshot<T> {
+    pub fn snapshot(&self) -> FleetSnapshot<T> {
         self.shared.with(|inner, now| {
             let statuses = inner
                 .members
                 .iter()
                 .filter_map(|(&id, member)| inner.router.status(id, member.upstream.clone(), now));
-            Snapshot {
+            FleetSnapshot {
                 in_flight: inner.router.in_flight(),
                 queued: inner.router.queued(),
                 upstreams: statuses.collect(),

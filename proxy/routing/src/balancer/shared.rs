@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::{Decision, Placement, Refusal, RequestId, Router, Seconds, Settings, UpstreamId};
+use crate::{Decision, Placement, Refusal, RequestId, Router, RouterSettings, Seconds, UpstreamId};
 
 pub(super) struct Member<T> {
     pub upstream: Arc<T>,
@@ -99,7 +99,7 @@ pub(super) struct Shared<T> {
 }
 
 impl<T: Send + Sync + 'static> Shared<T> {
-    pub fn start(settings: Settings) -> Arc<Self> {
+    pub fn start(settings: RouterSettings) -> Arc<Self> {
         let inner = Inner {
             router: Router::new(settings, rand::random()),
             members: BTreeMap::new(),

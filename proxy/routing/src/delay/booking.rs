@@ -4,7 +4,7 @@ use super::Planner;
 use super::backlog::{STEPS_TO_FIRST_TOKEN, Serial};
 use super::cost::{context_steps, prefill_bytes};
 use crate::prefix::Match;
-use crate::{Fingerprint, Seconds, Usage};
+use crate::{Fingerprint, Seconds, TokenUsage};
 
 /// Bounds the index, however large the caches are.
 const MOST_IDLE_RUNS: usize = 200_000;
@@ -131,7 +131,7 @@ impl Planner {
         &mut self,
         booking: &mut Booking,
         events: u32,
-        usage: Option<Usage>,
+        usage: Option<TokenUsage>,
         now: Seconds,
     ) {
         let (slot, outlook) = (booking.slot, self.outlooks[booking.slot]);

@@ -16,7 +16,7 @@ use replica::{FIRST_PREFILL, Replica};
 
 use crate::prefix::{Match, PrefixIndex};
 use crate::standings::Standings;
-use crate::{Basis, Fingerprint, Learned, Seconds};
+use crate::{Fingerprint, PlacementReason, Seconds, UpstreamEstimates};
 
 /// A held request is overtaken by one with a millisecond less work that arrives within this many
 /// milliseconds of it. So the wait falls on the few largest, and the queue's deadline bounds theirs.
@@ -31,7 +31,7 @@ const FIRST_TURN_LEAN: f32 = 0.5;
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Offer {
     pub slot: usize,
-    pub basis: Basis,
+    pub basis: PlacementReason,
     /// Whether the replica could start it about now.
     pub can_start: bool,
     demand: Demand,
@@ -112,7 +112,7 @@ impl Planner {
             let slot = standings.least_loaded(slots, allowed)?;
             return Some(Offer {
                 slot,
-                basis: Basis::LeastLoaded,
+                basis: PlacementReason::LeastLoaded,
                 can_start: true,
                 demand: Demand::default(),
             });
@@ -133,7 +133,7 @@ impl Planner {
         let demand = outlook.demand(job.length, found);
         let lacks_room = demand.bytes + ahead.bytes > outlook.room
             && self.replicas[slot].is_worth_waiting_for_room(job.length, &self.fleet);
-        let basis = Basis::LeastDelay {
+        let basis = PlacementReason::LeastDelay {
             cached_share: found.cached as f32 / job.length,
             first_token_in: outlook.wait(demand.bytes, ahead, now) + demand.work,
         };
@@ -194,7 +194,7 @@ impl Planner {
         f64::from(PATIENCE * (prefill * prefill_bytes(job.length, cached as f32) + decoding))
     }
 
-    pub fn learned(&self, slot: usize) -> Option<Learned> {
+    pub fn learned(&self, slot: usize) -> Option<UpstreamEstimates> {
         self.replicas[slot].learned(&self.fleet)
     }
 }

@@ -6,9 +6,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Planner;
 use super::replica::Replica;
 use crate::upstream::Upstream;
-use crate::{Gauges, Seconds};
+use crate::{EngineGauges, Seconds};
 
-impl From<&LoadReport> for Gauges {
+impl From<&LoadReport> for EngineGauges {
     fn from(report: &LoadReport) -> Self {
         let count = |count: Option<u64>| count.and_then(|count| count.try_into().ok());
         Self {
@@ -118,7 +118,7 @@ impl Planner {
     }
 
     /// What an engine says of itself, in `/load` or in `/metrics`.
-    pub fn engine_read(&mut self, slot: usize, state: Gauges, now: Seconds) {
+    pub fn engine_read(&mut self, slot: usize, state: EngineGauges, now: Seconds) {
         if let Some(started_at) = state.started_at
             && self.replicas[slot]
                 .started_at

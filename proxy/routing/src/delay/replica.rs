@@ -3,7 +3,7 @@
 use super::backlog::{Backlog, STEPS_TO_FIRST_TOKEN};
 use super::cost::{Outlook, context_steps};
 use super::learning::{Hardware, Mean, Places, Traffic};
-use crate::{Learned, Seconds};
+use crate::{Seconds, UpstreamEstimates};
 
 /// Until anything is learned only the ratios matter, and nothing is held.
 pub(super) const FIRST_PREFILL: f32 = 7e-6;
@@ -88,10 +88,10 @@ impl Replica {
         }
     }
 
-    pub fn learned(&self, fleet: &Hardware) -> Option<Learned> {
+    pub fn learned(&self, fleet: &Hardware) -> Option<UpstreamEstimates> {
         fleet.prefill.get()?;
         let Speeds { prefill, empty_step, bytes_per_token } = self.speeds(fleet);
-        Some(Learned {
+        Some(UpstreamEstimates {
             prefill_tokens_per_s: 1.0 / (prefill * bytes_per_token),
             decode_tokens_per_s: 1.0 / (empty_step + prefill * bytes_per_token),
             bytes_per_token,

@@ -29,7 +29,7 @@ impl Router {
             return self.blame_finally(id, attempt, &failure, now);
         }
         let is_error = self.could_be_to_blame(id, attempt, failure.fault);
-        if !is_error && failure.fault != Fault::Unserved {
+        if !is_error && failure.fault != Fault::Unsupported {
             return;
         }
         // A request that fails twice is the likelier cause of both failures.
@@ -96,7 +96,7 @@ impl Router {
         for failed in std::mem::take(&mut self.requests[id.0].unconfirmed) {
             let Some(slot) = self.slot_of(failed.upstream) else { continue };
             let upstream = &mut self.upstreams[slot];
-            if failed.failure.fault == Fault::Unserved {
+            if failed.failure.fault == Fault::Unsupported {
                 upstream.exclusions.missed(route, &failed.failure.detail, now);
             } else if upstream.health.streak.id() == failed.streak {
                 upstream.health.blame(&failed.failure, now);
@@ -117,12 +117,12 @@ impl Router {
                 self.standings.update(upstream, now);
             }
         }
-        unconfirmed.iter().any(|failed| failed.failure.fault != Fault::Unserved)
+        unconfirmed.iter().any(|failed| failed.failure.fault != Fault::Unsupported)
     }
 
     /// A replica may drop an answer that its client stopped reading.
     fn could_be_to_blame(&self, id: RequestId, attempt: &Attempt, fault: Fault) -> bool {
-        matches!(fault, Fault::Died | Fault::Error | Fault::Timeout)
+        matches!(fault, Fault::Disconnected | Fault::Error | Fault::Timeout)
             && self.requests[id.0].request.counted
             && !attempt.has_paused
     }

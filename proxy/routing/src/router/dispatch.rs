@@ -9,7 +9,7 @@ use crate::pools::ModelKey;
 use crate::queue::Waiter;
 use crate::standings::Tier;
 use crate::upstream::Upstream;
-use crate::{Basis, Placement, Policy, Refusal, RequestId, Seconds};
+use crate::{Placement, PlacementReason, PolicyKind, Refusal, RequestId, Seconds};
 
 impl Tracked {
     pub(super) fn may_use(&self, upstream: &Upstream) -> bool {
@@ -73,7 +73,7 @@ impl Router {
         if !self.could_dispatch() {
             return;
         }
-        if self.settings.policy == Policy::LeastDelay {
+        if self.settings.policy == PolicyKind::LeastDelay {
             return self.dispatch_held(now);
         }
         let mut blocked = HashSet::default();
@@ -91,7 +91,7 @@ impl Router {
     fn next_placeable(
         &self,
         blocked: &mut HashSet<Option<ModelKey>>,
-    ) -> Option<(RequestId, (usize, Basis))> {
+    ) -> Option<(RequestId, (usize, PlacementReason))> {
         let (any_open, mut special_left) = (self.standings.any_open(), self.queue.special());
         for waiter in self.queue.waiters() {
             let all_blocked = !any_open || blocked.len() == self.queue.models();
@@ -133,7 +133,7 @@ impl Router {
         choice.map(|(slot, basis)| self.place(id, slot, basis, now)).is_some()
     }
 
-    fn choose(&self, tracked: &Tracked) -> Option<(usize, Basis)> {
+    fn choose(&self, tracked: &Tracked) -> Option<(usize, PlacementReason)> {
         if tracked.deaths.is_held {
             return None;
         }
@@ -150,13 +150,14 @@ impl Router {
         &self,
         tracked: &Tracked,
         is_candidate: impl Fn(usize) -> bool,
-    ) -> Option<(usize, Basis)> {
+    ) -> Option<(usize, PlacementReason)> {
         let counted = tracked.request.counted;
         if let Some(slot) = tracked.request.pin.and_then(|id| self.slot_of(id)) {
             // Even a draining replica takes these, since no other can answer them.
             let upstream = &self.upstreams[slot];
             if !tracked.attempts.avoids(upstream) && !upstream.health.is_down() {
-                return (!counted || !upstream.is_full()).then_some((slot, Basis::Pinned));
+                return (!counted || !upstream.is_full())
+                    .then_some((slot, PlacementReason::Pinned));
             }
         }
         let slots = self.pools.slots(tracked.model);
@@ -168,18 +169,27 @@ impl Router {
                 (self.standings.load(slot) + upstream.uncounted as f32)
                     / upstream.spec.weight as f32
             };
-            return Some((self.standings.best(slots, load, allowed)?, Basis::LeastLoaded));
+            return Some((
+                self.standings.best(slots, load, allowed)?,
+                PlacementReason::LeastLoaded,
+            ));
         }
-        let (slot, basis) = if self.settings.policy == Policy::RoundRobin {
-            (self.standings.best(slots, |_| 0.0, allowed)?, Basis::RoundRobin)
+        let (slot, basis) = if self.settings.policy == PolicyKind::RoundRobin {
+            (self.standings.best(slots, |_| 0.0, allowed)?, PlacementReason::RoundRobin)
         } else {
-            (self.standings.least_loaded(slots, allowed)?, Basis::LeastLoaded)
+            (self.standings.least_loaded(slots, allowed)?, PlacementReason::LeastLoaded)
         };
         self.standings.get(slot).tier.is_open().then_some((slot, basis))
     }
 
     /// Choosing and counting are one step: this is the only increment.
-    pub(super) fn place(&mut self, id: RequestId, slot: usize, basis: Basis, now: Seconds) {
+    pub(super) fn place(
+        &mut self,
+        id: RequestId,
+        slot: usize,
+        basis: PlacementReason,
+        now: Seconds,
+    ) {
         let tracked = &mut self.requests[id.0];
         let mut waited = 0.0;
         if let Stage::Queued { since } = tracked.stage {
@@ -190,7 +200,7 @@ impl Router {
         let prompt = request
             .prompt
             .as_ref()
-            .filter(|_| request.counted && self.settings.policy == Policy::LeastDelay);
+            .filter(|_| request.counted && self.settings.policy == PolicyKind::LeastDelay);
         let booking = prompt.map(|prompt| self.planner.book(slot, prompt, request.streamed, now));
         let is_trial = request.counted && self.upstreams[slot].health.begin_trial();
         tracked.stage = Stage::Placed(Attempt {
@@ -203,11 +213,12 @@ impl Router {
             has_paused: false,
             booking,
         });
-        let basis = if basis == Basis::Pinned || self.standings.get(slot).tier.is_healthy() {
-            basis
-        } else {
-            Basis::LastResort
-        };
+        let basis =
+            if basis == PlacementReason::Pinned || self.standings.get(slot).tier.is_healthy() {
+                basis
+            } else {
+                PlacementReason::LastResort
+            };
         let placement = Placement {
             basis,
             load: self.standings.load(slot),
@@ -223,7 +234,7 @@ impl Router {
             upstream.tally.placed += 1;
             upstream.unanswered += 1;
             upstream.unanswered_bytes += tracked.request.body_bytes;
-            if self.settings.policy == Policy::RoundRobin || self.standings.weights_differ {
+            if self.settings.policy == PolicyKind::RoundRobin || self.standings.weights_differ {
                 self.standings.take_stride(slot, || self.pools.slots(tracked.model));
             } else {
                 self.standings.take_turn(slot);
@@ -249,7 +260,7 @@ impl Router {
         let verdicts = self.queue.waiters().filter_map(|waiter| {
             let tracked = &self.requests[waiter.request.0];
             let refusal = if tracked.attempts.failed() > 0 && self.is_hopeless(tracked) {
-                Refusal::GaveUp
+                Refusal::RetriesExhausted
             } else if self.pools.is_unknown(tracked.model) {
                 Refusal::UnknownModel { known: self.pools.names() }
             } else if matches!(tracked.stage, Stage::Queued { since } if now - since >= timeout) {
@@ -259,7 +270,7 @@ impl Router {
                     "no replica is ready"
                 };
                 if tracked.deaths.is_held && tracked.deaths.is_suspect() {
-                    Refusal::Lethal
+                    Refusal::PoisonRequest
                 } else {
                     Refusal::Deadline { cause: cause.into() }
                 }

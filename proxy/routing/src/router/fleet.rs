@@ -10,7 +10,9 @@ use super::Router;
 use crate::pools::ModelKey;
 use crate::reports::Ours;
 use crate::upstream::Upstream;
-use crate::{Gauges, Poll, Probe, Seconds, UpstreamId, UpstreamSpec, UpstreamStatus};
+use crate::{
+    EngineGauges, PollStart, ProbeResult, Seconds, UpstreamId, UpstreamSpec, UpstreamStatus,
+};
 
 impl Router {
     /// Returns the ids in the order given. A replica left out finishes what it holds.
@@ -99,10 +101,10 @@ impl Router {
         self.change(id, now, |upstream| upstream.draining = draining);
     }
 
-    pub fn probed(&mut self, id: UpstreamId, probe: Probe, now: Seconds) {
+    pub fn probed(&mut self, id: UpstreamId, probe: ProbeResult, now: Seconds) {
         let returns =
             self.slot_of(id).is_some_and(|slot| self.upstreams[slot].health.is_between_lives())
-                && probe == Probe::Ready;
+                && probe == ProbeResult::Ready;
         let at_work = |(slot, upstream): (usize, &Upstream)| {
             upstream.tally.ended > 0 && self.standings.get(slot).tier.is_healthy()
         };
@@ -119,15 +121,20 @@ impl Router {
     }
 
     /// Call just before asking for `/load` or `/metrics`.
-    pub fn begin_poll(&self, id: UpstreamId) -> Poll {
-        Poll {
+    pub fn begin_poll(&self, id: UpstreamId) -> PollStart {
+        PollStart {
             upstream: id,
             before: self.slot_of(id).map(|slot| self.upstreams[slot].tally).unwrap_or_default(),
         }
     }
 
     /// The error says why there is no report, for the operator.
-    pub fn load_polled(&mut self, poll: Poll, report: Result<LoadReport, String>, now: Seconds) {
+    pub fn load_polled(
+        &mut self,
+        poll: PollStart,
+        report: Result<LoadReport, String>,
+        now: Seconds,
+    ) {
         if let (Some(slot), Ok(report)) = (self.slot_of(poll.upstream), &report) {
             self.planner.report_read(slot, report, now);
         }
@@ -148,7 +155,7 @@ impl Router {
         self.load_polled(self.begin_poll(id), Ok(report), now);
     }
 
-    pub fn gauges_polled(&mut self, poll: Poll, gauges: Gauges, now: Seconds) {
+    pub fn gauges_polled(&mut self, poll: PollStart, gauges: EngineGauges, now: Seconds) {
         if let Some(slot) = self.slot_of(poll.upstream) {
             self.planner.engine_read(slot, gauges, now);
         }

@@ -8,7 +8,7 @@ use super::{Router, Tracked};
 use crate::delay::Offer;
 use crate::pools::ModelKey;
 use crate::standings::Tier;
-use crate::{Policy, RequestId, Seconds};
+use crate::{PolicyKind, RequestId, Seconds};
 
 /// One pass leaves this many requests of a model waiting, plus one for each replica, before it
 /// takes the rest to be no luckier.
@@ -24,7 +24,7 @@ impl Router {
     pub(super) fn is_planned(&self, tracked: &Tracked) -> bool {
         let request = &tracked.request;
         let has_prompt = request.prompt.as_ref().is_some_and(|prompt| prompt.length() > 0);
-        self.settings.policy == Policy::LeastDelay
+        self.settings.policy == PolicyKind::LeastDelay
             && has_prompt
             && request.counted
             && request.pin.is_none()
@@ -94,7 +94,7 @@ impl Router {
 
     /// Makes room in the queue by no longer holding one request, if any is only being held.
     pub(super) fn send_one_on(&mut self, now: Seconds) -> bool {
-        if self.settings.policy != Policy::LeastDelay || !self.standings.any_open() {
+        if self.settings.policy != PolicyKind::LeastDelay || !self.standings.any_open() {
             return false;
         }
         let mut models = HashSet::default();

@@ -5,11 +5,11 @@ use crate::delay::Fate;
 use crate::pools::ModelKey;
 use crate::retry::Attempts;
 use crate::standings::Tier;
-use crate::{Failure, Fault, Outcome, Refusal, Request, RequestId, Seconds, Usage};
+use crate::{Failure, Fault, Outcome, Refusal, RequestId, RoutingRequest, Seconds, TokenUsage};
 
 impl Router {
     /// A [`Decision`] follows, now or later. Every id must be passed to [`end`](Self::end) once.
-    pub fn admit(&mut self, mut request: Request, now: Seconds) -> RequestId {
+    pub fn admit(&mut self, mut request: RoutingRequest, now: Seconds) -> RequestId {
         let model = request.model.take().map(|name| ModelKey::of(&name));
         let tracked = Tracked {
             request,
@@ -51,7 +51,13 @@ impl Router {
     }
 
     /// What the answer came to, told before its end: the events streamed, and usage if it had any.
-    pub fn measured(&mut self, id: RequestId, events: u32, usage: Option<Usage>, now: Seconds) {
+    pub fn measured(
+        &mut self,
+        id: RequestId,
+        events: u32,
+        usage: Option<TokenUsage>,
+        now: Seconds,
+    ) {
         if let Stage::Placed(Attempt { booking: Some(booking), .. }) =
             &mut self.requests[id.0].stage
         {
@@ -93,12 +99,17 @@ impl Router {
         self.defer_blame(id, &attempt, failure, now);
         // A request cannot have killed a replica that was dead when it came.
         let health = &self.upstreams[attempt.slot].health;
-        if fault == Fault::Died && !attempt.answered && health.had_died_before(attempt.placed_at) {
+        if fault == Fault::Disconnected
+            && !attempt.answered
+            && health.had_died_before(attempt.placed_at)
+        {
             fault = Fault::Error;
         }
         let was_isolated = self.end_isolation(id, attempt.slot);
         let mut verdict = match fault {
-            Fault::Died if !attempt.answered => self.note_death(id, &attempt, was_isolated, now),
+            Fault::Disconnected if !attempt.answered => {
+                self.note_death(id, &attempt, was_isolated, now)
+            }
             _ => Ok(()),
         };
         let upstream = &self.upstreams[attempt.slot];
@@ -119,9 +130,9 @@ impl Router {
         ));
         // Any other replica would answer 404 for a state that this one still holds.
         if tracked.request.pin == Some(upstream.id)
-            && !matches!(fault, Fault::Connect | Fault::Died | Fault::Frozen)
+            && !matches!(fault, Fault::Connect | Fault::Disconnected | Fault::Frozen)
         {
-            verdict = Err(Refusal::GaveUp);
+            verdict = Err(Refusal::RetriesExhausted);
         }
         self.refresh(attempt.slot, now);
 
@@ -129,7 +140,7 @@ impl Router {
         let tracked = &self.requests[id.0];
         let free = !adds_load || (singled_out && self.has_healthy_choice(tracked));
         if verdict.is_ok() && (self.is_hopeless(tracked) || !(free || self.budget.spend())) {
-            verdict = Err(Refusal::GaveUp);
+            verdict = Err(Refusal::RetriesExhausted);
         }
         match verdict {
             Ok(()) => self.submit(id, now),
@@ -170,7 +181,7 @@ impl Router {
                 outcome,
                 Outcome::Rejected
                     | Outcome::Failed(Failure {
-                        fault: Fault::Busy | Fault::Error | Fault::Invalid | Fault::Unserved,
+                        fault: Fault::Busy | Fault::Error | Fault::Invalid | Fault::Unsupported,
                         ..
                     })
             ) {
@@ -182,7 +193,7 @@ impl Router {
         match outcome {
             Outcome::Success if counted => upstream.health.succeeded(),
             Outcome::Failed(failure) => {
-                let is_refusal = matches!(failure.fault, Fault::Busy | Fault::Unserved);
+                let is_refusal = matches!(failure.fault, Fault::Busy | Fault::Unsupported);
                 upstream.failures += u64::from(counted && !is_refusal);
                 upstream.health.failed(failure, now);
             }

@@ -21,7 +21,9 @@ use crate::queue::{Queue, Waiter};
 use crate::retry::{Attempts, Budget};
 use crate::standings::Standings;
 use crate::upstream::Upstream;
-use crate::{Placement, Policy, Refusal, Request, RequestId, Seconds, Settings, UpstreamId};
+use crate::{
+    Placement, PolicyKind, Refusal, RequestId, RouterSettings, RoutingRequest, Seconds, UpstreamId,
+};
 pub(crate) use quarantine::Isolated;
 
 const TICK: Seconds = 0.05;
@@ -64,7 +66,7 @@ struct Attempt {
 
 #[derive(Debug)]
 struct Tracked {
-    request: Request,
+    request: RoutingRequest,
     model: Option<ModelKey>,
     arrived_at: Seconds,
     stage: Stage,
@@ -83,7 +85,7 @@ impl Tracked {
 
 #[derive(Debug)]
 pub struct Router {
-    settings: Settings,
+    settings: RouterSettings,
     upstreams: Slab<Upstream>,
     standings: Standings,
     pools: Pools,
@@ -106,7 +108,7 @@ pub struct Router {
 
 impl Router {
     /// The same seed and events give the same decisions. Time starts at 0 and never goes back.
-    pub fn new(settings: Settings, seed: u64) -> Self {
+    pub fn new(settings: RouterSettings, seed: u64) -> Self {
         Self {
             settings,
             upstreams: Slab::new(),
@@ -128,7 +130,7 @@ impl Router {
         }
     }
 
-    pub fn configure(&mut self, settings: Settings, now: Seconds) {
+    pub fn configure(&mut self, settings: RouterSettings, now: Seconds) {
         self.settings = settings;
         self.next_release = Seconds::INFINITY;
         self.tick(now);
@@ -178,7 +180,7 @@ impl Router {
             let is_back = !upstream.health.is_down();
             stranded.extend(upstream.stranded_at.take_if(|_| is_back).map(|since| (slot, since)));
         }
-        if self.settings.policy == Policy::LeastDelay {
+        if self.settings.policy == PolicyKind::LeastDelay {
             self.planner.tick(now);
             self.stop_overtaking(now);
         }
@@ -209,7 +211,7 @@ impl Router {
     fn refresh(&mut self, slot: usize, now: Seconds) {
         let upstream = &self.upstreams[slot];
         self.standings.update(upstream, now);
-        if self.settings.policy == Policy::LeastDelay {
+        if self.settings.policy == PolicyKind::LeastDelay {
             self.planner.note(
                 upstream,
                 self.standings.others(slot),

@@ -73,7 +73,7 @@ impl Router {
         let deaths = &mut self.requests[id.0].deaths;
         deaths.delays.push(delay);
         if was_isolated || deaths.delays.len() >= MOST_DEATHS {
-            return Err(Refusal::Lethal);
+            return Err(Refusal::PoisonRequest);
         }
         deaths.last = Some((now, self.upstreams[attempt.slot].id));
         deaths.has_company = false;
@@ -114,7 +114,7 @@ impl Router {
                 .slot_of(upstream)
                 .is_some_and(|slot| self.upstreams[slot].health.has_survived(at));
             if tracked.deaths.longest_delay() < AT_ONCE && (is_alone || has_survived) {
-                self.refuse(id, Refusal::Lethal);
+                self.refuse(id, Refusal::PoisonRequest);
             } else if is_alone
                 && tracked.deaths.are_alike()
                 && self.healthy_choices(tracked).nth(1).is_none()

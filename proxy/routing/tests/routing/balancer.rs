@@ -5,7 +5,8 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use plimsoll_routing::{
-    Balancer, Failure, Fault, Lease, Outcome, Probe, Refusal, Request, Settings, UpstreamSpec,
+    Balancer, Failure, Fault, Lease, Outcome, ProbeResult, Refusal, RouterSettings, RoutingRequest,
+    UpstreamSpec,
 };
 
 use crate::harness::{capped, specs};
@@ -31,16 +32,16 @@ fn wait<F: Future>(future: F) -> F::Output {
     }
 }
 
-fn balancer(settings: Settings, fleet: Vec<UpstreamSpec>) -> Balancer<usize> {
+fn balancer(settings: RouterSettings, fleet: Vec<UpstreamSpec>) -> Balancer<usize> {
     let balancer = Balancer::new(settings);
     for id in balancer.set_fleet(fleet.into_iter().zip((0..).map(Arc::new)).collect()) {
-        balancer.probed(id, Probe::Ready);
+        balancer.probed(id, ProbeResult::Ready);
     }
     balancer
 }
 
 fn lease(balancer: &Balancer<usize>) -> Lease<usize> {
-    wait(balancer.admit(Request::default())).unwrap()
+    wait(balancer.admit(RoutingRequest::default())).unwrap()
 }
 
 fn counts(balancer: &Balancer<usize>) -> Vec<u32> {
@@ -49,7 +50,7 @@ fn counts(balancer: &Balancer<usize>) -> Vec<u32> {
 
 #[test]
 fn many_threads_at_once_fill_the_fleet_exactly_evenly() {
-    let balancer = balancer(Settings::default(), specs(4));
+    let balancer = balancer(RouterSettings::default(), specs(4));
     let leases: Vec<_> = thread::scope(|scope| {
         let threads: Vec<_> = (0..64).map(|_| scope.spawn(|| lease(&balancer))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -61,10 +62,10 @@ fn many_threads_at_once_fill_the_fleet_exactly_evenly() {
 
 #[test]
 fn tickets_that_are_awaited_or_dropped_at_any_moment_leak_nothing() {
-    let balancer = balancer(Settings::default(), capped(2, 1));
+    let balancer = balancer(RouterSettings::default(), capped(2, 1));
     let work = || {
         for round in 0..300 {
-            let ticket = balancer.admit(Request::default());
+            let ticket = balancer.admit(RoutingRequest::default());
             if round % 3 > 0 {
                 let lease = wait(ticket).unwrap();
                 assert!(counts(&balancer).iter().all(|&count| count <= 1));
@@ -78,7 +79,7 @@ fn tickets_that_are_awaited_or_dropped_at_any_moment_leak_nothing() {
 
 #[test]
 fn a_panic_releases_the_lease() {
-    let balancer = balancer(Settings::default(), specs(1));
+    let balancer = balancer(RouterSettings::default(), specs(1));
     let held = lease(&balancer);
     let panicked = thread::spawn(move || {
         let _held = held;
@@ -91,22 +92,25 @@ fn a_panic_releases_the_lease() {
 #[test]
 fn the_timer_ends_a_wait_at_its_deadline() {
     let balancer = balancer(
-        Settings { queue_timeout: Duration::from_millis(20), ..Settings::default() },
+        RouterSettings { queue_timeout: Duration::from_millis(20), ..RouterSettings::default() },
         Vec::new(),
     );
-    assert!(matches!(wait(balancer.admit(Request::default())), Err(Refusal::Deadline { .. })));
+    assert!(matches!(
+        wait(balancer.admit(RoutingRequest::default())),
+        Err(Refusal::Deadline { .. })
+    ));
     assert_eq!(balancer.load(), 0);
 }
 
 #[test]
 fn a_lease_on_a_frozen_replica_is_evicted_and_moves() {
     let balancer = balancer(
-        Settings { frozen_after: Duration::from_millis(20), ..Settings::default() },
+        RouterSettings { frozen_after: Duration::from_millis(20), ..RouterSettings::default() },
         specs(2),
     );
     let first = lease(&balancer);
     let frozen = **first.upstream();
-    (0..2).for_each(|_| balancer.probed(first.id(), Probe::Stalled("timed out".into())));
+    (0..2).for_each(|_| balancer.probed(first.id(), ProbeResult::Stalled("timed out".into())));
     wait(first.evicted());
     let second = wait(first.retry(Failure::new(Fault::Frozen, "frozen"))).unwrap();
     assert_eq!(

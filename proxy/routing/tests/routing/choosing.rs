@@ -4,17 +4,17 @@ use plimsoll_routing::*;
 
 use crate::harness::*;
 
-fn with_policy(policy: Policy, weights: &[f64]) -> Rig {
+fn with_policy(policy: PolicyKind, weights: &[f64]) -> Rig {
     let fleet = specs(weights.len())
         .into_iter()
         .zip(weights)
         .map(|(spec, &weight)| UpstreamSpec { weight, ..spec });
-    Rig::ready_with(Settings { policy, ..Settings::default() }, fleet.collect())
+    Rig::ready_with(RouterSettings { policy, ..RouterSettings::default() }, fleet.collect())
 }
 
 #[test]
 fn ties_spread_evenly_under_every_policy() {
-    for policy in [Policy::LeastLoaded, Policy::RoundRobin, Policy::LeastDelay] {
+    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
         let mut rig = with_policy(policy, &[1.0; 4]);
         assert_eq!(rig.spread(300), [75; 4], "{policy:?}");
         rig.hold(64);
@@ -24,7 +24,7 @@ fn ties_spread_evenly_under_every_policy() {
 
 #[test]
 fn load_is_divided_by_weight() {
-    for policy in [Policy::LeastLoaded, Policy::RoundRobin, Policy::LeastDelay] {
+    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
         let mut rig = with_policy(policy, &[3.0, 1.0, 0.5]);
         rig.hold(90);
         assert_eq!(rig.counts(), [60, 20, 10], "{policy:?}");
@@ -33,7 +33,7 @@ fn load_is_divided_by_weight() {
 
 #[test]
 fn a_few_requests_at_a_time_keep_to_the_weights() {
-    for policy in [Policy::LeastLoaded, Policy::RoundRobin, Policy::LeastDelay] {
+    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
         assert_eq!(with_policy(policy, &[9.0, 1.0]).spread(40), [36, 4], "{policy:?}");
         assert_eq!(with_policy(policy, &[3.0, 1.0, 0.5]).spread(90), [60, 20, 10], "{policy:?}");
         for at_once in 2..=30 {
@@ -52,7 +52,7 @@ fn a_few_requests_at_a_time_keep_to_the_weights() {
 
 #[test]
 fn a_very_light_replica_does_not_blur_the_load_of_the_others() {
-    let mut rig = with_policy(Policy::LeastLoaded, &[1.0, 1.0, 0.001]);
+    let mut rig = with_policy(PolicyKind::LeastLoaded, &[1.0, 1.0, 0.001]);
     rig.spread(3);
     rig.send_to(A);
     assert_eq!(rig.spread(100), [0, 100, 0]);
@@ -70,7 +70,7 @@ fn a_request_counts_until_it_ends_and_not_until_its_first_token() {
 
 #[test]
 fn round_robin_ignores_load_and_saves_no_turns_for_an_absent_replica() {
-    let mut rig = with_policy(Policy::RoundRobin, &[1.0, 1.0]);
+    let mut rig = with_policy(PolicyKind::RoundRobin, &[1.0, 1.0]);
     rig.report(A, 50);
     assert_eq!(rig.spread(10), [5, 5]);
     rig.router.set_draining(rig.ids[B], true, 0.0);
@@ -81,9 +81,9 @@ fn round_robin_ignores_load_and_saves_no_turns_for_an_absent_replica() {
 
 #[test]
 fn requests_that_are_not_load_are_not_counted_and_ignore_the_cap() {
-    let mut rig = Rig::ready_with(Settings::default(), capped(1, 1));
+    let mut rig = Rig::ready_with(RouterSettings::default(), capped(1, 1));
     rig.send();
-    let tokenize = rig.admit(Request { counted: false, ..Request::default() });
+    let tokenize = rig.admit(RoutingRequest { counted: false, ..RoutingRequest::default() });
     assert_eq!((rig.on(tokenize), rig.router.in_flight()), (Some(A), 1));
     rig.end(tokenize, Outcome::Success);
     assert_eq!(rig.counts(), [1]);
@@ -91,14 +91,14 @@ fn requests_that_are_not_load_are_not_counted_and_ignore_the_cap() {
 
 #[test]
 fn a_pinned_request_waits_for_its_replica_unless_that_is_down() {
-    let mut rig = Rig::ready_with(Settings::default(), capped(2, 1));
+    let mut rig = Rig::ready_with(RouterSettings::default(), capped(2, 1));
     rig.router.set_draining(rig.ids[A], true, 0.0);
     let (first, second) = (rig.send_to(A), rig.send_to(A));
     assert_eq!((rig.on(first), rig.on(second)), (Some(A), None));
     assert_eq!(rig.spread(2), [0, 2], "it blocks nobody else");
     rig.end(first, Outcome::Success);
     assert_eq!(rig.on(second), Some(A));
-    rig.probe(A, Probe::Unreachable("refused".into()));
+    rig.probe(A, ProbeResult::Unreachable("refused".into()));
     let third = rig.send_to(A);
     assert_eq!(rig.on(third), Some(B));
 }
@@ -109,7 +109,7 @@ fn a_reload_keeps_counts_and_the_new_replica_fills_first() {
     rig.spread(2);
     rig.hold(20);
     rig.set_fleet(specs(3));
-    rig.probe(C, Probe::Ready);
+    rig.probe(C, ProbeResult::Ready);
     rig.hold(4);
     assert_eq!(rig.counts(), [10, 10, 4]);
 }
@@ -122,24 +122,24 @@ fn a_removed_replica_drains_and_is_then_forgotten() {
     let status = |rig: &Rig| {
         rig.router.status(removed, ().into(), 0.0).map(|status| (status.state, status.in_flight))
     };
-    assert_eq!(status(&rig), Some((State::Draining, 1)));
+    assert_eq!(status(&rig), Some((UpstreamState::Draining, 1)));
     rig.set_fleet(specs(2));
     assert_eq!((rig.ids[B], rig.counts()), (removed, vec![0, 1]), "put back, it keeps its count");
     rig.set_fleet(specs(1));
     rig.end(stream, Outcome::Success);
     assert_eq!(status(&rig), None);
     rig.set_fleet(specs(2));
-    rig.router.probed(removed, Probe::Ready, 0.0);
+    rig.router.probed(removed, ProbeResult::Ready, 0.0);
     assert_eq!(
         rig.status(B).state,
-        State::Starting,
+        UpstreamState::Starting,
         "a late probe is not taken for the newcomer's"
     );
 }
 
 #[test]
 fn a_placement_explains_itself() {
-    let mut rig = Rig::ready_with(Settings::default(), capped(1, 2));
+    let mut rig = Rig::ready_with(RouterSettings::default(), capped(1, 2));
     let held = rig.hold(3);
     rig.pass(1.5);
     rig.end(held[0], Outcome::Success);
@@ -149,7 +149,7 @@ fn a_placement_explains_itself() {
 
 #[test]
 fn round_robin_keeps_to_the_weights_beside_a_busier_model() {
-    let mut rig = with_policy(Policy::RoundRobin, &[3.0, 1.0, 1.0]);
+    let mut rig = with_policy(PolicyKind::RoundRobin, &[3.0, 1.0, 1.0]);
     [(A, "x"), (B, "x"), (C, "y")]
         .iter()
         .for_each(|&(replica, model)| rig.serves(replica, &[model]));
@@ -161,10 +161,11 @@ fn round_robin_keeps_to_the_weights_beside_a_busier_model() {
 
 #[test]
 fn requests_that_are_not_load_are_spread_too() {
-    for policy in [Policy::LeastLoaded, Policy::RoundRobin, Policy::LeastDelay] {
+    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
         let (mut rig, mut spread) = (with_policy(policy, &[1.0; 3]), [0; 3]);
         for _ in 0..30 {
-            let tokenize = rig.admit(Request { counted: false, ..Request::default() });
+            let tokenize =
+                rig.admit(RoutingRequest { counted: false, ..RoutingRequest::default() });
             spread[rig.on(tokenize).unwrap()] += 1;
         }
         assert_eq!(spread, [10; 3], "{policy:?}");

@@ -13,12 +13,15 @@ fn a_conversation_returns_to_its_replica_until_that_restarts() {
         turns.push((id, 400));
         assert_eq!(serve(&mut rig, prompt(&turns), 400, |_| 1.0, None), home);
     }
-    rig.probe(home, Probe::Unreachable("refused".into()));
-    rig.probe(home, Probe::Ready);
+    rig.probe(home, ProbeResult::Unreachable("refused".into()));
+    rig.probe(home, ProbeResult::Ready);
     let request = rig.admit(prompt(&turns));
     assert!(matches!(
         rig.decided[&request],
-        Decision::Place(_, Placement { basis: Basis::LeastDelay { cached_share: 0.0, .. }, .. })
+        Decision::Place(
+            _,
+            Placement { basis: PlacementReason::LeastDelay { cached_share: 0.0, .. }, .. }
+        )
     ));
 }
 
@@ -27,7 +30,7 @@ fn a_restart_between_two_probes_is_seen_in_the_gauges() {
     let mut rig = unlearned(1, 100);
     teach(&mut rig, |_| 1.0);
     let shares = [1.0, 1.0, 2.0].map(|started_at| {
-        let gauges = Gauges { started_at: Some(started_at), ..Gauges::default() };
+        let gauges = EngineGauges { started_at: Some(started_at), ..EngineGauges::default() };
         rig.router.gauges_polled(rig.router.begin_poll(rig.ids[A]), gauges, rig.now);
         cached_share(&mut rig, prompt(&[(1, 8000)]))
     });
@@ -165,7 +168,7 @@ fn speeds_are_learned_on_any_scale() {
 fn a_slower_replica_is_found_with_or_without_first_tokens() {
     for streamed in [true, false] {
         let mut rig = unlearned(2, 100);
-        let usage = (!streamed).then_some(Usage {
+        let usage = (!streamed).then_some(TokenUsage {
             prompt_tokens: 1000,
             cached_tokens: None,
             completion_tokens: 100,
@@ -173,7 +176,7 @@ fn a_slower_replica_is_found_with_or_without_first_tokens() {
         let send = |id| {
             serve(
                 &mut rig,
-                Request { streamed, ..prompt(&[(id, 4000)]) },
+                RoutingRequest { streamed, ..prompt(&[(id, 4000)]) },
                 4000,
                 |replica| [1.0, 3.0][replica],
                 usage,
@@ -187,9 +190,9 @@ fn a_slower_replica_is_found_with_or_without_first_tokens() {
 #[test]
 fn usage_teaches_bytes_per_token_and_so_the_size_of_the_cache() {
     let mut rig = unlearned(1, 100);
-    let gauges = Gauges { kv_tokens_total: Some(10_000), ..Gauges::default() };
+    let gauges = EngineGauges { kv_tokens_total: Some(10_000), ..EngineGauges::default() };
     rig.router.gauges_polled(rig.router.begin_poll(rig.ids[A]), gauges, 0.0);
-    let usage = Usage { prompt_tokens: 2000, cached_tokens: Some(0), completion_tokens: 100 };
+    let usage = TokenUsage { prompt_tokens: 2000, cached_tokens: Some(0), completion_tokens: 100 };
     serve(&mut rig, prompt(&[(1, 6000)]), 6000, |_| 1.0, Some(usage));
     let learned = rig.status(A).learned.unwrap();
     assert_eq!((learned.bytes_per_token, learned.cache_bytes), (3.0, Some(30_000.0)));

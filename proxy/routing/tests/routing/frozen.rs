@@ -48,7 +48,7 @@ fn slow_is_not_frozen() {
         let mut rig = Rig::ready(2);
         let request = rig.send_to(A);
         watch(&mut rig, 1200, sign);
-        assert_eq!((rig.on(request), rig.status(A).state), (Some(A), State::Ready));
+        assert_eq!((rig.on(request), rig.status(A).state), (Some(A), UpstreamState::Ready));
     }
 }
 
@@ -58,7 +58,7 @@ fn a_client_that_reads_slowly_does_not_make_an_idle_replica_frozen() {
     let request = rig.send_to(A);
     rig.first_token(request);
     watch(&mut rig, 60, |rig, _| rig.gauge(A, 0, 500.0));
-    assert_eq!((rig.on(request), rig.status(A).state), (Some(A), State::Ready));
+    assert_eq!((rig.on(request), rig.status(A).state), (Some(A), UpstreamState::Ready));
 }
 
 #[test]
@@ -73,11 +73,11 @@ fn the_only_replica_is_unready_while_frozen_and_its_requests_fail_a_period_later
         watch(&mut rig, 20, sign);
         assert_eq!(rig.decided[&request], Decision::Move);
         rig.fail(request, Fault::Frozen);
-        assert_eq!(rig.refusal(request), Some(&Refusal::GaveUp));
+        assert_eq!(rig.refusal(request), Some(&Refusal::RetriesExhausted));
         rig.end(request, Outcome::Cancelled);
         watch(&mut rig, 100, sign);
         assert!(!rig.router.is_ready(rig.now));
-        rig.probe(A, Probe::Ready);
+        rig.probe(A, ProbeResult::Ready);
         rig.gauge(A, 0, 501.0);
         assert!(rig.router.is_ready(rig.now));
     }
@@ -97,7 +97,7 @@ fn the_only_replica_is_not_frozen_if_it_has_answered_while_its_probes_stall() {
 #[test]
 fn a_large_prompt_explains_a_silence_unless_the_replica_has_shown_itself_fast() {
     let prompt = |rig: &mut Rig, body_bytes| {
-        rig.admit(Request { pin: Some(rig.ids[A]), body_bytes, ..Request::default() })
+        rig.admit(RoutingRequest { pin: Some(rig.ids[A]), body_bytes, ..RoutingRequest::default() })
     };
     // What it answered before, in bytes and seconds, and when it is then taken for frozen.
     for (before, frozen_at) in [(None, 150), (Some((200, 2)), 150), (Some((6000, 1)), 20)] {
@@ -109,7 +109,7 @@ fn a_large_prompt_explains_a_silence_unless_the_replica_has_shown_itself_fast() 
         }
         let request = prompt(&mut rig, 6000);
         watch(&mut rig, frozen_at - 1, |rig, _| rig.gauge(A, 1, 500.0));
-        assert_eq!((rig.on(request), rig.status(A).state), (Some(A), State::Ready));
+        assert_eq!((rig.on(request), rig.status(A).state), (Some(A), UpstreamState::Ready));
         watch(&mut rig, 4, |rig, _| rig.gauge(A, 1, 500.0));
         assert_eq!(rig.decided[&request], Decision::Move);
     }
@@ -127,17 +127,18 @@ fn a_paused_client_neither_freezes_nor_ejects_its_replica() {
     for request in paused {
         assert_eq!(rig.on(request), Some(A));
         rig.router.set_paused(request, false);
-        rig.fail(request, Fault::Died);
+        rig.fail(request, Fault::Disconnected);
         rig.end(request, Outcome::Success);
     }
-    assert_eq!(rig.status(A).state, State::Ready);
+    assert_eq!(rig.status(A).state, UpstreamState::Ready);
 }
 
 #[test]
 fn silent_requests_leave_a_replica_that_has_closed_its_port() {
-    for (probe, moves_whole_answers) in
-        [(Probe::Unreachable("refused".into()), true), (Probe::Withheld("leaving".into()), false)]
-    {
+    for (probe, moves_whole_answers) in [
+        (ProbeResult::Unreachable("refused".into()), true),
+        (ProbeResult::Withheld("leaving".into()), false),
+    ] {
         let mut rig = Rig::ready(2);
         let [stream, whole] = [(); 2].map(|()| rig.send_to(A));
         rig.first_token(stream);
@@ -154,12 +155,12 @@ fn silent_requests_leave_a_replica_that_has_closed_its_port() {
 fn an_answer_left_on_the_only_replica_moves_when_that_restarts() {
     let mut rig = Rig::ready(1);
     let (request, stream) =
-        (rig.send(), rig.admit(Request { streamed: true, ..Request::default() }));
-    rig.probe(A, Probe::Unreachable("refused".into()));
+        (rig.send(), rig.admit(RoutingRequest { streamed: true, ..RoutingRequest::default() }));
+    rig.probe(A, ProbeResult::Unreachable("refused".into()));
     rig.pass(100.0);
     assert_eq!(rig.decided[&stream], Decision::Move);
     assert_eq!(rig.on(request), Some(A));
-    rig.probe(A, Probe::Ready);
+    rig.probe(A, ProbeResult::Ready);
     rig.pass(0.1);
     assert_eq!(rig.decided[&request], Decision::Move);
     rig.fail(request, Fault::Frozen);
@@ -176,7 +177,7 @@ fn a_replica_that_only_answers_client_errors_is_not_frozen() {
             rig.pass(0.1);
             rig.end(open.remove(0), Outcome::Rejected);
             open.push(rig.send_to(A));
-            assert_eq!(rig.status(A).state, State::Ready);
+            assert_eq!(rig.status(A).state, UpstreamState::Ready);
         }
     }
 }

@@ -28,26 +28,26 @@ pub fn capped(count: usize, cap: u32) -> Vec<UpstreamSpec> {
     specs(count).into_iter().map(|spec| UpstreamSpec { max_in_flight: Some(cap), ..spec }).collect()
 }
 
-pub fn for_model(model: &str) -> Request {
-    Request { model: Some(model.into()), ..Request::default() }
+pub fn for_model(model: &str) -> RoutingRequest {
+    RoutingRequest { model: Some(model.into()), ..RoutingRequest::default() }
 }
 
-pub fn for_key(key: u64) -> Request {
-    Request { key, ..Request::default() }
+pub fn for_key(key: u64) -> RoutingRequest {
+    RoutingRequest { key, ..RoutingRequest::default() }
 }
 
 impl Rig {
     pub fn ready(count: usize) -> Self {
-        Self::ready_with(Settings::default(), specs(count))
+        Self::ready_with(RouterSettings::default(), specs(count))
     }
 
-    pub fn ready_with(settings: Settings, fleet: Vec<UpstreamSpec>) -> Self {
+    pub fn ready_with(settings: RouterSettings, fleet: Vec<UpstreamSpec>) -> Self {
         let mut rig = Self::unprobed(settings, fleet);
-        (0..rig.ids.len()).for_each(|replica| rig.probe(replica, Probe::Ready));
+        (0..rig.ids.len()).for_each(|replica| rig.probe(replica, ProbeResult::Ready));
         rig
     }
 
-    pub fn unprobed(settings: Settings, fleet: Vec<UpstreamSpec>) -> Self {
+    pub fn unprobed(settings: RouterSettings, fleet: Vec<UpstreamSpec>) -> Self {
         let mut router = Router::new(settings, 7);
         let ids = router.set_fleet(fleet, 0.0);
         Self { router, ids, now: 0.0, decided: HashMap::new(), placed: Vec::new() }
@@ -83,13 +83,13 @@ impl Rig {
         self.collect();
     }
 
-    pub fn probe(&mut self, replica: usize, probe: Probe) {
+    pub fn probe(&mut self, replica: usize, probe: ProbeResult) {
         self.router.probed(self.ids[replica], probe, self.now);
         self.collect();
     }
 
     pub fn stall(&mut self, replica: usize) {
-        (0..2).for_each(|_| self.probe(replica, Probe::Stalled("/health timed out".into())));
+        (0..2).for_each(|_| self.probe(replica, ProbeResult::Stalled("/health timed out".into())));
     }
 
     pub fn report(&mut self, replica: usize, server_load: i64) {
@@ -103,23 +103,23 @@ impl Rig {
     }
 
     pub fn gauge(&mut self, replica: usize, running: u32, tokens_processed: f64) {
-        let gauges = Gauges {
+        let gauges = EngineGauges {
             running: Some(running),
             tokens_processed: Some(tokens_processed),
-            ..Gauges::default()
+            ..EngineGauges::default()
         };
         self.router.gauges_polled(self.router.begin_poll(self.ids[replica]), gauges, self.now);
         self.collect();
     }
 
-    pub fn admit(&mut self, request: Request) -> RequestId {
+    pub fn admit(&mut self, request: RoutingRequest) -> RequestId {
         let id = self.router.admit(request, self.now);
         self.collect();
         id
     }
 
     pub fn send(&mut self) -> RequestId {
-        self.admit(Request::default())
+        self.admit(RoutingRequest::default())
     }
 
     pub fn hold(&mut self, count: usize) -> Vec<RequestId> {
@@ -127,7 +127,7 @@ impl Rig {
     }
 
     pub fn send_to(&mut self, replica: usize) -> RequestId {
-        self.admit(Request { pin: Some(self.ids[replica]), ..Request::default() })
+        self.admit(RoutingRequest { pin: Some(self.ids[replica]), ..RoutingRequest::default() })
     }
 
     pub fn first_token(&mut self, request: RequestId) {

@@ -24,8 +24,8 @@ fn held_requests_go_least_work_first_as_the_replica_comes_free() {
 fn requests_are_reordered_only_within_their_keys_share() {
     let (mut rig, first) = busy(100);
     let small: Vec<_> =
-        (1..5).map(|id| rig.admit(Request { key: 1, ..prompt(&[(id, 8000)]) })).collect();
-    let large = rig.admit(Request { key: 2, ..prompt(&[(9, 80_000)]) });
+        (1..5).map(|id| rig.admit(RoutingRequest { key: 1, ..prompt(&[(id, 8000)]) })).collect();
+    let large = rig.admit(RoutingRequest { key: 2, ..prompt(&[(9, 80_000)]) });
     for request in [first, small[0]] {
         rig.first_token(request);
     }
@@ -68,7 +68,11 @@ fn with_cache_mostly_full() -> (Rig, RequestId) {
     let (mut rig, first) = busy(100);
     rig.pass(1.2);
     rig.first_token(first);
-    let gauges = Gauges { kv_usage: Some(0.8), kv_tokens_total: Some(12_500), ..Gauges::default() };
+    let gauges = EngineGauges {
+        kv_usage: Some(0.8),
+        kv_tokens_total: Some(12_500),
+        ..EngineGauges::default()
+    };
     rig.router.gauges_polled(rig.router.begin_poll(rig.ids[A]), gauges, rig.now);
     (rig, first)
 }
@@ -105,9 +109,9 @@ fn a_request_placed_past_an_overfull_queue_is_not_also_refused() {
     rig.serves(A, &["x"]);
     rig.serves(B, &["y"]);
     let stranded: Vec<_> = (0..3).map(|_| rig.admit(for_model("x"))).collect();
-    rig.probe(A, Probe::Unreachable("refused".into()));
+    rig.probe(A, ProbeResult::Unreachable("refused".into()));
     stranded.iter().for_each(|&request| rig.fail(request, Fault::Connect));
-    let request = rig.admit(Request { model: Some("y".into()), ..prompt(&[(1, 400)]) });
+    let request = rig.admit(RoutingRequest { model: Some("y".into()), ..prompt(&[(1, 400)]) });
     assert_eq!((rig.on(request), rig.router.queued()), (Some(B), 3));
     rig.end(request, Outcome::Success);
     assert_eq!(rig.counts(), [0, 0]);
@@ -150,7 +154,8 @@ fn others_who_keep_an_engine_full_do_not_shut_us_out() {
     teach(&mut rig, |_| 1.0);
     for _ in 0..3 {
         rig.report(A, 37);
-        let gauges = Gauges { running: Some(32), waiting: Some(5), ..Gauges::default() };
+        let gauges =
+            EngineGauges { running: Some(32), waiting: Some(5), ..EngineGauges::default() };
         rig.router.gauges_polled(rig.router.begin_poll(rig.ids[A]), gauges, rig.now);
         rig.pass(0.25);
     }

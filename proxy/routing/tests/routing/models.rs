@@ -2,7 +2,7 @@ use plimsoll_routing::*;
 
 use crate::harness::*;
 
-fn two_models(settings: Settings, fleet: Vec<UpstreamSpec>) -> Rig {
+fn two_models(settings: RouterSettings, fleet: Vec<UpstreamSpec>) -> Rig {
     let mut rig = Rig::ready_with(settings, fleet);
     rig.serves(A, &["x"]);
     rig.serves(B, &["y"]);
@@ -11,7 +11,7 @@ fn two_models(settings: Settings, fleet: Vec<UpstreamSpec>) -> Rig {
 
 #[test]
 fn requests_go_to_replicas_that_serve_their_model_or_whose_list_is_unknown() {
-    let mut rig = two_models(Settings::default(), specs(3));
+    let mut rig = two_models(RouterSettings::default(), specs(3));
     for (model, count) in [("x", 4), ("new", 1)] {
         for _ in 0..count {
             rig.admit(for_model(model));
@@ -24,7 +24,7 @@ fn requests_go_to_replicas_that_serve_their_model_or_whose_list_is_unknown() {
 
 #[test]
 fn an_unknown_model_is_refused_with_the_known_ones_until_it_is_loaded() {
-    let mut rig = two_models(Settings::default(), specs(2));
+    let mut rig = two_models(RouterSettings::default(), specs(2));
     let request = rig.admit(for_model("adapter"));
     assert_eq!(
         rig.refusal(request),
@@ -40,7 +40,8 @@ fn an_unknown_model_is_refused_with_the_known_ones_until_it_is_loaded() {
 
 #[test]
 fn one_models_backlog_never_blocks_another() {
-    let mut rig = two_models(Settings { max_queued: 4, ..Settings::default() }, capped(2, 1));
+    let mut rig =
+        two_models(RouterSettings { max_queued: 4, ..RouterSettings::default() }, capped(2, 1));
     for _ in 0..10 {
         rig.admit(for_model("x"));
     }
@@ -52,29 +53,29 @@ fn one_models_backlog_never_blocks_another() {
 
 #[test]
 fn a_model_whose_replicas_are_being_replaced_queues() {
-    let mut rig = two_models(Settings::default(), specs(2));
+    let mut rig = two_models(RouterSettings::default(), specs(2));
     rig.set_fleet(specs(1));
     let request = rig.admit(for_model("y"));
     rig.pass(10.0);
     rig.set_fleet(specs(2));
     rig.serves(B, &["y"]);
-    rig.probe(B, Probe::Ready);
+    rig.probe(B, ProbeResult::Ready);
     assert_eq!(rig.on(request), Some(B));
 }
 
 #[test]
 fn a_request_queued_at_a_cold_start_learns_that_its_model_is_unknown() {
-    let mut rig = Rig::unprobed(Settings::default(), specs(1));
+    let mut rig = Rig::unprobed(RouterSettings::default(), specs(1));
     let request = rig.admit(for_model("typo"));
     rig.serves(A, &["x"]);
-    rig.probe(A, Probe::Ready);
+    rig.probe(A, ProbeResult::Ready);
     rig.pass(0.1);
     assert!(matches!(rig.refusal(request), Some(Refusal::UnknownModel { .. })));
 }
 
 #[test]
 fn a_replica_that_is_put_back_gets_nothing_until_its_models_are_known_again() {
-    let mut rig = two_models(Settings::default(), capped(2, 2));
+    let mut rig = two_models(RouterSettings::default(), capped(2, 2));
     rig.admit(for_model("y"));
     rig.set_fleet(capped(1, 2));
     let waiting = [(); 3].map(|()| rig.admit(for_model("x")))[2];
@@ -94,7 +95,7 @@ fn takers(rig: &mut Rig, model: &str) -> Vec<usize> {
 
 #[test]
 fn a_wildcard_takes_the_names_that_nobody_lists() {
-    let mut rig = two_models(Settings::default(), specs(2));
+    let mut rig = two_models(RouterSettings::default(), specs(2));
     rig.serves(B, &["y", ANY_MODEL]);
     assert_eq!(["x", "y", "other"].map(|model| takers(&mut rig, model)), [[A], [B], [B]]);
     assert_eq!(["x", "other"].map(|model| rig.router.takes_by_default(model)), [false, true]);
@@ -105,7 +106,7 @@ fn a_wildcard_takes_the_names_that_nobody_lists() {
 
 #[test]
 fn replicas_that_ignore_the_name_take_unknown_ones_unless_that_is_a_guess() {
-    let mut rig = two_models(Settings::default(), specs(3));
+    let mut rig = two_models(RouterSettings::default(), specs(3));
     rig.router.set_ignores_name(rig.ids[B], true, 0.0);
     assert_eq!(takers(&mut rig, "other"), [C], "it may be in the list that is not known yet");
     rig.serves(C, &["y"]);

@@ -14,19 +14,20 @@ const MAX_QUEUED: usize = 6;
 const MODELS: [&str; 3] = ["x", "y", "z"];
 const FAULTS: [Fault; 8] = [
     Fault::Connect,
-    Fault::Died,
+    Fault::Disconnected,
     Fault::Timeout,
     Fault::Error,
     Fault::Invalid,
-    Fault::Unserved,
+    Fault::Unsupported,
     Fault::Busy,
     Fault::Frozen,
 ];
-const POLICIES: [Policy; 3] = [Policy::LeastLoaded, Policy::LeastDelay, Policy::RoundRobin];
+const POLICIES: [PolicyKind; 3] =
+    [PolicyKind::LeastLoaded, PolicyKind::LeastDelay, PolicyKind::RoundRobin];
 
-fn settings(policy: usize) -> Settings {
+fn settings(policy: usize) -> RouterSettings {
     let (queue_timeout, frozen_after) = (Duration::from_secs(3), Duration::from_secs(2));
-    Settings {
+    RouterSettings {
         policy: POLICIES[policy % 3],
         max_queued: MAX_QUEUED,
         queue_timeout,
@@ -84,7 +85,7 @@ impl World {
             "shared ".repeat(bits % 7 * 300),
             bits.to_string().repeat(bits % 5 * 500)
         );
-        let request = Request {
+        let request = RoutingRequest {
             model: MODELS.get(bits % 5).map(|&name| name.into()),
             key: if bits % 5 < MODELS.len() { bits as u64 % 3 } else { 2 + self.arrivals },
             prompt: (!bits.is_multiple_of(4)).then(|| Fingerprint::new(0, &[text.as_bytes()])),
@@ -118,7 +119,7 @@ impl World {
             (8..11, .., Some(index)) => self.rig.first_token(self.live[index].id),
             (11..14, .., Some(index)) => {
                 let id = self.live.swap_remove(index).id;
-                let usage = Usage {
+                let usage = TokenUsage {
                     prompt_tokens: bits as u64 % 3000,
                     cached_tokens: Some(pick as u64 % 3000),
                     completion_tokens: bits as u64 % 9,
@@ -146,10 +147,17 @@ impl World {
                 );
             }
             (17..20, Some(replica), ..) => {
-                let faults = [Probe::NotReady, Probe::Unreachable, Probe::Withheld, Probe::Stalled];
+                let faults = [
+                    ProbeResult::NotReady,
+                    ProbeResult::Unreachable,
+                    ProbeResult::Withheld,
+                    ProbeResult::Stalled,
+                ];
                 self.rig.probe(
                     replica,
-                    faults.get(bits % 9).map_or(Probe::Ready, |probe| probe("injected".into())),
+                    faults
+                        .get(bits % 9)
+                        .map_or(ProbeResult::Ready, |probe| probe("injected".into())),
                 );
             }
             (20, Some(replica), ..) => self.rig.report(replica, bits as i64 % 20 - 2),
@@ -203,7 +211,7 @@ impl World {
             let state = router.status(id, ().into(), self.rig.now).map(|status| status.state);
             let could_go =
                 |live: &&Live| !live.retried && live.pin.map_or(live.is_plain, |pin| pin == id);
-            assert!(state != Some(State::Ready) || !waiting.iter().any(could_go));
+            assert!(state != Some(UpstreamState::Ready) || !waiting.iter().any(could_go));
         }
     }
 }

@@ -27,11 +27,11 @@ impl Traffic {
 
     fn kill(&mut self, replica: usize) {
         self.dead.push(replica);
-        self.rig.probe(replica, Probe::Unreachable("refused".into()));
+        self.rig.probe(replica, ProbeResult::Unreachable("refused".into()));
         for (request, ran, _) in &mut self.open {
             if self.rig.on(*request) == Some(replica) {
                 *ran = 0.0;
-                self.rig.fail(*request, Fault::Died);
+                self.rig.fail(*request, Fault::Disconnected);
             }
         }
     }
@@ -111,7 +111,10 @@ fn a_killer_alone_is_refused_and_leaves_a_replica() {
         let mut traffic = Traffic::new(replicas, 0);
         traffic.send_killer(delay);
         traffic.run(70.0, 0.0);
-        assert_eq!((traffic.refused, traffic.dead.len()), (vec![(true, Refusal::Lethal)], deaths));
+        assert_eq!(
+            (traffic.refused, traffic.dead.len()),
+            (vec![(true, Refusal::PoisonRequest)], deaths)
+        );
     }
 }
 
@@ -123,7 +126,7 @@ fn a_killer_among_bystanders_is_the_only_one_refused() {
             traffic.run(5.0, 20.0);
             traffic.send_killer(delay);
             traffic.run(40.0, 20.0);
-            assert_eq!(traffic.refused, [(true, Refusal::Lethal)], "{seed} {delay}");
+            assert_eq!(traffic.refused, [(true, Refusal::PoisonRequest)], "{seed} {delay}");
             assert!(traffic.dead.len() <= 3, "{seed} {delay} {:?}", traffic.dead);
         }
     }

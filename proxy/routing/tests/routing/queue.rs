@@ -3,7 +3,7 @@ use plimsoll_routing::*;
 use crate::harness::*;
 
 fn rig(cap: u32, max_queued: usize) -> Rig {
-    Rig::ready_with(Settings { max_queued, ..Settings::default() }, capped(1, cap))
+    Rig::ready_with(RouterSettings { max_queued, ..RouterSettings::default() }, capped(1, cap))
 }
 
 fn is_turned_away(rig: &Rig, request: RequestId) -> bool {
@@ -51,8 +51,8 @@ fn one_key_cannot_keep_another_out_of_a_full_queue() {
 
 #[test]
 fn with_no_replica_ready_requests_wait_until_the_deadline() {
-    let mut rig = Rig::unprobed(Settings::default(), specs(1));
-    rig.probe(A, Probe::NotReady("loading".into()));
+    let mut rig = Rig::unprobed(RouterSettings::default(), specs(1));
+    rig.probe(A, ProbeResult::NotReady("loading".into()));
     let early = rig.send();
     rig.pass(30.0);
     let late = rig.send();
@@ -61,7 +61,7 @@ fn with_no_replica_ready_requests_wait_until_the_deadline() {
         rig.refusal(early),
         Some(&Refusal::Deadline { cause: "no replica is ready".into() })
     );
-    rig.probe(A, Probe::Ready);
+    rig.probe(A, ProbeResult::Ready);
     assert_eq!(rig.on(late), Some(A));
 }
 
@@ -77,7 +77,10 @@ fn a_client_that_leaves_the_queue_frees_its_place() {
 
 #[test]
 fn a_moved_request_goes_first_even_in_a_full_queue() {
-    let mut rig = Rig::ready_with(Settings { max_queued: 1, ..Settings::default() }, capped(2, 1));
+    let mut rig = Rig::ready_with(
+        RouterSettings { max_queued: 1, ..RouterSettings::default() },
+        capped(2, 1),
+    );
     let (moved, other) = (rig.send_to(A), rig.send_to(B));
     rig.pass(0.1);
     let waiting = rig.send();
@@ -97,7 +100,7 @@ fn raising_the_cap_releases_the_queue() {
 
 #[test]
 fn requests_that_could_go_are_not_stuck_behind_one_that_cannot() {
-    let mut rig = Rig::ready_with(Settings::default(), capped(2, 1));
+    let mut rig = Rig::ready_with(RouterSettings::default(), capped(2, 1));
     let first = rig.send_to(A);
     rig.router.set_draining(rig.ids[A], true, 0.0);
     rig.hold(2);
@@ -105,9 +108,9 @@ fn requests_that_could_go_are_not_stuck_behind_one_that_cannot() {
     rig.end(first, Outcome::Success);
     assert_eq!(rig.on(follow_up), Some(A));
 
-    let mut rig = Rig::unprobed(Settings::default(), capped(1, 1));
+    let mut rig = Rig::unprobed(RouterSettings::default(), capped(1, 1));
     rig.hold(2);
-    let tokenize = rig.admit(Request { counted: false, ..Request::default() });
-    rig.probe(A, Probe::Ready);
+    let tokenize = rig.admit(RoutingRequest { counted: false, ..RoutingRequest::default() });
+    rig.probe(A, ProbeResult::Ready);
     assert_eq!(rig.on(tokenize), Some(A));
 }

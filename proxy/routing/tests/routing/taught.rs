@@ -5,22 +5,22 @@ use plimsoll_routing::*;
 use crate::harness::*;
 
 /// Each `(id, bytes)` is a message; equal ids are equal text.
-pub fn prompt(messages: &[(usize, usize)]) -> Request {
+pub fn prompt(messages: &[(usize, usize)]) -> RoutingRequest {
     let messages: Vec<_> = messages
         .iter()
         .map(|(id, bytes)| format!("\"{id:08}{}\"", " ".repeat(bytes - 8)))
         .collect();
     let json = format!("[{}]", messages.join(","));
-    Request {
+    RoutingRequest {
         prompt: Some(Fingerprint::new(0, &[json.as_bytes()])),
         streamed: true,
-        ..Request::default()
+        ..RoutingRequest::default()
     }
 }
 
 pub fn unlearned(replicas: usize, max_queued: usize) -> Rig {
     Rig::ready_with(
-        Settings { policy: Policy::LeastDelay, max_queued, ..Settings::default() },
+        RouterSettings { policy: PolicyKind::LeastDelay, max_queued, ..RouterSettings::default() },
         specs(replicas),
     )
 }
@@ -29,10 +29,10 @@ pub fn unlearned(replicas: usize, max_queued: usize) -> Rig {
 /// `slowness` is 1. Returns where it went.
 pub fn serve(
     rig: &mut Rig,
-    request: Request,
+    request: RoutingRequest,
     uncached: usize,
     slowness: impl Fn(usize) -> f64,
-    usage: Option<Usage>,
+    usage: Option<TokenUsage>,
 ) -> usize {
     let streamed = request.streamed;
     let id = rig.admit(request);
@@ -63,10 +63,12 @@ pub fn busy(max_queued: usize) -> (Rig, RequestId) {
 }
 
 /// The share of a prompt that its replica is taken to have cached. The request is then cancelled.
-pub fn cached_share(rig: &mut Rig, request: Request) -> f32 {
+pub fn cached_share(rig: &mut Rig, request: RoutingRequest) -> f32 {
     let request = rig.admit(request);
-    let Decision::Place(_, Placement { basis: Basis::LeastDelay { cached_share, .. }, .. }) =
-        rig.decided[&request]
+    let Decision::Place(
+        _,
+        Placement { basis: PlacementReason::LeastDelay { cached_share, .. }, .. },
+    ) = rig.decided[&request]
     else {
         panic!("not placed by delay")
     };
@@ -75,14 +77,14 @@ pub fn cached_share(rig: &mut Rig, request: Request) -> f32 {
 }
 
 /// A chat of this many turns, whose text depends on `id`.
-pub fn conversation(id: usize, turns: usize) -> Request {
+pub fn conversation(id: usize, turns: usize) -> RoutingRequest {
     let message = |turn: usize| {
         format!(r#"{{"role":"{}","content":"{id:<4000}"}}"#, ["user", "assistant"][turn % 2])
     };
     let json = format!("[{}]", (0..2 * turns - 1).map(message).collect::<Vec<_>>().join(","));
-    Request {
+    RoutingRequest {
         prompt: Some(Fingerprint::new(0, &[json.as_bytes()])),
         streamed: true,
-        ..Request::default()
+        ..RoutingRequest::default()
     }
 }

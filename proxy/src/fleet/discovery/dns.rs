@@ -1,49 +1,49 @@
-//! A name stands for all its addresses of one family.
+//! Discovery by DNS: a host name stands for all its addresses of one family.
 
 use std::{net::SocketAddr, time::Duration};
 
 use futures::future::select_ok;
 use tokio::net::{TcpStream, lookup_host};
 
-use super::{Endpoint, Found};
-use crate::{config::BaseUrl, fleet::Fleet};
+use super::{DiscoveryResult, Endpoint};
+use crate::{config::BaseUrl, fleet::context::FleetContext};
 
 const RESOLVE_EVERY: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub async fn follow(fleet: &Fleet, url: &BaseUrl, report: impl Fn(Found)) {
-    let mut family = Family::default();
+pub async fn watch(context: &FleetContext, url: &BaseUrl, report: impl Fn(DiscoveryResult)) {
+    let mut family = FamilyChoice::default();
     loop {
         report(match lookup_host((url.host.as_str(), url.port)).await {
             Ok(addresses) => Ok(family.choose(addresses.collect()).await),
             Err(why) => Err(format!("{} does not resolve: {why}", url.host)),
         });
-        fleet.pause(RESOLVE_EVERY).await;
+        context.pause(RESOLVE_EVERY).await;
     }
 }
 
 /// A name with both families, such as `localhost`, lists each machine twice, and a server often
-/// listens on only one. IPv4 is used unless only IPv6 answers.
+/// listens on only one. IPv4 is used unless only IPv6 accepts connections.
 #[derive(Default)]
-struct Family {
+struct FamilyChoice {
     uses_ipv6: bool,
 }
 
-impl Family {
+impl FamilyChoice {
     async fn choose(&mut self, mut addresses: Vec<SocketAddr>) -> Vec<Endpoint> {
         addresses.sort();
         addresses.dedup();
         let (used, other): (Vec<_>, Vec<_>) =
             addresses.into_iter().partition(|address| address.is_ipv6() == self.uses_ipv6);
         let switch = used.is_empty()
-            || !other.is_empty() && !any_answers(&used).await && any_answers(&other).await;
+            || !other.is_empty() && !any_accepts(&used).await && any_accepts(&other).await;
         self.uses_ipv6 ^= switch;
         let chosen = if switch { other } else { used };
         chosen.into_iter().map(Endpoint::at).collect()
     }
 }
 
-async fn any_answers(addresses: &[SocketAddr]) -> bool {
+async fn any_accepts(addresses: &[SocketAddr]) -> bool {
     let connections = addresses.iter().map(|a| Box::pin(TcpStream::connect(*a)));
     let first = tokio::time::timeout(CONNECT_TIMEOUT, select_ok(connections)).await;
     matches!(first, Ok(Ok(_)))
@@ -63,10 +63,10 @@ mod tests {
         let port = closed.local_addr().unwrap().port();
         let ipv6 = format!("[::ffff:127.0.0.1]:{port}").parse().unwrap();
         for uses_ipv6 in [false, true] {
-            let chosen = Family { uses_ipv6 }.choose(vec![ipv6, ipv4, ipv4]).await;
+            let chosen = FamilyChoice { uses_ipv6 }.choose(vec![ipv6, ipv4, ipv4]).await;
             assert_eq!(chosen, [Endpoint::at(ipv4)]);
         }
-        let only = Family::default().choose(vec![ipv6]).await;
+        let only = FamilyChoice::default().choose(vec![ipv6]).await;
         assert_eq!(only, [Endpoint::at(ipv6)]);
     }
 }

@@ -1,4 +1,4 @@
-//! A Service stands for the pods in its EndpointSlices.
+//! Discovery in Kubernetes: a Service stands for the pods in its EndpointSlices.
 
 use std::{collections::BTreeMap, convert::Infallible, net::IpAddr, pin::pin, time::Duration};
 
@@ -11,23 +11,26 @@ use kube::{
     runtime::watcher::{Config, Event, watcher},
 };
 
-use super::{Endpoint, Found, Standing};
+use super::{DiscoveryResult, Endpoint};
 use crate::config::BaseUrl;
 
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 /// A rollout changes slices in bursts, and may move a pod from one to another.
-const EVENTS_AT_ONCE: usize = 1024;
+const MAX_EVENT_BATCH: usize = 1024;
 
-pub async fn follow(url: &BaseUrl, report: impl Fn(Found)) {
+pub async fn watch(url: &BaseUrl, report: impl Fn(DiscoveryResult)) {
     loop {
-        let Err(why) = watch(url, &report).await;
+        let Err(why) = watch_once(url, &report).await;
         let cause = why.root_cause().to_string();
         report(Err(format!("cannot watch the Service {}: {why}: {cause}", url.host)));
         tokio::time::sleep(RETRY_AFTER.mul_f64(rand::random_range(1.0..1.5))).await;
     }
 }
 
-async fn watch(url: &BaseUrl, report: &impl Fn(Found)) -> anyhow::Result<Infallible> {
+async fn watch_once(
+    url: &BaseUrl,
+    report: &impl Fn(DiscoveryResult),
+) -> anyhow::Result<Infallible> {
     let client = connect().await.context("no cluster access")?;
     let mut labels = url.host.split('.');
     let selector = format!("kubernetes.io/service-name={}", labels.next().unwrap_or(""));
@@ -36,13 +39,13 @@ async fn watch(url: &BaseUrl, report: &impl Fn(Found)) -> anyhow::Result<Infalli
         None => Api::default_namespaced(client),
     };
     let events = watcher(api, Config::default().labels(&selector));
-    let mut batches = pin!(events.try_ready_chunks(EVENTS_AT_ONCE));
-    let (mut slices, mut is_whole) = (BTreeMap::new(), false);
+    let mut batches = pin!(events.try_ready_chunks(MAX_EVENT_BATCH));
+    let (mut slices, mut is_complete) = (BTreeMap::new(), false);
     while let Some(batch) = batches.next().await {
         for event in batch.map_err(|failed| failed.1).context("the API server")? {
             match event {
-                Event::Init => (slices, is_whole) = (BTreeMap::new(), false),
-                Event::InitDone => is_whole = true,
+                Event::Init => (slices, is_complete) = (BTreeMap::new(), false),
+                Event::InitDone => is_complete = true,
                 Event::InitApply(slice) | Event::Apply(slice) => {
                     slices.insert(slice.name_any(), slice);
                 }
@@ -51,7 +54,7 @@ async fn watch(url: &BaseUrl, report: &impl Fn(Found)) -> anyhow::Result<Infalli
                 }
             }
         }
-        if is_whole {
+        if is_complete {
             report(endpoints(slices.values(), url.port));
         }
     }
@@ -70,7 +73,10 @@ async fn connect() -> anyhow::Result<Client> {
     Ok(config.try_into()?)
 }
 
-fn endpoints<'a>(slices: impl Iterator<Item = &'a api::EndpointSlice>, wanted: u16) -> Found {
+fn endpoints<'a>(
+    slices: impl Iterator<Item = &'a api::EndpointSlice>,
+    wanted: u16,
+) -> DiscoveryResult {
     let mut found = Vec::new();
     for slice in slices {
         for listed in &slice.endpoints {
@@ -79,7 +85,7 @@ fn endpoints<'a>(slices: impl Iterator<Item = &'a api::EndpointSlice>, wanted: u
             let Some(Ok(ip)) = ip else { continue };
             found.push(Endpoint {
                 address: (ip, port(slice, wanted)?).into(),
-                standing: standing(listed),
+                withheld: why_withheld(listed),
                 name: listed.target_ref.as_ref().and_then(|pod| pod.name.clone()),
             });
         }
@@ -88,6 +94,7 @@ fn endpoints<'a>(slices: impl Iterator<Item = &'a api::EndpointSlice>, wanted: u
     if found.iter().any(|endpoint| endpoint.address.is_ipv4()) {
         found.retain(|endpoint| endpoint.address.is_ipv4());
     }
+    // Of two entries for one address, the one that is not withheld sorts first and is kept.
     found.sort();
     found.dedup_by_key(|endpoint| endpoint.address);
     Ok(found)
@@ -104,12 +111,12 @@ fn port(slice: &api::EndpointSlice, wanted: u16) -> Result<u16, String> {
     }
 }
 
-fn standing(endpoint: &api::Endpoint) -> Standing {
+fn why_withheld(endpoint: &api::Endpoint) -> Option<String> {
     let conditions = endpoint.conditions.clone().unwrap_or_default();
     match (conditions.terminating, conditions.ready) {
-        (Some(true), _) => Standing::Withheld("the pod is terminating".into()),
-        (_, Some(false)) => Standing::Withheld("the pod is not ready".into()),
-        _ => Standing::Listed,
+        (Some(true), _) => Some("the pod is terminating".into()),
+        (_, Some(false)) => Some("the pod is not ready".into()),
+        _ => None,
     }
 }
 

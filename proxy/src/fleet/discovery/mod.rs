@@ -1,44 +1,40 @@
-//! Finding the addresses that an `[[upstream]]` stands for.
+//! Finds the addresses that an `[[upstream]]` stands for.
 
 mod dns;
 mod kubernetes;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::net::SocketAddr;
 
-use super::Fleet;
-use crate::config::{BaseUrl, Discovery};
+use super::context::FleetContext;
+use crate::config::{BaseUrl, DiscoveryKind};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Endpoint {
     pub address: SocketAddr,
-    pub standing: Standing,
+    /// Why the endpoint must get no new requests and no probes, if discovery says so.
+    pub withheld: Option<String>,
     /// The pod's name, in Kubernetes.
     pub name: Option<String>,
 }
 
-/// What discovery itself says of an endpoint, best first.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
-    /// Probes decide.
-    Listed,
-    /// It gets no new requests and no probes, for this reason.
-    Withheld(String),
-}
-
 impl Endpoint {
     pub fn at(address: SocketAddr) -> Self {
-        Self { address, standing: Standing::Listed, name: None }
+        Self { address, withheld: None, name: None }
     }
 }
 
 /// The endpoints in order, or why they cannot be known, in which case the last ones stay.
-pub type Found = Result<Vec<Endpoint>, String>;
+pub type DiscoveryResult = Result<Vec<Endpoint>, String>;
 
-/// Tells the roster what `url` stands for, again and again.
-pub async fn follow(fleet: Arc<Fleet>, url: BaseUrl, discovery: Discovery) {
-    let report = |found: Found| fleet.roster.lock().discovered(&fleet, &url, found);
-    match discovery {
-        Discovery::Dns => dns::follow(&fleet, &url, report).await,
-        Discovery::Kubernetes => kubernetes::follow(&url, report).await,
+/// Calls `report` with what `url` stands for, at first and whenever that may have changed.
+pub async fn watch(
+    context: &FleetContext,
+    url: &BaseUrl,
+    kind: DiscoveryKind,
+    report: impl Fn(DiscoveryResult),
+) {
+    match kind {
+        DiscoveryKind::Dns => dns::watch(context, url, report).await,
+        DiscoveryKind::Kubernetes => kubernetes::watch(url, report).await,
     }
 }

@@ -15,7 +15,7 @@ use plimsoll_protocol::{header, sse};
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use crate::fleet::{Fleet, Upstream};
+use crate::fleet::{context::FleetContext, upstream::Upstream};
 
 /// SGLang's `/health` generates a token and takes over a second.
 pub const TIMEOUT: Duration = Duration::from_secs(3);
@@ -24,7 +24,7 @@ const MAX_BODY_BYTES: usize = 8 << 20;
 const MAX_QUOTED_CHARS: usize = 160;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Trouble {
+pub enum ProbeError {
     #[error("{0}")]
     Unreachable(String),
     /// It is there, and gave no usable answer.
@@ -32,12 +32,12 @@ pub enum Trouble {
     Stalled(String),
 }
 
-pub struct Answer {
+pub struct ProbeResponse {
     pub status: u16,
     pub body: Vec<u8>,
 }
 
-impl Answer {
+impl ProbeResponse {
     /// Whether asking again is pointless: the route is absent, turned off or closed to us.
     pub fn lacks_route(&self) -> bool {
         matches!(self.status, 300..=405 | 410 | 501)
@@ -46,75 +46,74 @@ impl Answer {
     /// The status and the upstream's own explanation, fit for one line of a terminal.
     pub fn describe(&self, path: &str) -> String {
         let body: Value = serde_json::from_slice(&self.body).unwrap_or_default();
-        let said = match self.status {
+        let message = match self.status {
             // An upstream may quote the key that it refused.
             401 | 403 => Some("check this upstream's `api_key`"),
             _ => body["error"]["message"].as_str(),
         };
-        let printable = said.unwrap_or("").chars().filter(|c| !c.is_control());
-        let said: String = printable.take(MAX_QUOTED_CHARS).collect();
-        let separator = if said.is_empty() { "" } else { ": " };
-        format!("{path} answers {}{separator}{said}", self.status)
+        let printable = message.unwrap_or("").chars().filter(|c| !c.is_control());
+        let message: String = printable.take(MAX_QUOTED_CHARS).collect();
+        let separator = if message.is_empty() { "" } else { ": " };
+        format!("{path} answers {}{separator}{message}", self.status)
     }
 }
 
 /// A response whose head has arrived.
-pub struct Response<'a> {
-    client: &'a Client,
+pub struct OpenResponse<'a> {
+    client: &'a ProbeClient,
     session: HttpSession,
     path: &'static str,
     deadline: Instant,
 }
 
-pub struct Client {
+pub struct ProbeClient {
+    context: Arc<FleetContext>,
     upstream: Arc<Upstream>,
     /// One is enough, and llama.cpp spends a thread on each open connection.
     idle: Mutex<Option<Stream>>,
 }
 
-impl Client {
-    pub fn new(upstream: Arc<Upstream>) -> Self {
-        Self { upstream, idle: Mutex::default() }
+impl ProbeClient {
+    pub fn new(context: Arc<FleetContext>, upstream: Arc<Upstream>) -> Self {
+        Self { context, upstream, idle: Mutex::default() }
     }
 
-    pub async fn get(&self, fleet: &Fleet, path: &'static str) -> Result<Answer, Trouble> {
-        self.open(fleet, path, "*/*").await?.finish().await
+    pub async fn get(&self, path: &'static str) -> Result<ProbeResponse, ProbeError> {
+        self.open(path, "*/*").await?.finish().await
     }
 
     pub async fn open(
         &self,
-        fleet: &Fleet,
         path: &'static str,
         accept: &'static str,
-    ) -> Result<Response<'_>, Trouble> {
+    ) -> Result<OpenResponse<'_>, ProbeError> {
         let idle = self.idle.lock().take();
         if let Some(stream) = idle {
-            match self.ask(fleet, stream, path, accept).await {
+            match self.send(stream, path, accept).await {
                 // The upstream may have closed the connection while it lay idle.
-                Err(Trouble::Unreachable(_)) => {}
-                answered => return answered,
+                Err(ProbeError::Unreachable(_)) => {}
+                responded => return responded,
             }
         }
-        let limit = fleet.config().timeouts.connect;
-        let connecting = fleet.connector.new_stream(&self.upstream.peer);
+        let limit = self.context.config.load().timeouts.connect;
+        let connecting = self.context.connector.new_stream(&self.upstream.peer);
         let stream = tokio::time::timeout(limit, Box::pin(connecting))
             .await
-            .map_err(|_| Trouble::Unreachable(format!("no connection within {limit:?}")))?;
-        self.ask(fleet, stream?, path, accept).await
+            .map_err(|_| ProbeError::Unreachable(format!("no connection within {limit:?}")))?;
+        self.send(stream?, path, accept).await
     }
 
-    async fn ask(
+    async fn send(
         &self,
-        fleet: &Fleet,
         stream: Stream,
         path: &'static str,
         accept: &'static str,
-    ) -> Result<Response<'_>, Trouble> {
+    ) -> Result<OpenResponse<'_>, ProbeError> {
         let target = format!("{}{path}", self.upstream.base_path);
         let mut request = RequestHeader::build_no_case("GET", target.as_bytes(), Some(4))?;
         request.insert_header(HOST, &self.upstream.host)?;
         request.insert_header(ACCEPT, http::HeaderValue::from_static(accept))?;
-        request.insert_header(header::PROXY, &fleet.proxy_id)?;
+        request.insert_header(header::PROXY, &self.context.proxy_id)?;
         if let Some(authorization) = &self.upstream.authorization {
             request.insert_header(AUTHORIZATION, authorization)?;
         }
@@ -124,40 +123,40 @@ impl Client {
             session.write_request_header(Box::new(request)).await?;
             session.read_response().await
         };
-        timeout_at(deadline, exchange).await.map_err(|_| late(path))??;
-        Ok(Response { client: self, session, path, deadline })
+        timeout_at(deadline, exchange).await.map_err(|_| timed_out(path))??;
+        Ok(OpenResponse { client: self, session, path, deadline })
     }
 }
 
-impl Response<'_> {
+impl OpenResponse<'_> {
     pub fn is_event_stream(&self) -> bool {
         let kind = self.session.get_header_bytes(CONTENT_TYPE);
         self.status() == 200 && kind.starts_with(sse::CONTENT_TYPE.as_bytes())
     }
 
     /// The next piece of a body that has no deadline of its own.
-    pub async fn next_piece(&mut self) -> Result<Option<Bytes>, Trouble> {
+    pub async fn next_piece(&mut self) -> Result<Option<Bytes>, ProbeError> {
         let piece = tokio::time::timeout(TIMEOUT, self.session.read_body_bytes()).await;
-        Ok(piece.map_err(|_| late(self.path))??)
+        Ok(piece.map_err(|_| timed_out(self.path))??)
     }
 
-    pub async fn finish(mut self) -> Result<Answer, Trouble> {
+    pub async fn finish(mut self) -> Result<ProbeResponse, ProbeError> {
         let (status, path, mut body) = (self.status(), self.path, Vec::new());
         let reading = async {
             while let Some(piece) = self.session.read_body_ref().await? {
                 if body.len() + piece.len() > MAX_BODY_BYTES {
-                    return Err(Trouble::Stalled(format!("{path} answers over 8 MiB")));
+                    return Err(ProbeError::Stalled(format!("{path} answers over 8 MiB")));
                 }
                 body.extend_from_slice(piece);
             }
             Ok(())
         };
-        timeout_at(self.deadline, reading).await.map_err(|_| late(path))??;
+        timeout_at(self.deadline, reading).await.map_err(|_| timed_out(path))??;
         self.session.respect_keepalive();
         if let Some(stream) = self.session.reuse().await {
             *self.client.idle.lock() = Some(stream);
         }
-        Ok(Answer { status, body })
+        Ok(ProbeResponse { status, body })
     }
 
     fn status(&self) -> u16 {
@@ -165,19 +164,19 @@ impl Response<'_> {
     }
 }
 
-fn late(path: &str) -> Trouble {
-    Trouble::Stalled(format!("{path} gives no answer within {TIMEOUT:?}"))
+fn timed_out(path: &str) -> ProbeError {
+    ProbeError::Stalled(format!("{path} gives no answer within {TIMEOUT:?}"))
 }
 
 /// pingora's own text repeats the whole peer, and may quote what the upstream sent.
-impl From<Box<pingora::Error>> for Trouble {
+impl From<Box<pingora::Error>> for ProbeError {
     fn from(error: Box<pingora::Error>) -> Self {
         Self::Unreachable(match error.root_etype() {
             ErrorType::ConnectRefused => "connection refused".into(),
             ErrorType::ConnectionClosed => "the connection closed without an answer".into(),
             ErrorType::InvalidHTTPHeader => "the answer is not HTTP; does it need https://?".into(),
             ErrorType::TLSHandshakeFailure | ErrorType::InvalidCert => {
-                tls_trouble(&error.to_string())
+                tls_error(&error.to_string())
             }
             other => {
                 let root: &dyn Error = error.root_cause();
@@ -190,7 +189,7 @@ impl From<Box<pingora::Error>> for Trouble {
 }
 
 /// pingora passes on rustls's reason only as text, between its own words.
-fn tls_trouble(text: &str) -> String {
+fn tls_error(text: &str) -> String {
     let reason = text.rsplit(" context: ").next().unwrap_or(text);
     let reason = reason.split(", SNI: ").next().unwrap_or(reason);
     let reason = reason.split(" cause: ").last().unwrap_or(reason);

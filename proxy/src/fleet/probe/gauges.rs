@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use memchr::memmem;
-use plimsoll_routing::Gauges;
+use plimsoll_routing::EngineGauges;
 
 use super::Prober;
-use crate::fleet::{Engine, Fleet};
+use crate::fleet::upstream::Engine;
 
 /// Rendering them takes a Python engine milliseconds of its request loop.
 const SCRAPE_EVERY: Duration = Duration::from_secs(2);
@@ -55,27 +55,27 @@ const ENGINES: [Names; 3] = [
 ];
 
 impl Prober {
-    pub(super) async fn follow_gauges(&self, fleet: &Fleet) {
+    pub(super) async fn poll_gauges(&self) {
         loop {
             self.until_up().await;
             // A scrape wakes llama-server, and resets the rates that it shows to other scrapers.
             if self.upstream.engine() == Engine::LlamaCpp {
-                fleet.pause(SEARCH_EVERY).await;
+                self.context.pause(SEARCH_EVERY).await;
                 continue;
             }
-            let poll = fleet.balancer.begin_poll(self.id);
-            let answer = self.client.get(fleet, "/metrics").await;
-            let is_absent = answer.as_ref().is_ok_and(|answer| answer.lacks_route());
-            if let Some(gauges) = answer.ok().and_then(|answer| parse(&answer.body)) {
-                fleet.balancer.gauges_polled(poll, gauges);
+            let poll = self.context.balancer.begin_poll(self.id);
+            let response = self.client.get("/metrics").await;
+            let is_absent = response.as_ref().is_ok_and(|response| response.lacks_route());
+            if let Some(gauges) = response.ok().and_then(|response| parse(&response.body)) {
+                self.context.balancer.gauges_polled(poll, gauges);
             }
-            fleet.pause(if is_absent { SEARCH_EVERY } else { SCRAPE_EVERY }).await;
+            self.context.pause(if is_absent { SEARCH_EVERY } else { SCRAPE_EVERY }).await;
         }
     }
 }
 
 /// Reads Prometheus text. `None` if it is no known engine's.
-fn parse(body: &[u8]) -> Option<Gauges> {
+fn parse(body: &[u8]) -> Option<EngineGauges> {
     let text = format!("\n{}", str::from_utf8(body).ok()?);
     let page_of = |prefix| Page { text: &text, prefix };
     ENGINES.iter().find_map(|names| {
@@ -83,7 +83,7 @@ fn parse(body: &[u8]) -> Option<Gauges> {
         let running = page.requests(names.running)?;
         let (kv_usage, kv_tokens_total) = (names.cache)(&page);
         let progress = names.progress.iter().filter_map(|name| page.sum(name));
-        Some(Gauges {
+        Some(EngineGauges {
             running: Some(running),
             waiting: page.requests(names.waiting),
             tokens_processed: progress.reduce(|a, b| a + b),

@@ -7,9 +7,9 @@ use serde::Deserialize;
 
 use super::{
     Prober,
-    client::{Answer, Response},
+    client::{OpenResponse, ProbeResponse},
 };
-use crate::fleet::{Engine, Fleet};
+use crate::fleet::upstream::Engine;
 
 const POLL_EVERY: Duration = Duration::from_millis(250);
 /// How long to leave an upstream that has no load route before looking for one again.
@@ -42,86 +42,81 @@ fn routes(engine: Engine) -> &'static [LoadRoute] {
 /// Asking llama-server for its slots wakes it and restarts its idle timer, so it is asked only while
 /// it is in use.
 #[derive(Default)]
-struct SlotWatch {
+struct EngineUse {
     /// How many requests we had sent it at the last look.
     requests: u64,
     was_busy: bool,
     /// Its slots are turned off, so nothing is known of it even when we send it nothing.
-    is_blind: bool,
+    lacks_route: bool,
 }
 
 impl Prober {
-    pub(super) async fn follow_load(&self, fleet: &Fleet) {
-        let mut slots = SlotWatch::default();
+    pub(super) async fn poll_load(&self) {
+        let mut slots = EngineUse::default();
         loop {
             self.until_up().await;
             let mut first_absence = None;
             for route in routes(self.upstream.engine()) {
-                let absence = self.poll_while_present(fleet, *route, &mut slots).await;
+                let absence = self.poll_while_present(*route, &mut slots).await;
                 first_absence.get_or_insert(absence);
             }
-            let poll = fleet.balancer.begin_poll(self.id);
-            fleet.balancer.load_polled(poll, Err(first_absence.unwrap_or_default()));
-            fleet.pause(SEARCH_EVERY).await;
+            let poll = self.context.balancer.begin_poll(self.id);
+            self.context.balancer.load_polled(poll, Err(first_absence.unwrap_or_default()));
+            self.context.pause(SEARCH_EVERY).await;
         }
     }
 
     /// Returns only when the route turns out to be absent, saying how.
-    async fn poll_while_present(
-        &self,
-        fleet: &Fleet,
-        route: LoadRoute,
-        slots: &mut SlotWatch,
-    ) -> String {
+    async fn poll_while_present(&self, route: LoadRoute, slots: &mut EngineUse) -> String {
         loop {
             self.until_up().await;
-            let poll = fleet.balancer.begin_poll(self.id);
+            let poll = self.context.balancer.begin_poll(self.id);
             let wakes =
                 route.path == LLAMA_SLOTS.path && self.upstream.engine() == Engine::LlamaCpp;
-            if wakes && !self.is_in_use(fleet, slots) {
-                if !slots.is_blind {
-                    fleet.balancer.load_polled(poll, Ok(LoadReport::default()));
+            if wakes && !self.is_in_use(slots) {
+                if !slots.lacks_route {
+                    self.context.balancer.load_polled(poll, Ok(LoadReport::default()));
                 }
-                fleet.pause(POLL_EVERY).await;
+                self.context.pause(POLL_EVERY).await;
                 continue;
             }
-            let answered = match self.client.open(fleet, route.path, ACCEPT).await {
+            let responded = match self.client.open(route.path, ACCEPT).await {
                 Ok(response) if response.is_event_stream() => {
-                    self.take_pushes(fleet, response).await;
-                    fleet.pause(POLL_EVERY).await;
+                    self.read_pushes(response).await;
+                    self.context.pause(POLL_EVERY).await;
                     continue;
                 }
                 Ok(response) => response.finish().await,
-                Err(trouble) => Err(trouble),
+                Err(error) => Err(error),
             };
             if wakes {
-                slots.is_blind = answered.as_ref().is_ok_and(Answer::lacks_route);
+                slots.lacks_route = responded.as_ref().is_ok_and(ProbeResponse::lacks_route);
             }
-            let report = match answered {
-                Ok(answer) if answer.lacks_route() => return answer.describe(route.path),
-                Ok(answer) => route.read(&answer),
-                Err(trouble) => Err(trouble.to_string()),
+            let report = match responded {
+                Ok(response) if response.lacks_route() => return response.describe(route.path),
+                Ok(response) => route.read(&response),
+                Err(error) => Err(error.to_string()),
             };
             slots.was_busy =
                 report.as_ref().map_or(slots.was_busy, |report| report.server_load > 0);
-            fleet.balancer.load_polled(poll, report);
-            fleet.pause(POLL_EVERY).await;
+            self.context.balancer.load_polled(poll, report);
+            self.context.pause(POLL_EVERY).await;
         }
     }
 
-    fn is_in_use(&self, fleet: &Fleet, slots: &mut SlotWatch) -> bool {
-        let Some(status) = fleet.balancer.status(self.id) else { return false };
+    fn is_in_use(&self, slots: &mut EngineUse) -> bool {
+        let Some(status) = self.context.balancer.status(self.id) else { return false };
         let was_sent_more = replace(&mut slots.requests, status.requests) != status.requests;
-        was_sent_more || status.in_flight > 0 || slots.was_busy && !slots.is_blind
+        was_sent_more || status.in_flight > 0 || slots.was_busy && !slots.lacks_route
     }
 
-    async fn take_pushes(&self, fleet: &Fleet, mut response: Response<'_>) {
+    async fn read_pushes(&self, mut response: OpenResponse<'_>) {
         let mut framer = sse::Framer::default();
         while let Ok(Some(piece)) = response.next_piece().await {
             let whole = framer.push(&piece);
             let newest = sse::events(&whole).filter_map(sse::data).last();
             if let Some(report) = newest.and_then(|data| (LOAD.parse)(&data)) {
-                fleet.balancer.load_pushed(self.id, report);
+                self.context.balancer.load_pushed(self.id, report);
             }
             if framer.partial().len() > MAX_EVENT_BYTES {
                 return;
@@ -131,11 +126,11 @@ impl Prober {
 }
 
 impl LoadRoute {
-    fn read(self, answer: &Answer) -> Result<LoadReport, String> {
-        match answer.status {
-            200 => (self.parse)(&answer.body)
+    fn read(self, response: &ProbeResponse) -> Result<LoadReport, String> {
+        match response.status {
+            200 => (self.parse)(&response.body)
                 .ok_or_else(|| format!("{} does not answer a load report", self.path)),
-            _ => Err(answer.describe(self.path)),
+            _ => Err(response.describe(self.path)),
         }
     }
 }

@@ -13,74 +13,71 @@ use std::{
 use plimsoll_routing::{ANY_MODEL, UpstreamId};
 use tokio::sync::watch;
 
-use super::{Fleet, Upstream, listing::Listing};
-use client::Client;
+use super::{context::FleetContext, model_list::ModelList, upstream::Upstream};
+use client::ProbeClient;
 
 const MODELS_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Prober {
+    context: Arc<FleetContext>,
     pub id: UpstreamId,
     pub upstream: Arc<Upstream>,
-    client: Client,
+    client: ProbeClient,
     /// False until the first health probe, and while connections fail or the model loads.
     is_up: watch::Sender<bool>,
 }
 
 impl Prober {
-    pub fn new(id: UpstreamId, upstream: Arc<Upstream>) -> Self {
+    pub fn new(context: Arc<FleetContext>, id: UpstreamId, upstream: Arc<Upstream>) -> Self {
         Self {
             id,
-            client: Client::new(upstream.clone()),
+            client: ProbeClient::new(context.clone(), upstream.clone()),
+            context,
             upstream,
             is_up: watch::Sender::new(false),
         }
     }
 
     /// Each loop has its own pace, so that a route that hangs delays no other.
-    pub async fn run(self: Arc<Self>, fleet: Arc<Fleet>) {
-        tokio::join!(
-            self.follow_health(&fleet),
-            self.follow_models(&fleet),
-            self.follow_load(&fleet),
-            self.follow_gauges(&fleet),
-        );
+    pub async fn run(self: Arc<Self>) {
+        tokio::join!(self.poll_health(), self.poll_models(), self.poll_load(), self.poll_gauges(),);
     }
 
     async fn until_up(&self) {
         let _ = self.is_up.subscribe().wait_for(|is_up| *is_up).await;
     }
 
-    async fn follow_models(&self, fleet: &Fleet) {
+    async fn poll_models(&self) {
         loop {
-            fleet.pause(MODELS_EVERY).await;
-            self.refresh_models(fleet).await;
+            self.context.pause(MODELS_EVERY).await;
+            self.refresh_models().await;
         }
     }
 
-    pub async fn refresh_models(&self, fleet: &Fleet) {
+    pub async fn refresh_models(&self) {
         if *self.is_up.borrow() {
-            self.read_models(fleet).await;
+            self.read_models().await;
         }
     }
 
     /// A passing fault leaves the last list in place, so that its requests wait rather than fail.
-    async fn read_models(&self, fleet: &Fleet) {
-        let listing = match self.client.get(fleet, "/v1/models").await {
-            Ok(answer) if answer.status == 200 => Listing::parse(&answer.body),
-            Ok(answer) if answer.lacks_route() => Listing::default(),
+    async fn read_models(&self) {
+        let model_list = match self.client.get("/v1/models").await {
+            Ok(response) if response.status == 200 => ModelList::parse(&response.body),
+            Ok(response) if response.lacks_route() => ModelList::default(),
             _ => return,
         };
-        if **self.upstream.listing.load() != listing {
-            self.upstream.listing.store(Arc::new(listing));
-            self.publish_models(fleet);
+        if **self.upstream.model_list.load() != model_list {
+            self.upstream.model_list.store(Arc::new(model_list));
+            self.publish_models();
         }
     }
 
-    pub fn publish_models(&self, fleet: &Fleet) {
-        let (balancer, upstream) = (&fleet.balancer, &self.upstream);
+    pub fn publish_models(&self) {
+        let (balancer, upstream) = (&self.context.balancer, &self.upstream);
         let (models, ignores_name) = (upstream.models(), upstream.ignores_name());
         if ignores_name || models.iter().flatten().any(|name| name == ANY_MODEL) {
-            fleet.looks.any_default.store(true, Relaxed);
+            self.context.has_catch_all.store(true, Relaxed);
         }
         balancer.set_ignores_name(self.id, ignores_name);
         balancer.set_models(self.id, models);

@@ -5,17 +5,17 @@ use std::{borrow::Cow, collections::HashSet};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Engine;
+use super::upstream::Engine;
 
-/// An upstream's answer to `GET /v1/models`.
+/// An upstream's response to `GET /v1/models`.
 #[derive(Debug, Default, PartialEq)]
-pub struct Listing {
-    /// Each has a string `id`. Empty when the list cannot be read.
+pub struct ModelList {
+    /// The list's entries. Each has a string `id`. Empty when the list cannot be read.
     pub cards: Vec<Value>,
     pub engine: Engine,
 }
 
-impl Listing {
+impl ModelList {
     pub fn parse(body: &[u8]) -> Self {
         #[derive(Deserialize)]
         struct List {
@@ -79,14 +79,14 @@ mod tests {
     #[test]
     fn a_list_gives_its_names_and_its_engine() {
         let body = br#"{"data":[{"id":"a","aliases":["a","b"],"owned_by":"llamacpp"},{"id":3}]}"#;
-        let listing = Listing::parse(body);
-        assert_eq!(listing.names().unwrap(), ["a", "b"]);
-        assert_eq!(listing.engine, Engine::LlamaCpp);
+        let model_list = ModelList::parse(body);
+        assert_eq!(model_list.names().unwrap(), ["a", "b"]);
+        assert_eq!(model_list.engine, Engine::LlamaCpp);
 
         let mixed = br#"{"data":[{"id":"a","owned_by":"vllm"},{"id":"b","owned_by":"sglang"}]}"#;
-        assert_eq!(Listing::parse(mixed).engine, Engine::Unknown);
+        assert_eq!(ModelList::parse(mixed).engine, Engine::Unknown);
         for unreadable in ["", "<html>", "{}", r#"{"data":[]}"#, r#"{"data":[7]}"#] {
-            assert_eq!(Listing::parse(unreadable.as_bytes()).names(), None);
+            assert_eq!(ModelList::parse(unreadable.as_bytes()).names(), None);
         }
     }
 
@@ -94,12 +94,12 @@ mod tests {
     fn ollamas_latest_tag_and_sglangs_base_are_optional() {
         let ollama = br#"{"data":[{"id":"llama3.2:1b","owned_by":"library"},
             {"id":"llama3.2:latest","owned_by":"library"}]}"#;
-        let names = Listing::parse(ollama).names().unwrap();
+        let names = ModelList::parse(ollama).names().unwrap();
         assert_eq!(names, ["llama3.2:1b", "llama3.2:latest", "llama3.2"]);
 
         let adapted = r#"{"data":[{"id":"m:latest","owned_by":"sglang","parent":null},
             {"id":"sql","owned_by":"sglang","parent":"m:latest"}]}"#;
-        let names = |list: &str| Listing::parse(list.as_bytes()).names().unwrap();
+        let names = |list: &str| ModelList::parse(list.as_bytes()).names().unwrap();
         assert_eq!(names(adapted), ["m:latest", "sql", "m:latest:sql"]);
         assert_eq!(names(&adapted.replace("sglang", "vllm")), ["m:latest", "sql"]);
     }

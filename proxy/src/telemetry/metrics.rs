@@ -9,31 +9,31 @@ use metrics::{
 };
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
-use super::Record;
+use super::record::RequestRecord;
 
 /// Models beyond this many, and names that no upstream lists, are counted as "other".
 const MAX_MODELS: usize = 64;
 const OTHER: &str = "other";
-const SECONDS: [f64; 16] = [
+const BUCKET_SECONDS: [f64; 16] = [
     0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 300.0, 1200.0,
 ];
 
 pub fn new_recorder() -> PrometheusRecorder {
-    let builder = PrometheusBuilder::new().set_buckets(&SECONDS);
+    let builder = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS);
     builder.expect("there are buckets").build_recorder()
 }
 
-pub struct Meters {
+pub struct RequestMetrics {
     recorder: PrometheusRecorder,
     /// Looking a handle up here is far cheaper than asking the recorder.
-    by_model: HashMap<String, ModelMeters>,
+    by_model: HashMap<String, ModelMetrics>,
     retries: Counter,
     continuations: Counter,
     output_tokens: Counter,
 }
 
-struct ModelMeters {
-    /// By route and outcome.
+struct ModelMetrics {
+    /// `plimsoll_requests_total`, by route and outcome.
     requests: Vec<((&'static str, &'static str), Counter)>,
     queue: Histogram,
     first_token: Histogram,
@@ -42,7 +42,7 @@ struct ModelMeters {
     cached_tokens: Counter,
 }
 
-impl Meters {
+impl RequestMetrics {
     pub fn new(recorder: PrometheusRecorder) -> Self {
         let (retries, continuations, output_tokens) = with_local_recorder(&recorder, || {
             describe();
@@ -59,41 +59,52 @@ impl Meters {
         self.output_tokens.absolute(total);
     }
 
-    pub fn record_first_token(&mut self, record: &Record, waited: Duration) {
-        self.with_model(record, |meters, _, _| meters.first_token.record(waited));
+    pub fn record_first_token(
+        &mut self,
+        record: &RequestRecord,
+        waited: Duration,
+        is_listed: impl Fn(&str) -> bool,
+    ) {
+        self.with_model(record, is_listed, |series, _, _| series.first_token.record(waited));
     }
 
-    pub fn record_end(&mut self, record: &Record, total: Duration) {
+    pub fn record_end(
+        &mut self,
+        record: &RequestRecord,
+        total: Duration,
+        is_listed: impl Fn(&str) -> bool,
+    ) {
         if record.attempts > 1 {
             let retries = (record.attempts - 1).saturating_sub(record.continuations);
             self.retries.increment(retries.into());
             self.continuations.increment(record.continuations.into());
         }
-        self.with_model(record, |meters, recorder, model| {
-            meters.record_end(recorder, model, record, total);
+        self.with_model(record, is_listed, |series, recorder, model| {
+            series.record_end(recorder, model, record, total);
         });
     }
 
-    /// Gives `update` the series of the request's model, and their label.
+    /// Gives `update` the series of the request's model, and their label. A model gets series of its
+    /// own only if `is_listed` says that the request's upstream lists it.
     fn with_model(
         &mut self,
-        record: &Record,
-        update: impl FnOnce(&mut ModelMeters, &PrometheusRecorder, &str),
+        record: &RequestRecord,
+        is_listed: impl Fn(&str) -> bool,
+        update: impl FnOnce(&mut ModelMetrics, &PrometheusRecorder, &str),
     ) {
         let named = record.model.as_deref().unwrap_or(OTHER);
-        if let Some(meters) = self.by_model.get_mut(named) {
-            return update(meters, &self.recorder, named);
+        if let Some(series) = self.by_model.get_mut(named) {
+            return update(series, &self.recorder, named);
         }
         let has_room = self.by_model.len() < MAX_MODELS;
-        let is_listed = record.upstream.as_ref().is_some_and(|upstream| upstream.lists(named));
-        let model = if has_room && is_listed { named } else { OTHER };
-        let register = || with_local_recorder(&self.recorder, || ModelMeters::new(model));
-        let meters = self.by_model.entry(model.to_owned()).or_insert_with(register);
-        update(meters, &self.recorder, model);
+        let model = if has_room && is_listed(named) { named } else { OTHER };
+        let register = || with_local_recorder(&self.recorder, || ModelMetrics::new(model));
+        let series = self.by_model.entry(model.to_owned()).or_insert_with(register);
+        update(series, &self.recorder, model);
     }
 }
 
-impl ModelMeters {
+impl ModelMetrics {
     fn new(model: &str) -> Self {
         let labels = [("model", model.to_owned())];
         Self {
@@ -110,7 +121,7 @@ impl ModelMeters {
         &mut self,
         recorder: &PrometheusRecorder,
         model: &str,
-        record: &Record,
+        record: &RequestRecord,
         total: Duration,
     ) {
         let key @ (route, outcome) = (record.route_name(), record.outcome());

@@ -1,0 +1,215 @@
+//! Keeps the balancer's upstreams, and a probe task for each, in step with the configuration and with
+//! discovery. It is a reconciliation loop: every change rebuilds the wanted set and compares.
+
+use std::{
+    collections::HashMap,
+    mem::{replace, take},
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use plimsoll_routing::{ProbeResult, UpstreamId};
+use tokio::{
+    runtime::Handle,
+    task::{JoinHandle, JoinSet},
+};
+
+use super::{
+    context::FleetContext,
+    discovery::{self, DiscoveryResult},
+    drains::Drains,
+    group::{MemberSpec, UpstreamGroup},
+    probe::Prober,
+    upstream::Upstream,
+};
+use crate::config::BaseUrl;
+
+/// Reconciling goes through every member, and a thousand names can resolve at once.
+const RECONCILE_DEBOUNCE: Duration = Duration::from_millis(10);
+
+pub struct Membership {
+    context: Arc<FleetContext>,
+    /// Where discovery and probes run, whichever thread asks for a change. Set by [`Self::start`].
+    runtime: OnceLock<Handle>,
+    table: Mutex<MemberTable>,
+}
+
+#[derive(Default)]
+struct MemberTable {
+    groups: Vec<UpstreamGroup>,
+    members: Vec<Member>,
+    drains: Drains,
+    is_reconcile_due: bool,
+}
+
+struct Member {
+    spec: MemberSpec,
+    prober: Arc<Prober>,
+    /// Dropping this ends the member's probes.
+    _probe_task: JoinSet<()>,
+}
+
+impl Membership {
+    pub fn new(context: Arc<FleetContext>) -> Arc<Self> {
+        Arc::new(Self { context, runtime: OnceLock::new(), table: Mutex::default() })
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        self.runtime.get_or_init(Handle::current);
+        self.apply_config();
+    }
+
+    /// Makes one group for each `[[upstream]]`. A group that stays keeps what discovery has found.
+    pub fn apply_config(self: &Arc<Self>) {
+        let Some(runtime) = self.runtime.get() else { return };
+        let mut table = self.table.lock();
+        let keyed = |group: UpstreamGroup| (group.config.url.clone(), group);
+        let mut old: HashMap<_, _> = take(&mut table.groups).into_iter().map(keyed).collect();
+        for config in &self.context.config.load().upstreams {
+            let kept = old.remove(&config.url);
+            let kept = kept.filter(|group| group.config.discovery == config.discovery);
+            let mut group = kept.unwrap_or_else(|| UpstreamGroup::new(config.clone()));
+            group.config = config.clone();
+            if group.discovery_task.is_empty() && config.url.address().is_none() {
+                let (this, url, kind) = (self.clone(), config.url.clone(), config.discovery);
+                let task = async move {
+                    let report = |found| this.discovered(&url, found);
+                    discovery::watch(&this.context, &url, kind, report).await;
+                };
+                group.discovery_task.spawn_on(task, runtime);
+            }
+            table.groups.push(group);
+        }
+        self.reconcile(&mut table);
+    }
+
+    fn discovered(self: &Arc<Self>, url: &BaseUrl, found: DiscoveryResult) {
+        let mut table = self.table.lock();
+        let group = table.groups.iter_mut().find(|group| group.config.url == *url);
+        let has_changed = group.is_some_and(|group| group.update(found));
+        if has_changed && !replace(&mut table.is_reconcile_due, true) {
+            let this = self.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(RECONCILE_DEBOUNCE).await;
+                this.reconcile(&mut this.table.lock());
+            });
+        }
+    }
+
+    /// A member whose spec is unchanged keeps its probe task and its connections.
+    fn reconcile(&self, table: &mut MemberTable) {
+        table.is_reconcile_due = false;
+        table.remember_model_lists();
+        let keyed = |member: Member| (member.spec.identity(), member);
+        let mut old: HashMap<_, _> = take(&mut table.members).into_iter().map(keyed).collect();
+        let (mut planned, mut routed) = (Vec::new(), Vec::new());
+        for group in &table.groups {
+            for spec in group.member_specs() {
+                table.drains.claim_inherited(&spec);
+                let routing_spec = spec.for_router();
+                let previous = old.remove(&routing_spec.identity);
+                let upstream = match previous.as_ref().map(|it| (it, &it.prober.upstream)) {
+                    Some((member, upstream)) if member.spec == spec => upstream.clone(),
+                    Some((_, upstream)) => Upstream::new(&spec, upstream.model_list.load_full()),
+                    None => Upstream::new(&spec, group.model_list.clone()),
+                };
+                routed.push((routing_spec, upstream.clone()));
+                planned.push((previous.filter(|member| member.spec == spec), spec, upstream));
+            }
+        }
+        let ids = self.context.balancer.set_fleet(routed);
+        for ((kept, spec, upstream), id) in planned.into_iter().zip(ids) {
+            let member =
+                kept.unwrap_or_else(|| self.start_member(spec, id, upstream, &table.drains));
+            table.members.push(member);
+        }
+        self.context.upstream_count.store(table.members.len(), Relaxed);
+        self.apply_drains(table);
+    }
+
+    fn start_member(
+        &self,
+        spec: MemberSpec,
+        id: UpstreamId,
+        upstream: Arc<Upstream>,
+        drains: &Drains,
+    ) -> Member {
+        let prober = Arc::new(Prober::new(self.context.clone(), id, upstream));
+        prober.publish_models();
+        // A drained upstream must be marked before its first probe can pass.
+        self.context.balancer.set_draining(id, drains.contains(&spec));
+        let mut probe_task = JoinSet::new();
+        if let Some(why) = &spec.endpoint.withheld {
+            self.context.balancer.probed(id, ProbeResult::Withheld(why.clone()));
+        } else if let Some(runtime) = self.runtime.get() {
+            probe_task.spawn_on(prober.clone().run(), runtime);
+        }
+        Member { spec, prober, _probe_task: probe_task }
+    }
+
+    fn apply_drains(&self, MemberTable { members, drains, .. }: &mut MemberTable) {
+        for Member { spec, prober, .. } in &*members {
+            self.context.balancer.set_draining(prober.id, drains.contains(spec));
+        }
+        drains.retain(members.iter().map(|member| &member.spec));
+    }
+
+    pub fn set_drained(&self, target: &str, drained: bool) -> Result<Vec<String>, String> {
+        let table = &mut *self.table.lock();
+        let names = table.drains.set(table.members.iter().map(|it| &it.spec), target, drained)?;
+        self.apply_drains(table);
+        Ok(names)
+    }
+
+    pub fn drained(&self) -> Vec<String> {
+        self.table.lock().drains.urls()
+    }
+
+    pub fn inherit_drains(&self, urls: &[String]) {
+        self.table.lock().drains.inherit(urls);
+    }
+
+    pub fn upstreams(&self) -> Vec<Arc<Upstream>> {
+        self.table.lock().members.iter().map(|member| member.prober.upstream.clone()).collect()
+    }
+
+    /// The probers of the members with these names, except those that discovery withholds.
+    pub fn running_probers(&self, names: &[String]) -> Vec<Arc<Prober>> {
+        let is_wanted = |Member { spec, .. }: &&Member| {
+            spec.endpoint.withheld.is_none() && names.contains(&spec.name)
+        };
+        self.table.lock().members.iter().filter(is_wanted).map(|it| it.prober.clone()).collect()
+    }
+
+    /// The reads run on the probes' runtime, which owns their connections and outlives the caller.
+    pub fn spawn_model_refreshes(&self) -> Vec<JoinHandle<()>> {
+        let spawn = |member: &Member| {
+            let prober = member.prober.clone();
+            Some(self.runtime.get()?.spawn(async move { prober.refresh_models().await }))
+        };
+        self.table.lock().members.iter().filter_map(spawn).collect()
+    }
+
+    pub fn discovery_problems(&self) -> Vec<String> {
+        self.table.lock().groups.iter().filter_map(|group| group.problem.clone()).collect()
+    }
+}
+
+impl MemberTable {
+    /// Gives each group the model list of one of its members, for its future members to start with.
+    fn remember_model_lists(&mut self) {
+        let mut lists = HashMap::new();
+        for member in &self.members {
+            let list = member.prober.upstream.model_list.load_full();
+            if !list.is_empty() {
+                lists.insert(&member.spec.config.url, list);
+            }
+        }
+        for group in &mut self.groups {
+            if let Some(list) = lists.remove(&group.config.url) {
+                group.model_list = list;
+            }
+        }
+    }
+}

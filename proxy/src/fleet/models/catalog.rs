@@ -1,0 +1,66 @@
+//! Merges the upstreams' model lists into the one that clients see.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use plimsoll_routing::ANY_MODEL;
+use serde_json::{Value, json};
+
+use crate::fleet::upstream::{Engine, Upstream};
+
+/// The most models that an error message names.
+const MAX_NAMED: usize = 20;
+
+/// Each model once, in order of name, with the card of the first upstream that serves it.
+pub fn list_json(upstreams: &[Arc<Upstream>]) -> Option<Bytes> {
+    let lists: Vec<_> = upstreams.iter().map(|upstream| upstream.model_list.load_full()).collect();
+    let mut merged = BTreeMap::new();
+    for (upstream, list) in upstreams.iter().zip(&lists) {
+        let listed = list.cards.iter().filter_map(|card| Some((card["id"].as_str()?, card)));
+        let configured = upstream.configured_models();
+        for (id, card) in listed {
+            if configured.is_none_or(|names| names.iter().any(|name| name == id)) {
+                merged.entry(id).or_insert_with(|| card.clone());
+            }
+        }
+        for id in configured.into_iter().flatten().filter(|id| *id != ANY_MODEL) {
+            merged.entry(id).or_insert_with(|| minimal_card(id));
+        }
+    }
+    let cards: Vec<_> = merged.into_values().collect();
+    (!cards.is_empty()).then(|| json!({"object": "list", "data": cards}).to_string().into())
+}
+
+pub fn card_json(upstreams: &[Arc<Upstream>], id: &str) -> Option<Bytes> {
+    let upstream = upstreams.iter().find(|upstream| upstream.lists(id))?;
+    let mut card = upstream.model_list.load().card(id).cloned().unwrap_or_else(|| minimal_card(id));
+    card["id"] = id.into();
+    Some(card.to_string().into())
+}
+
+/// The card of a configured name that the upstream does not list.
+fn minimal_card(id: &str) -> Value {
+    json!({"id": id, "object": "model", "created": 0, "owned_by": "unknown"})
+}
+
+/// Some of the models that the candidates list, or `None` if one model is on all their lists.
+pub fn ambiguous_models(
+    upstreams: &[Arc<Upstream>],
+    is_candidate: impl Fn(Engine) -> bool,
+) -> Option<Vec<String>> {
+    let candidates = upstreams.iter().filter(|upstream| is_candidate(upstream.engine()));
+    let mut lists: Vec<_> = candidates.filter_map(|upstream| upstream.models()).collect();
+    lists.retain_mut(|list| {
+        list.retain(|name| name != ANY_MODEL);
+        !list.is_empty()
+    });
+    let is_common = |model| lists.iter().all(|list| list.contains(model));
+    if lists.first()?.iter().any(is_common) {
+        return None;
+    }
+    let names: BTreeSet<_> = lists.into_iter().flatten().collect();
+    Some(names.into_iter().take(MAX_NAMED).collect())
+}

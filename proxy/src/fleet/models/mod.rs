@@ -1,0 +1,4 @@
+//! The models of the fleet as a whole.
+
+pub mod catalog;
+pub mod lookup;

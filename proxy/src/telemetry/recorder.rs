@@ -1,0 +1,149 @@
+//! The data path's handle on one request's record.
+//!
+//! Setting a field takes no lock. The store's lock is taken when the request enters the queue, when
+//! an attempt begins, at the first token and at the end.
+
+use std::{
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    time::Duration,
+};
+
+use plimsoll_protocol::Route;
+use plimsoll_routing::Lease;
+use tokio::time::Instant;
+
+use super::{
+    access_log,
+    active::ActiveIndex,
+    format::truncate,
+    record::{EarlierAttempt, RequestRecord},
+    store::{RecordSinks, RecordStore},
+};
+use crate::fleet::Upstream;
+
+/// The most attempts remembered of one request, besides its last.
+const MAX_EARLIER_ATTEMPTS: usize = 16;
+
+/// Dereferences to the [`RequestRecord`] that it publishes.
+pub struct RequestRecorder<'a> {
+    store: &'a RecordStore,
+    record: RequestRecord,
+    /// The record's place among the active requests, which it leaves when it ends or is dropped.
+    active: Option<ActiveIndex>,
+    /// The upstream of the latest attempt.
+    pub upstream: Option<Arc<Upstream>>,
+    /// Why the latest attempt failed.
+    failure: Option<String>,
+}
+
+impl<'a> RequestRecorder<'a> {
+    pub(super) fn new(store: &'a RecordStore) -> Self {
+        let record = RequestRecord::new(Instant::now());
+        Self { store, record, active: None, upstream: None, failure: None }
+    }
+
+    /// Called only for a request that has to wait.
+    pub fn entered_queue(&mut self) {
+        self.queued_since = Some(Instant::now());
+        self.publish(&mut self.store.lock());
+    }
+
+    pub fn left_queue(&mut self) {
+        let waited = self.queued_since.take().map_or(Duration::ZERO, |since| since.elapsed());
+        self.queued += waited;
+    }
+
+    pub fn attempt_began(&mut self, lease: &Lease<Upstream>) {
+        let (record, failure) = (&mut self.record, self.failure.take());
+        if let Some(last) = record.upstream_name.replace(lease.upstream().name.clone()) {
+            record.earlier.retain(|earlier| earlier.upstream != *last);
+            if record.earlier.len() < MAX_EARLIER_ATTEMPTS {
+                let error = failure.unwrap_or_default();
+                record.earlier.push(EarlierAttempt { upstream: last.to_string(), error });
+            }
+        }
+        record.attempts += 1;
+        record.placement = Some(lease.placement());
+        self.upstream = Some(lease.upstream().clone());
+        self.publish(&mut self.store.lock());
+    }
+
+    /// `detail` must hold no prompt and no key.
+    pub fn attempt_failed(&mut self, detail: &str) {
+        self.error = self.upstream_name.as_ref().map(|name| format!("{name}: {detail}"));
+        self.failure = Some(truncate(detail).to_owned());
+    }
+
+    /// Only the first call counts.
+    pub fn first_token_arrived(&mut self) {
+        if self.first_token.is_some() {
+            return;
+        }
+        let waited = self.arrived.elapsed();
+        self.first_token = Some(waited);
+        let mut sinks = self.store.lock();
+        sinks.metrics.record_first_token(self, waited, |model| self.is_listed(model));
+        sinks.history.record_first_token(waited);
+        self.publish(&mut sinks);
+    }
+
+    pub fn first_token_came(&mut self) {
+        self.first_token_arrived(); // RENAME
+    }
+
+    /// Counts output events as they are relayed, so that a long stream shows before it ends.
+    pub fn count_events(&mut self, events: u32) {
+        self.events += events;
+        self.store.add_output_tokens(events.into());
+    }
+
+    /// Passes the request to the log, the metrics and the dashboard. Called once.
+    pub fn end(&mut self) {
+        if matches!(self.route, Some(Route::Health | Route::Ready | Route::Load)) {
+            return;
+        }
+        self.left_queue();
+        let total = self.arrived.elapsed();
+        self.total = Some(total);
+        access_log::write(self);
+        self.store.add_output_tokens(self.output_tokens().saturating_sub(self.events.into()));
+        let mut sinks = self.store.lock();
+        if let Some(index) = self.active.take() {
+            sinks.active.remove(index);
+        }
+        sinks.metrics.record_end(self, total, |model| self.is_listed(model));
+        sinks.recent.add(self, total);
+    }
+
+    /// Brings the dashboard's copy of the record up to date.
+    fn publish(&mut self, sinks: &mut RecordSinks) {
+        self.active = Some(sinks.active.update(self.active, &self.record));
+    }
+
+    fn is_listed(&self, model: &str) -> bool {
+        self.upstream.as_ref().is_some_and(|upstream| upstream.lists(model))
+    }
+}
+
+impl Deref for RequestRecorder<'_> {
+    type Target = RequestRecord;
+
+    fn deref(&self) -> &RequestRecord {
+        &self.record
+    }
+}
+
+impl DerefMut for RequestRecorder<'_> {
+    fn deref_mut(&mut self) -> &mut RequestRecord {
+        &mut self.record
+    }
+}
+
+impl Drop for RequestRecorder<'_> {
+    fn drop(&mut self) {
+        if let Some(index) = self.active {
+            self.store.lock().active.remove(index);
+        }
+    }
+}
