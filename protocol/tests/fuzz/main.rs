@@ -3,3 +3,4 @@
 //! `FUZZ_SECONDS=180 cargo test --test fuzz` runs each comparison for three minutes.
 
 mod json;
+mod sse;
