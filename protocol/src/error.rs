@@ -38,7 +38,7 @@ impl ApiError {
         self
     }
 
-    /// The body's `type`.
+    /// The `type` field of the body.
     pub fn kind(&self) -> &'static str {
         match self.status {
             401 => "authentication_error",
@@ -61,7 +61,7 @@ impl ApiError {
         json!({ "error": error }).to_string().into()
     }
 
-    /// The same body as an event, for a stream whose 200 has been sent. OpenAI's clients raise it.
+    /// The error as an event, for a stream whose 200 has been sent. OpenAI's clients raise it.
     pub fn event(&self) -> Bytes {
         sse::encode(&self.body())
     }

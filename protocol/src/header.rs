@@ -1,9 +1,10 @@
 //! Names of the headers that Plimsoll sets.
 
+/// On a request and its response: the id that the logs of the proxy and the replica share.
 pub const REQUEST_ID: &str = "x-request-id";
 /// On a response: the name, never the address, of the upstream that answered.
 pub const UPSTREAM: &str = "x-plimsoll-upstream";
 /// On a request: a random id of the sending proxy, so that a replica can report that proxy's share.
 pub const PROXY: &str = "x-plimsoll-proxy";
-/// On a request: stands for the client key that the proxy removed, and keeps prefix caches apart.
+/// On a request: a hash of the client key that the proxy removed. It keeps prefix caches apart.
 pub const TENANT: &str = "x-plimsoll-tenant";

@@ -5,7 +5,7 @@ use std::fmt;
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConditionallySelectable, ConstantTimeEq};
 
-/// A set of accepted keys. It keeps only digests, so that neither a key nor its length can leak.
+/// A set of accepted keys. Only their digests are kept, so that neither a key nor its length can leak.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct ApiKeys {
     digests: Vec<[u8; 32]>,
@@ -20,14 +20,14 @@ impl ApiKeys {
         self.digests.is_empty()
     }
 
-    /// If `key` is accepted, its [`stable_hash`].
+    /// The [`stable_hash`] of `key`, if the key is accepted.
     pub fn identify(&self, key: &[u8]) -> Option<u64> {
         let presented: [u8; 32] = Sha256::digest(key).into();
         let mut found = Choice::from(0);
         for digest in &self.digests {
             found.conditional_assign(&Choice::from(1), digest.ct_eq(&presented));
         }
-        bool::from(found).then(|| shorten(presented))
+        bool::from(found).then(|| truncate(presented))
     }
 }
 
@@ -39,11 +39,11 @@ impl fmt::Debug for ApiKeys {
 
 /// A one-way hash of `parts` joined, the same in every process and every build.
 pub fn stable_hash(parts: &[&[u8]]) -> u64 {
-    shorten(parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into())
+    truncate(parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize().into())
 }
 
-fn shorten(digest: [u8; 32]) -> u64 {
-    u64::from_le_bytes(*digest.first_chunk().expect("32 is over 8"))
+fn truncate(digest: [u8; 32]) -> u64 {
+    u64::from_le_bytes(*digest.first_chunk().expect("a digest has over 8 bytes"))
 }
 
 /// The token in an `Authorization: Bearer ...` value. The scheme's case does not matter.

@@ -1,9 +1,11 @@
-//! Reads a request's field as loosely as vLLM does. Proxy and replica must read it alike, or a
-//! continued stream would get other limits than the one that broke.
+//! Reads a request's field with the coercions of pydantic's lax mode, as vLLM does.
+//!
+//! The proxy and the replica must read a field alike, or a continued stream would get different
+//! limits from the stream that broke.
 
 use serde::Deserialize;
 
-/// Also takes `100.0` for a count, and a number or boolean in quotes. `json` is one value.
+/// Deserialises one JSON value. A count may be written `100.0`, and a number or boolean in quotes.
 pub fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Option<T> {
     serde_json::from_str(json).ok().or_else(|| {
         let bare = json.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(json);

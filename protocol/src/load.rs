@@ -1,20 +1,20 @@
-//! The answer to `GET /load`.
+//! The body of the response to `GET /load`.
 
 use serde::{Deserialize, Serialize};
 
-/// Only `server_load` is common to all engines; the rest comes from Plimsoll's replica.
+/// An upstream's load. Only Plimsoll's replica reports the fields other than `server_load`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LoadReport {
-    /// Inference requests accepted and not yet finished. Signed, since other engines' counts can
-    /// drift below zero and the reader must be able to say so.
+    /// Inference requests accepted and not yet finished. It is signed because other engines'
+    /// counts can drift below zero, which the proxy must be able to detect.
     pub server_load: i64,
-    /// In a pushed report, the part of `server_load` that the asking proxy sent.
+    /// In a pushed report, the part of `server_load` that the subscribed proxy sent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub own_load: Option<u64>,
-    /// The unfinished sequences of those requests, beyond one for each.
+    /// The unfinished sequences of the requests in `server_load`, beyond one for each request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub extra_sequences: Option<u64>,
-    /// A short prompt does not wait there for a long one.
+    /// Prompts share each step, so a short one does not wait for a long one to finish.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shares_steps: bool,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -19,9 +19,9 @@ pub enum Route {
     Rerank,
     Audio,
     Tokenize,
-    /// An engine's own API. Only the proxy knows these, so [`Route::of`] never gives it.
+    /// An engine's own API. Only the proxy knows these paths, so [`Route::of`] never returns it.
     Native,
-    /// One that the operator added, which [`Route::of`] never gives either.
+    /// A route from the proxy's `routes` setting. [`Route::of`] never returns it.
     Custom,
     Models,
     /// One entry of the model list.
@@ -32,7 +32,7 @@ pub enum Route {
 }
 
 impl Route {
-    /// `path` has no query string.
+    /// The route of a request, whose `path` has no query string.
     pub fn of(method: &str, path: &str) -> Option<Self> {
         Some(match (method, path) {
             ("POST", "/v1/chat/completions") => Self::Chat,
@@ -75,6 +75,7 @@ impl Route {
         (!id.is_empty() && id.bytes().all(is_plain)).then_some(id)
     }
 
+    /// Whether a request on the route runs the model.
     pub fn counts_as_load(self) -> bool {
         !matches!(self, Self::StoredResponse | Self::Tokenize | Self::Models | Self::Model)
             && self.needs_key()
