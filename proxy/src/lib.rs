@@ -1,9 +1,17 @@
 //! The load-aware reverse proxy.
+//!
+//! `server` starts it. A request comes in through `transport` and passes through `pipeline`, which
+//! asks `dialect` about its API and `engine` about its upstream. `fleet` keeps track of the
+//! upstreams, and `telemetry` and `admin` show what happens.
 
 pub mod admin;
 pub mod config;
-mod connector;
+mod dialect;
+pub mod engine;
 pub mod fleet;
-mod gateway;
+mod pipeline;
 pub mod server;
 mod telemetry;
+pub mod transport;
+
+use transport as connector; // RENAME

@@ -1,15 +1,14 @@
 //! Passes the listening sockets from a running proxy to its successor, with pingora's hand-over.
 //!
 //! The successor makes a private folder named after the old process and sends it SIGQUIT. The old
-//! process puts its state and its sockets there, and keeps accepting until the successor, now
-//! serving, leaves a mark. So a successor that fails at any point costs nothing.
+//! process puts its state and its sockets there, and keeps accepting until the successor is
+//! serving and leaves a marker file. So a successor that fails at any point costs nothing.
 
 use std::fs::{self, DirBuilder};
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -20,32 +19,32 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::listener::Sockets;
-use super::until;
-use crate::gateway::SavedResponse;
+use super::wait::until;
+use crate::pipeline::SavedResponse;
 
+/// The names in the hand-over's folder.
 const SOCKET: &str = "socket";
 const STATE: &str = "state.json";
-const MARK: &str = "serving";
-const SUCCESSOR_PATIENCE: Duration = Duration::from_secs(15);
+const SERVING_MARKER: &str = "serving";
+const SUCCESSOR_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What a proxy knows that neither its configuration nor its probes would tell the next.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct State {
+pub struct HandoverState {
     pub drained: Vec<String>,
     pub responses: Vec<SavedResponse>,
 }
 
-/// The new process's side.
-pub struct Succession {
+/// The new process's side of a hand-over.
+pub struct Takeover {
     folder: PathBuf,
     listeners: Vec<TcpListener>,
 }
 
-impl Succession {
+impl Takeover {
     /// Asks process `pid` for its sockets.
-    pub fn claim(pid: i32) -> anyhow::Result<Self> {
+    pub fn request(pid: i32) -> anyhow::Result<Self> {
         // SIGQUIT kills most other programs, a replica among them.
         let command = fs::read(format!("/proc/{pid}/cmdline"))
             .with_context(|| format!("--upgrade: there is no process {pid}"))?;
@@ -69,12 +68,15 @@ impl Succession {
         Ok(Self { folder, listeners: received.serialize().1.into_iter().map(own).collect() })
     }
 
-    pub fn state(&self) -> anyhow::Result<State> {
-        let Ok(json) = fs::read(self.folder.join(STATE)) else { return Ok(State::default()) };
+    pub fn state(&self) -> anyhow::Result<HandoverState> {
+        let Ok(json) = fs::read(self.folder.join(STATE)) else {
+            return Ok(HandoverState::default());
+        };
         serde_json::from_slice(&json).context("--upgrade: cannot read the old process's state")
     }
 
-    pub fn take(&mut self, address: SocketAddr) -> Option<TcpListener> {
+    /// The received listener on `address`, if there is one.
+    pub fn take_listener(&mut self, address: SocketAddr) -> Option<TcpListener> {
         let at = self
             .listeners
             .iter()
@@ -84,12 +86,13 @@ impl Succession {
 
     /// Tells the old process to stop accepting.
     pub fn confirm(self) -> anyhow::Result<()> {
-        fs::write(self.folder.join(MARK), "").context("--upgrade: the old process gave up waiting")
+        fs::write(self.folder.join(SERVING_MARKER), "")
+            .context("--upgrade: the old process gave up waiting")
     }
 }
 
-/// The old process's side. It succeeds once the successor is serving.
-pub async fn bequeath(sockets: Arc<Sockets>, state: State) -> anyhow::Result<()> {
+/// The old process's side of a hand-over. It succeeds once the successor is serving.
+pub async fn hand_over(listeners: [&TcpListener; 2], state: HandoverState) -> anyhow::Result<()> {
     let folder = folder_for(Pid::this().as_raw());
     let found =
         fs::symlink_metadata(&folder).context("no successor waits; start one with --upgrade")?;
@@ -100,15 +103,15 @@ pub async fn bequeath(sockets: Arc<Sockets>, state: State) -> anyhow::Result<()>
     let handing = async {
         fs::write(folder.join(STATE), serde_json::to_vec(&state)?)?;
         let mut sent = Fds::new();
-        for listener in [&sockets.public, &sockets.admin] {
+        for listener in listeners {
             sent.add(listener.local_addr()?.to_string(), listener.as_raw_fd());
         }
         let socket = socket_in(&folder)?;
         spawn_blocking(move || sent.send_to_sock(socket.as_str()))
             .await?
             .context("cannot send the sockets")?;
-        let marked = until(|| folder.join(MARK).exists());
-        timeout(SUCCESSOR_PATIENCE, marked).await.context("the successor did not start to serve")
+        let marked = until(|| folder.join(SERVING_MARKER).exists());
+        timeout(SUCCESSOR_TIMEOUT, marked).await.context("the successor did not start to serve")
     };
     let handed = handing.await;
     let _ = fs::remove_dir_all(&folder);

@@ -16,10 +16,11 @@ use plimsoll_settings::{bound_address, listen};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
-use super::handover::Succession;
-use crate::config::Config;
+use super::handover::Takeover;
+use crate::config::ProxyConfig;
 use crate::fleet::Fleet;
-use crate::gateway::{App, Gateway};
+use crate::pipeline::Pipeline;
+use crate::transport::{HttpServer, ListenerApp};
 
 pub struct Sockets {
     pub public: TcpListener,
@@ -28,10 +29,11 @@ pub struct Sockets {
 
 impl Sockets {
     /// Binds each port that the predecessor, if there is one, did not have.
-    pub fn open(config: &Config, mut succession: Option<&mut Succession>) -> anyhow::Result<Self> {
+    pub fn open(config: &ProxyConfig, mut takeover: Option<&mut Takeover>) -> anyhow::Result<Self> {
         let mut open = |address: SocketAddr, flag: &str| {
-            let inherited =
-                succession.as_mut().and_then(|succession| succession.take(bound_address(address)));
+            let inherited = takeover
+                .as_mut()
+                .and_then(|takeover| takeover.take_listener(bound_address(address)));
             let listener = inherited.map_or_else(|| listen(address), Ok);
             let listener = listener.with_context(|| {
                 format!("cannot listen on {address} (choose another with {flag})")
@@ -49,25 +51,25 @@ impl Sockets {
     pub fn serve(
         &self,
         fleet: &Arc<Fleet>,
-        gateway: Arc<Gateway>,
+        server: Arc<HttpServer<Pipeline>>,
         handed_over: ShutdownWatch,
     ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
         let address = self.public.local_addr()?.to_string();
-        // The gateway has buffers of its own, sized for many idle streams.
+        // The transport has buffers of its own, sized for many idle streams.
         let mut endpoint = ListenerConfig::tcp(&address).l4_buffer(L4BufferSettings::unbuffered());
         if fleet.config().tls.is_some() {
             let mut tls = TlsSettings::intermediate("", "")?;
             tls.set_cert_resolver(Arc::new(CurrentCertificate(fleet.clone())));
             endpoint = endpoint.tls(tls);
         }
-        let mut service = Service::new("gateway".to_owned(), App(gateway.clone()));
+        let mut service = Service::new("gateway".to_owned(), ListenerApp(server.clone()));
         service.add_listener(endpoint);
         let mut bound = Fds::new();
         bound.add(address, self.public.try_clone()?.into_raw_fd());
         Ok(async move {
             let accepting =
                 service.start_service(Some(Arc::new(Mutex::new(bound))), handed_over, 1);
-            tokio::join!(accepting, gateway.tidy());
+            tokio::join!(accepting, server.handler().close_idle_connections());
         })
     }
 }

@@ -5,6 +5,7 @@
 
 mod handover;
 mod listener;
+mod wait;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,22 +18,26 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
-use crate::config::Source;
+use crate::admin;
+use crate::config::ConfigSource;
 use crate::fleet::Fleet;
-use crate::gateway::Gateway;
-use handover::{State, Succession};
+use crate::pipeline::Pipeline;
+use crate::telemetry::Telemetry;
+use crate::transport::HttpServer;
+use handover::{HandoverState, Takeover};
 use listener::Sockets;
+use wait::until;
 
-/// After a hand-over, kept connections get this long to send a last request and learn to move.
-const LAST_CALL: Duration = Duration::from_secs(2);
+/// After a hand-over, open connections get this long to send one more request, whose response
+/// tells them to reconnect.
+const HANDOVER_GRACE: Duration = Duration::from_secs(2);
 /// How long a successor waits for its first probes before it takes requests.
-const FIRST_PROBES: Duration = Duration::from_secs(3);
-const GLANCE: Duration = Duration::from_millis(20);
+const FIRST_PROBES_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    source: Source,
+    source: ConfigSource,
     /// Take over the ports of the running proxy with this process id, which drains and exits
     #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
     upgrade: Option<i32>,
@@ -56,79 +61,77 @@ async fn serve(args: Args) -> anyhow::Result<()> {
 
     let fleet = Fleet::new(args.source)?;
     let config = fleet.config().clone();
-    let mut succession = args.upgrade.map(Succession::claim).transpose()?;
-    let sockets = Arc::new(Sockets::open(&config, succession.as_mut())?);
-    let inherited = succession.as_ref().map(Succession::state).transpose()?.unwrap_or_default();
+    let mut takeover = args.upgrade.map(Takeover::request).transpose()?;
+    let sockets = Sockets::open(&config, takeover.as_mut())?;
+    let inherited = takeover.as_ref().map(Takeover::state).transpose()?.unwrap_or_default();
     fleet.inherit_drains(&inherited.drained);
-    let mut control = tokio::spawn(fleet.clone().run(sockets.admin.try_clone()?));
-    if succession.is_some() {
-        let _ = timeout(FIRST_PROBES, until(|| fleet.is_ready())).await;
+    fleet.start();
+    let telemetry = Arc::new(Telemetry::new());
+    let admin_listener = sockets.admin.try_clone()?;
+    let mut admin = tokio::spawn(admin::serve(fleet.clone(), telemetry.clone(), admin_listener));
+    if takeover.is_some() {
+        let _ = timeout(FIRST_PROBES_TIMEOUT, until(|| fleet.is_ready())).await;
     }
 
-    let gateway = Arc::new(Gateway::new(fleet.clone()));
-    gateway.restore_responses(inherited.responses);
-    let state = || State { drained: fleet.drained(), responses: gateway.save_responses() };
+    let server = Arc::new(HttpServer::new(Pipeline::new(fleet.clone(), telemetry)));
+    let pipeline = server.handler();
+    pipeline.restore_responses(inherited.responses);
+    let state = || HandoverState { drained: fleet.drained(), responses: pipeline.save_responses() };
     let (handed_over, watching) = watch::channel(false);
     let workers = start_workers(config.threads)?;
-    workers.spawn(sockets.serve(&fleet, gateway.clone(), watching)?);
-    succession.map(Succession::confirm).transpose()?;
+    workers.spawn(sockets.serve(&fleet, server.clone(), watching)?);
+    takeover.map(Takeover::confirm).transpose()?;
     let scheme = if config.tls.is_some() { "https" } else { "http" };
     info!("listening on {scheme}://{}", sockets.public.local_addr()?);
     info!("dashboard on http://{}", sockets.admin.local_addr()?);
 
     loop {
         tokio::select! {
-            ended = &mut control => {
+            ended = &mut admin => {
                 ended??;
                 bail!("the admin port closed");
             }
             _ = hang_up.recv() => {
                 let fleet = fleet.clone();
-                // It logs its own result.
+                // `reload` logs its own result.
                 let _ = spawn_blocking(move || fleet.reload()).await?;
             }
-            _ = quit.recv() => match handover::bequeath(sockets.clone(), state()).await {
+            _ = quit.recv() => match handover::hand_over([&sockets.public, &sockets.admin], state()).await {
                 Ok(()) => {
                     handed_over.send_replace(true);
-                    control.abort();
+                    admin.abort();
                     info!("the new process has the ports");
-                    sleep(LAST_CALL).await;
+                    sleep(HANDOVER_GRACE).await;
                     break;
                 }
                 Err(why) => error!("no hand-over, so this process serves on: {why:#}"),
             },
-            _ = terminate.recv() => break fleet.set_draining(),
-            _ = interrupt.recv() => break fleet.set_draining(),
+            _ = terminate.recv() => break fleet.begin_shutdown(),
+            _ = interrupt.recv() => break fleet.begin_shutdown(),
         }
     }
 
     drop(sockets);
-    match gateway.open_requests() {
+    match server.open_requests() {
         0 => info!("stopping"),
         open => info!("stopping; open requests: {open} (SIGINT cuts them off)"),
     }
-    let patience = fleet.config().timeouts.drain;
+    let drain_timeout = fleet.config().timeouts.drain;
     let drained = tokio::select! {
-        drained = timeout(patience, until(|| gateway.open_requests() == 0)) => drained.is_ok(),
+        drained = timeout(drain_timeout, until(|| server.open_requests() == 0)) => drained.is_ok(),
         _ = interrupt.recv() => false,
     };
     if !drained {
-        warn!("cutting off the requests still open: {}", gateway.open_requests());
+        warn!("cutting off the requests still open: {}", server.open_requests());
     }
     Ok(())
-}
-
-async fn until(condition: impl Fn() -> bool) {
-    while !condition() {
-        sleep(GLANCE).await;
-    }
 }
 
 /// The threads that serve clients. They run until the process exits.
 fn start_workers(threads: usize) -> anyhow::Result<Handle> {
     let mut builder = Builder::new_multi_thread();
     if threads == 1 {
-        // One thread has nobody to steal from, and this scheduler does not try.
+        // One thread has no other to steal work from, and this scheduler does not spend time trying.
         builder = Builder::new_current_thread();
     }
     let runtime = builder.worker_threads(threads).thread_name("gateway").enable_all().build()?;

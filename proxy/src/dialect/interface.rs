@@ -1,0 +1,53 @@
+//! The interface between the pipeline and an API.
+
+use bytes::Bytes;
+use plimsoll_protocol::ApiError;
+
+use super::continuation::ContinuableDialect;
+use super::request::{RawRequest, RequestSummary};
+use super::response::{BodyRule, ResponseFields};
+use super::stream::{EventFields, EventMatch, Interruption, StreamState};
+
+/// One API. The defaults suit an API of which nothing special is known.
+pub trait Dialect: Sync {
+    /// Reads what the proxy needs of a request, in one pass over its body.
+    fn read_request(&self, request: &RawRequest) -> Result<RequestSummary, ApiError> {
+        RequestSummary::read(request, |_, _| {})
+    }
+
+    /// What the body of a good response must be, if it is not an event stream.
+    fn body_rule(&self) -> BodyRule;
+
+    /// Whether a response with status 200 and an `error` has failed, and so may be retried.
+    fn error_field_means_failure(&self) -> bool {
+        true
+    }
+
+    /// Whether the engine gave up on this whole response. By default vLLM answers SIGTERM by ending
+    /// each request with status 200 and a body that says so.
+    fn is_aborted(&self, response: &ResponseFields) -> bool;
+
+    /// Notes an event in `stream`, if the event is of this API.
+    fn follow_event<'e>(
+        &self,
+        _event: &EventFields<'e>,
+        _stream: &mut StreamState,
+    ) -> Result<EventMatch<'e>, Interruption> {
+        Ok(EventMatch::Foreign)
+    }
+
+    /// The event that ends a broken stream well, if the client already has all of its output.
+    fn closing_event(&self, _request: &RequestSummary, _stream: &StreamState) -> Option<&[u8]> {
+        None
+    }
+
+    /// An error as an event that this API's clients raise.
+    fn error_event(&self, error: &ApiError) -> Bytes {
+        error.event()
+    }
+
+    /// How to ask for the rest of a broken stream, if this API allows that.
+    fn continuation(&self) -> Option<&dyn ContinuableDialect> {
+        None
+    }
+}

@@ -1,0 +1,44 @@
+//! All that the proxy reads or edits of each API, without I/O.
+//!
+//! [`Dialect`] is the interface, and `chat`, `completions`, `responses`, `messages` and `plain`
+//! implement it. The first two do so through `choices`, the format that they share. The other files
+//! hold what is common to every API.
+
+mod chat;
+mod choices;
+mod completions;
+mod continuation;
+mod interface;
+mod messages;
+mod plain;
+mod request;
+mod response;
+mod responses;
+mod stored_id;
+mod stream;
+mod tracker;
+mod usage;
+
+use plimsoll_protocol::Route;
+
+pub use continuation::{Continuation, Declined, Diverged, Resumption, Splice, TokenizerRoutes};
+pub use interface::Dialect;
+pub use request::{RawRequest, RequestSummary};
+pub use response::{BodyRule, ResponseFields, UsageTail};
+pub use stored_id::{ResponseId, ResponseOwner, StoredIds};
+pub use stream::{Interruption, engine_stopped};
+pub use tracker::StreamTracker;
+
+pub fn of_route(route: Route) -> &'static dyn Dialect {
+    match route {
+        Route::Chat => &chat::CHAT,
+        Route::Completions => &completions::COMPLETIONS,
+        Route::Responses => &responses::ResponsesDialect,
+        Route::Messages => &messages::MessagesDialect,
+        Route::StoredResponse => &responses::StoredResponseDialect,
+        Route::Audio => &plain::AUDIO,
+        Route::Native => &plain::NATIVE,
+        Route::Custom => &plain::CUSTOM,
+        _ => &plain::STANDARD,
+    }
+}

@@ -1,0 +1,148 @@
+//! What the proxy knows of a request, and the reading of the fields that are common to all APIs.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use plimsoll_protocol::ApiError;
+use plimsoll_protocol::json;
+use plimsoll_protocol::json::{MAX_DEPTH, ScanError};
+
+use super::stored_id::StoredIds;
+
+/// The parts of a request that a dialect may read.
+pub struct RawRequest<'a> {
+    pub method: &'a str,
+    pub path: &'a str,
+    pub content_type: &'a str,
+    pub body: &'a Bytes,
+}
+
+#[derive(Debug, Default)]
+pub struct RequestSummary {
+    pub model: Option<String>,
+    /// The body may name a model in a way that only the upstream can read.
+    pub is_model_unreadable: bool,
+    pub streamed: bool,
+    pub max_tokens: Option<u32>,
+    pub stored_ids: StoredIds,
+    /// Where the model, the cache salt, the tools, the system prompt and the input lie in the body.
+    /// This is the order in which an engine reads them.
+    prompt_parts: [Range<usize>; 5],
+    /// How many choices the response will have, or 0 if that cannot be read.
+    pub(super) choices: usize,
+    /// The body has a token limit that is not a number.
+    pub(super) is_limit_unreadable: bool,
+    /// The client asked for its stream to end with the usage.
+    pub(super) wants_usage: bool,
+    /// The request's options let another upstream go on from the text of the response alone.
+    pub(super) is_continuable: bool,
+}
+
+impl RequestSummary {
+    /// Reads a JSON body or a form. Any other body is left for the upstream to judge.
+    pub(super) fn read(
+        request: &RawRequest,
+        other_field: impl FnMut(&[u8], &[u8]),
+    ) -> Result<Self, ApiError> {
+        Ok(Self::of_json(request.body, other_field)?.unwrap_or_else(|| Self::of_form(request)))
+    }
+
+    /// `None` unless `body` is a JSON object. Fields that are not common go to `other_field`.
+    ///
+    /// Engines' own routes and custom ones borrow field names from any API, so each API's name for
+    /// the prompt and for the token limit is read on every route.
+    pub(super) fn of_json(
+        body: &[u8],
+        mut other_field: impl FnMut(&[u8], &[u8]),
+    ) -> Result<Option<Self>, ApiError> {
+        let mut summary = Self { choices: 1, ..Self::default() };
+        let place = |value: &[u8]| {
+            let start = value.as_ptr().addr() - body.as_ptr().addr();
+            start..start + value.len()
+        };
+        let [model, salt, tools, system, input] = &mut summary.prompt_parts;
+        let scanned = json::members(body, |key, value| match key {
+            b"model" => {
+                (summary.model, *model) = (json::parse(value), place(value));
+                summary.is_model_unreadable = summary.model.is_none() && json::is_set(value);
+            }
+            b"cache_salt" => *salt = place(value),
+            b"tools" => *tools = place(value),
+            b"system" | b"instructions" => *system = place(value),
+            b"messages" | b"prompt" | b"input" => *input = place(value),
+            b"stream" => summary.streamed = json::parse(value) == Some(true),
+            b"n" if json::is_set(value) => summary.choices = json::parse(value).unwrap_or(0),
+            b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => {
+                let limit = json::parse::<Option<u32>>(value);
+                summary.is_limit_unreadable |= limit.is_none();
+                summary.max_tokens = limit.flatten().or(summary.max_tokens);
+            }
+            _ => other_field(key, value),
+        });
+        summary.model.take_if(|model| model.is_empty());
+        match scanned {
+            Ok(()) => Ok(Some(summary)),
+            Err(ScanError::Malformed) => Ok(None),
+            Err(ScanError::TooDeep) => {
+                let message = format!("The JSON body is nested more than {MAX_DEPTH} deep.");
+                Err(ApiError::new(400, message).with_code("nesting_too_deep"))
+            }
+        }
+    }
+
+    fn of_form(request: &RawRequest) -> Self {
+        let model = form_model(request.content_type, request.body);
+        let is_model_unreadable = model.is_err() && !request.body.is_empty();
+        let model = model.unwrap_or_default().filter(|model| !model.is_empty());
+        Self { model, is_model_unreadable, ..Self::default() }
+    }
+
+    /// The JSON values in `body` that make up the prompt, in the order in which an engine reads them.
+    pub fn prompt_parts<'b>(&self, body: &'b [u8]) -> [&'b [u8]; 5] {
+        self.prompt_parts.clone().map(|place| &body[place])
+    }
+}
+
+/// The `model` field of a multipart form. Of several the last counts, as in Python's servers.
+fn form_model(content_type: &str, body: &Bytes) -> multer::Result<Option<String>> {
+    let boundary = multer::parse_boundary(content_type)?;
+    let whole = futures::stream::iter([Ok::<_, multer::Error>(body.clone())]);
+    let mut form = multer::Multipart::new(whole, boundary);
+    let reading = async {
+        let mut model = None;
+        while let Some(field) = form.next_field().await? {
+            if field.name() == Some("model") {
+                model = Some(field.text().await?);
+            }
+        }
+        Ok(model)
+    };
+    reading.now_or_never().unwrap_or(Err(multer::Error::IncompleteStream))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_form_names_its_model_as_any_client_spells_it() {
+        let decoy =
+            "Content-Disposition: form-data; name=file\r\n\r\nform-data; name=\"model\"\r\n\r\nno";
+        for headers in [
+            "Content-Disposition: form-data; name=\"model\"",
+            "Content-Type: text/plain; charset=utf-8\r\nContent-Disposition: form-data; name=model",
+            "content-disposition: form-data;name=\"model\"\r\nContent-Length: 7",
+        ] {
+            let form = format!("--x\r\n{decoy}\r\n--x\r\n{headers}\r\n\r\nwhisper\r\n--x--\r\n");
+            let request = RawRequest {
+                method: "POST",
+                path: "/v1/audio/transcriptions",
+                content_type: "multipart/form-data; boundary=\"x\"",
+                body: &form.into(),
+            };
+            let summary = RequestSummary::read(&request, |_, _| {});
+            assert_eq!(summary.unwrap().model.as_deref(), Some("whisper"), "{headers}");
+        }
+    }
+}

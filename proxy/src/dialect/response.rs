@@ -1,0 +1,76 @@
+//! What is read of a response that is not an event stream, in every API.
+
+use memchr::memmem;
+use plimsoll_protocol::json;
+use plimsoll_protocol::json::ScanError;
+use plimsoll_routing::TokenUsage;
+
+use super::usage;
+
+/// How much of the end of a long response is searched for its usage.
+const TAIL_BYTES: usize = 4096;
+
+/// What the body of a response with status 200 must be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum BodyRule {
+    /// JSON, whatever its content type says.
+    Json,
+    /// Not empty, not a web page, and valid if its content type is JSON.
+    NonEmpty,
+    /// As `NonEmpty`, or empty.
+    MayBeEmpty,
+    Unchecked,
+}
+
+/// The top level of a JSON response, read in one pass.
+#[derive(Default)]
+pub struct ResponseFields<'a> {
+    pub error: Option<&'a [u8]>,
+    pub is_json: bool,
+    pub(super) body: &'a [u8],
+    /// The JSON text of `type`, or nothing.
+    pub(super) kind: &'a [u8],
+    id: Option<&'a [u8]>,
+    usage: Option<&'a [u8]>,
+}
+
+impl<'a> ResponseFields<'a> {
+    /// If `body` is only the start of a response, the fields before the cut are found.
+    pub fn read(body: &'a [u8]) -> Self {
+        let mut fields = Self { body, ..Self::default() };
+        let scanned = json::members(body, |key, value| match key {
+            b"id" => fields.id = Some(value),
+            b"usage" => fields.usage = Some(value),
+            b"error" if json::is_set(value) => fields.error = Some(value),
+            b"type" => fields.kind = value,
+            _ => {}
+        });
+        fields.is_json = scanned != Err(ScanError::Malformed) || json::is_array(body);
+        fields
+    }
+
+    pub fn id(&self) -> Option<String> {
+        json::parse(self.id?)
+    }
+
+    pub fn usage(&self) -> Option<TokenUsage> {
+        usage::read(self.usage?, None)
+    }
+}
+
+/// The end of a JSON response that is too long to hold, where engines put its usage.
+#[derive(Default)]
+pub struct UsageTail(Vec<u8>);
+
+impl UsageTail {
+    pub fn push(&mut self, piece: &[u8]) {
+        self.0.extend_from_slice(&piece[piece.len().saturating_sub(TAIL_BYTES)..]);
+        self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
+    }
+
+    pub fn usage(&self) -> Option<TokenUsage> {
+        // Inside a string the quotes would be escaped, so a match is a key.
+        let key = b"\"usage\":";
+        usage::read(&self.0[memmem::rfind(&self.0, key)? + key.len()..], None)
+    }
+}

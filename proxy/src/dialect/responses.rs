@@ -1,0 +1,102 @@
+//! OpenAI's Responses API: `/v1/responses`, and the routes of the responses that it stores.
+
+use plimsoll_protocol::json;
+use plimsoll_protocol::{ApiError, Route};
+
+use super::interface::Dialect;
+use super::request::{RawRequest, RequestSummary};
+use super::response::{BodyRule, ResponseFields};
+use super::stored_id::StoredIds;
+use super::stream::{EventFields, EventMatch, Interruption, StreamState, engine_stopped};
+
+pub struct ResponsesDialect;
+
+impl Dialect for ResponsesDialect {
+    fn read_request(&self, request: &RawRequest) -> Result<RequestSummary, ApiError> {
+        let mut ids = StoredIds { may_store: true, ..StoredIds::default() };
+        let summary = RequestSummary::of_json(request.body, |key, value| match key {
+            b"store" => ids.may_store = json::parse(value) != Some(false),
+            b"previous_response_id" => ids.previous = json::parse(value),
+            b"request_id" => {
+                ids.chosen = (value != b"null").then(|| json::parse(value).unwrap_or_default());
+            }
+            _ => {}
+        })?;
+        // Python would read a body in UTF-16, and a response id in it would go unchecked.
+        let mut summary =
+            summary.ok_or_else(|| ApiError::new(400, "The body is not a JSON object in UTF-8."))?;
+        summary.stored_ids = ids;
+        Ok(summary)
+    }
+
+    fn body_rule(&self) -> BodyRule {
+        BodyRule::Json
+    }
+
+    /// A response object that has failed is still the answer to its request.
+    fn error_field_means_failure(&self) -> bool {
+        false
+    }
+
+    fn is_aborted(&self, response: &ResponseFields) -> bool {
+        is_cancelled(response.body)
+    }
+
+    fn follow_event<'e>(
+        &self,
+        event: &EventFields<'e>,
+        stream: &mut StreamState,
+    ) -> Result<EventMatch<'e>, Interruption> {
+        let Some(kind) = event.kind.strip_prefix(b"response.") else {
+            return Ok(EventMatch::Foreign);
+        };
+        let of_response = |key| json::member(event.field("response"), key);
+        match kind {
+            b"created" | b"in_progress" | b"queued" => {
+                stream.needs_closing_event = true;
+                stream.response_id = of_response("id").and_then(json::parse);
+            }
+            b"completed" if is_cancelled(event.field("response")) => {
+                return Err(Interruption::Broken(engine_stopped()));
+            }
+            b"completed" | b"incomplete" => {
+                stream.is_closed = true;
+                stream.note_usage(of_response("usage"));
+            }
+            b"failed" => return Err(Interruption::of_error(of_response("error").unwrap_or(b"{}"))),
+            b"output_item.added" | b"content_part.added" => {}
+            _ => stream.note_other_output(),
+        }
+        Ok(EventMatch::Noted)
+    }
+}
+
+fn is_cancelled(response: &[u8]) -> bool {
+    json::member(response, "status") == Some(b"\"cancelled\"")
+}
+
+/// Reads, cancels or deletes the stored response that the path names.
+pub struct StoredResponseDialect;
+
+impl Dialect for StoredResponseDialect {
+    fn read_request(&self, request: &RawRequest) -> Result<RequestSummary, ApiError> {
+        let mut summary = RequestSummary::read(request, |_, _| {})?;
+        let id = Route::stored_response_id(request.method, request.path);
+        summary.stored_ids.previous = id.map(str::to_owned);
+        Ok(summary)
+    }
+
+    fn body_rule(&self) -> BodyRule {
+        BodyRule::NonEmpty
+    }
+
+    /// The `error` is the stored response's, and not this request's.
+    fn error_field_means_failure(&self) -> bool {
+        false
+    }
+
+    /// A stored response is rightly `cancelled` once a client has cancelled it.
+    fn is_aborted(&self, _: &ResponseFields) -> bool {
+        false
+    }
+}

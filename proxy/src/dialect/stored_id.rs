@@ -1,0 +1,123 @@
+//! The ids of stored responses. An id says whose it is, so that proxies need share no state.
+//!
+//! Some engines let a request choose its id. The proxy chooses one that holds a random part, a hint
+//! of the upstream, and a digest of both with the owner. No other owner can make that digest fit.
+
+use plimsoll_protocol::{ApiError, stable_hash};
+
+const PREFIX: &str = "resp_pl";
+/// The lengths of an id's parts after the prefix, in hexadecimal digits.
+const HINT: usize = 8;
+const RANDOM: usize = 24;
+const DIGEST: usize = 16;
+
+/// What a request says of stored responses. The default is a request that has nothing to do with them.
+#[derive(Debug, Default)]
+pub struct StoredIds {
+    /// The stored response that the request reads or builds on.
+    pub previous: Option<String>,
+    /// The upstream may store the response to this request.
+    pub may_store: bool,
+    /// The id that the client chose for that response. Empty if it is not a string.
+    pub(super) chosen: Option<String>,
+}
+
+/// Whose stored responses a request may use.
+#[derive(Clone, Copy)]
+pub struct ResponseOwner {
+    pub tenant: u64,
+    /// The tenant as a proxy in front of this one named it. A client cannot claim another's, which
+    /// is a hash of that client's key, except for the tenant of clients with no key.
+    pub outer_tenant: Option<u64>,
+}
+
+impl StoredIds {
+    /// An engine stores a response under the id that it is given, even if that replaces another
+    /// owner's. So a chosen id must be one that a proxy made for this owner.
+    pub fn check_chosen(&self, owner: ResponseOwner) -> Result<(), ApiError> {
+        let chosen = self.chosen.as_deref().filter(|_| self.may_store);
+        if chosen.is_some_and(|id| ResponseId::parse_owned(id, owner).is_none()) {
+            let message = "A stored response gets its id from the proxy. Leave out `request_id`, or set `store` to false.";
+            return Err(ApiError::invalid("request_id", message));
+        }
+        Ok(())
+    }
+
+    /// Whether the response should be stored under an id of the proxy's choosing.
+    pub fn needs_id(&self) -> bool {
+        self.may_store && self.chosen.is_none()
+    }
+
+    /// The refusal of a `previous` id that is unknown or is another owner's.
+    pub fn not_found() -> ApiError {
+        ApiError::new(404, "There is no response with this id.")
+            .with_param("previous_response_id")
+            .with_code("response_not_found")
+    }
+}
+
+/// An id that a proxy chose.
+pub struct ResponseId<'a> {
+    hint_and_random: &'a str,
+}
+
+impl<'a> ResponseId<'a> {
+    /// A JSON request `body` with a new id in it.
+    pub fn add_to(body: &[u8], owner: ResponseOwner, upstream_url: &str) -> Option<Vec<u8>> {
+        // The id goes last, where it overrides a null.
+        let (members, closing) = body.split_at(memchr::memrchr(b'}', body)?);
+        let comma = if members.trim_ascii_end().ends_with(b"{") { "" } else { "," };
+        let id = new_id(owner.tenant, upstream_url);
+        Some([members, format!(r#"{comma}"request_id":"{id}""#).as_bytes(), closing].concat())
+    }
+
+    /// `None` unless a proxy chose `id` for `owner`.
+    pub fn parse_owned(id: &'a str, owner: ResponseOwner) -> Option<Self> {
+        let rest = id.strip_prefix(PREFIX).filter(|rest| rest.is_ascii())?;
+        let (hint_and_random, given) = rest.split_at_checked(HINT + RANDOM)?;
+        let fits = |tenant| digest(tenant, hint_and_random) == given;
+        let is_owned = fits(owner.tenant) || owner.outer_tenant.is_some_and(fits);
+        is_owned.then_some(Self { hint_and_random })
+    }
+
+    /// Proxies may reach one upstream by different URLs, so `false` proves nothing.
+    pub fn points_to(&self, upstream_url: &str) -> bool {
+        self.hint_and_random.starts_with(&hint(upstream_url))
+    }
+}
+
+fn new_id(tenant: u64, upstream_url: &str) -> String {
+    let start = format!("{}{:0RANDOM$x}", hint(upstream_url), rand::random::<u128>() >> 32);
+    format!("{PREFIX}{start}{}", digest(tenant, &start))
+}
+
+fn hint(upstream_url: &str) -> String {
+    format!("{:0HINT$x}", stable_hash(&[upstream_url.as_bytes()]) as u32)
+}
+
+fn digest(tenant: u64, start: &str) -> String {
+    format!("{:0DIGEST$x}", stable_hash(&[&tenant.to_le_bytes(), start.as_bytes()]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(id: &str, tenant: u64) -> Option<ResponseId<'_>> {
+        ResponseId::parse_owned(id, ResponseOwner { tenant, outer_tenant: None })
+    }
+
+    #[test]
+    fn an_id_fits_only_its_owner_and_names_its_upstream() {
+        let text = new_id(7, "http://a:1");
+        let id = parse(&text, 7).unwrap();
+        assert!(parse(&text, 8).is_none());
+        assert!(id.points_to("http://a:1") && !id.points_to("http://b:1"));
+        assert!(parse("resp_b93f8dfeea3cc942", 7).is_none());
+    }
+
+    #[test]
+    fn ids_from_any_build_stay_valid() {
+        assert!(parse("resp_pl000000000000000000000000000000001075885725ce599c", 1).is_some());
+    }
+}

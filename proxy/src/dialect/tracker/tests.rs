@@ -1,0 +1,83 @@
+use rand::prelude::*;
+
+use super::*;
+use crate::engine::EngineKind;
+
+fn new_tracker() -> StreamTracker {
+    let mut request = RequestSummary::default();
+    request.is_continuable = true;
+    StreamTracker::new(&CHAT, &request, EngineKind::UNKNOWN.profile(), true)
+}
+
+fn after(events: &[&str]) -> StreamState {
+    let mut tracker = new_tracker();
+    events.iter().for_each(|data| tracker.follow(&sse::encode(data.as_bytes())).unwrap());
+    tracker.state
+}
+
+const ROLE: &str = r#"{"choices":[{"index":0,"delta":{"role":"assistant","content":""}}]}"#;
+
+#[test]
+fn an_announcement_is_not_output() {
+    for event in [ROLE, r#"{"type":"response.created","response":{"id":"resp_1"}}"#] {
+        let stream = after(&[event]);
+        assert!(stream.outputs == 0 && stream.expects_more(), "{event}");
+    }
+}
+
+#[test]
+fn text_is_kept_until_something_else_is_produced() {
+    let text = r#"{"choices":[{"delta":{"content":"a\n\u00e9","tool_calls":[]}}]}"#;
+    assert_eq!(after(&[ROLE, text, text]).text.unwrap(), "a\néa\né".as_bytes());
+    for other in [r#""tool_calls":[{}]"#, r#""reasoning":"hm""#] {
+        let event = format!(r#"{{"choices":[{{"delta":{{{other}}}}}]}}"#);
+        assert_eq!(after(&[text, &event, text]).text, None);
+    }
+}
+
+#[test]
+fn an_event_like_the_last_is_read_as_it_would_be_afresh() {
+    let shapes = [
+        r#"{"choices":[{"delta":{"content":@},"finish_reason":null}]}"#,
+        r#"{"choices":[{"delta":{"content":@,"reasoning":"hm"}}]}"#,
+        r#"{"choices":[{"text":@},{"index":1,"text":""}]}"#,
+        r#"{"choices":[{"text":@,"finish_reason":"stop"}],"usage":{"prompt_tokens":3}}"#,
+    ];
+    let texts = [
+        r#""a""#,
+        r#""""#,
+        "null",
+        r#""\"\\""#,
+        r#""a","tool_calls":"b""#,
+        "\"a\nb\"",
+        "\"a\rb\"",
+        r#""a\""#,
+    ];
+    let mut rng = StdRng::seed_from_u64(1);
+    for _ in 0..2000 {
+        let (mut quick, mut afresh) = (new_tracker(), new_tracker());
+        let usual = shapes.choose(&mut rng).unwrap();
+        for _ in 0..5 {
+            let shape = if rng.random_bool(0.8) { usual } else { shapes.choose(&mut rng).unwrap() };
+            let event = sse::encode(shape.replace('@', texts.choose(&mut rng).unwrap()).as_bytes());
+            afresh.template = EventTemplate::default();
+            let [quick, afresh] = [&mut quick, &mut afresh].map(|seen| {
+                seen.follow(&event).unwrap();
+                let seen = &seen.state;
+                (seen.text.clone(), seen.outputs, seen.choices.clone(), seen.usage)
+            });
+            assert_eq!(quick, afresh, "{event:?}");
+        }
+    }
+}
+
+#[test]
+fn a_stream_expects_more_until_every_choice_has_finished() {
+    let open = r#"{"choices":[{"index":0,"text":"a"},{"index":1,"text":"b"}]}"#;
+    let first = r#"{"choices":[{"index":0,"finish_reason":"stop"}]}"#;
+    let second = r#"{"choices":[{"index":1,"finish_reason":"length"}]}"#;
+    assert!(after(&[open, first]).expects_more());
+    assert!(!after(&[open, first, second]).expects_more());
+    let repeated = r#"{"choices":[{"index":0,"finish_reason":null}],"usage":{}}"#;
+    assert!(!after(&[open, first, second, repeated]).expects_more());
+}

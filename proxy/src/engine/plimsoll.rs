@@ -1,0 +1,23 @@
+//! Plimsoll's own replica.
+
+use super::error::ErrorCause;
+use super::profile::EngineProfile;
+use super::prometheus::GaugeNames;
+
+pub const PROFILE: EngineProfile = EngineProfile {
+    owner: Some("plimsoll"),
+    error_cause: |error| ErrorCause::EngineStopped.when(error.code == b"\"engine_failed\""),
+    gauges: Some(GaugeNames {
+        prefix: "plimsoll_replica_",
+        running: "running",
+        waiting: "waiting",
+        progress: &["prompt_tokens_total", "generation_tokens_total"],
+        kv_usage: |page| Some(page.sum("kv_tokens_used")? / page.sum("kv_tokens_capacity")?),
+        kv_tokens_total: |page| page.sum("kv_tokens_capacity"),
+    }),
+    sets_no_delay: true,
+    streams_every_choice: true,
+    streams_whole_tokens: true,
+    continues_streams: true,
+    ..EngineProfile::UNKNOWN
+};

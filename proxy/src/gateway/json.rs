@@ -1,1 +1,0 @@
-pub use plimsoll_protocol::json::*; // RENAME

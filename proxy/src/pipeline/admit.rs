@@ -1,0 +1,74 @@
+//! The admit stage: asks the balancer for a lease on an upstream, and waits in its queue.
+
+use plimsoll_routing::{Fingerprint, Lease, Refusal, RoutingRequest, Ticket};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::request::ClientRequest;
+use super::resolve::RoutingTarget;
+use super::responder::Responder;
+use crate::fleet::{Fleet, Upstream};
+use crate::telemetry::RequestRecord;
+use crate::transport::ClientGone;
+
+type Admission = Result<Lease<Upstream>, Refusal>;
+
+pub fn enqueue(
+    fleet: &Fleet,
+    request: &ClientRequest,
+    target: &RoutingTarget,
+    record: &RequestRecord,
+) -> Ticket<Upstream> {
+    let (balancer, summary) = (fleet.balancer(), &request.summary);
+    let counted = request.route.counts_as_load();
+    let tenant = request.identity.owner().tenant;
+    let fingerprint = || Fingerprint::new(tenant, &summary.prompt_parts(request.body()));
+    balancer.admit(RoutingRequest {
+        model: record.model.clone(),
+        key: request.identity.key,
+        prompt: (counted && balancer.wants_fingerprint()).then(fingerprint),
+        pin: target.pin(),
+        streamed: summary.streamed,
+        counted,
+        max_tokens: summary.max_tokens,
+        route: xxh3_64(request.path().as_bytes()),
+        body_bytes: request.body().len() as u64,
+    })
+}
+
+/// Waits until the balancer grants or refuses `ticket`.
+pub async fn wait(
+    fleet: &Fleet,
+    ticket: Ticket<Upstream>,
+    request: &ClientRequest<'_>,
+    target: &RoutingTarget,
+    responder: &mut Responder<'_>,
+) -> Result<Admission, ClientGone> {
+    if responder.exchange.has_responded() {
+        // The last events before a break must not wait for the next upstream.
+        responder.flush().await?;
+    }
+    let mut admission = redeem(ticket, responder).await?;
+    // An upstream may have loaded the model, as an adapter, since its list was last read.
+    if matches!(admission, Err(Refusal::UnknownModel { .. })) && responder.record.attempts == 0 {
+        let refreshing = Box::pin(fleet.refresh_models());
+        responder.exchange.wait(None, refreshing).await.map_err(|_| ClientGone)?;
+        admission = redeem(enqueue(fleet, request, target, &responder.record), responder).await?;
+    }
+    if let Ok(lease) = &admission {
+        responder.record.attempt_began(lease);
+    }
+    Ok(admission)
+}
+
+async fn redeem(
+    ticket: Ticket<Upstream>,
+    responder: &mut Responder<'_>,
+) -> Result<Admission, ClientGone> {
+    if ticket.is_decided() {
+        return Ok(ticket.await);
+    }
+    responder.record.entered_queue();
+    let admission = responder.exchange.wait(None, ticket).await;
+    responder.record.left_queue();
+    admission.map_err(|_| ClientGone)
+}

@@ -1,0 +1,64 @@
+//! The authorise stage: who sent a request, and whether they may. It sees only the head.
+
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use plimsoll_protocol::{ApiError, Route, bearer_token, header, stable_hash};
+
+use super::headers::API_KEY;
+use crate::config::ProxyConfig;
+use crate::dialect::ResponseOwner;
+
+/// All that later stages know of the client. It holds hashes, and no key.
+#[derive(Clone, Copy)]
+pub struct ClientIdentity {
+    /// Stands for the client's key, whether or not it was checked. It is 0 without a key.
+    pub key: u64,
+    /// The key is one of the proxy's own.
+    pub is_authenticated: bool,
+    /// Whose prefix cache and stored responses the request may use.
+    pub tenant: Option<u64>,
+    /// The tenant as a proxy in front of this one named it.
+    outer_tenant: Option<u64>,
+}
+
+impl ClientIdentity {
+    pub fn owner(&self) -> ResponseOwner {
+        ResponseOwner { tenant: self.tenant.unwrap_or(0), outer_tenant: self.outer_tenant }
+    }
+}
+
+/// A path with no `route` needs a key too, so that a client without one learns nothing.
+pub fn identify(
+    config: &ProxyConfig,
+    route: Option<Route>,
+    headers: &HeaderMap,
+) -> Result<ClientIdentity, ApiError> {
+    let is_authenticated = !config.api_keys.is_empty() && route.is_none_or(Route::needs_key);
+    let key = if is_authenticated {
+        let known = presented_keys(headers).find_map(|key| config.api_keys.identify(key));
+        let message = "Send a valid API key, as `Authorization: Bearer KEY`.";
+        Some(known.ok_or_else(|| ApiError::new(401, message).with_code("invalid_api_key"))?)
+    } else {
+        credential(headers).map(|credential| stable_hash(&[credential]))
+    };
+    // A proxy in front of this one names its own clients, who must stay apart. The name is hashed
+    // with the key, so whatever a client sends, it only divides its own key's share.
+    let outer = headers.get(header::TENANT);
+    let divided = outer.map(|it| stable_hash(&[&key.unwrap_or(0).to_le_bytes(), it.as_bytes()]));
+    Ok(ClientIdentity {
+        key: key.unwrap_or(0),
+        is_authenticated,
+        tenant: divided.or(key),
+        outer_tenant: outer.and_then(|it| u64::from_str_radix(it.to_str().ok()?, 16).ok()),
+    })
+}
+
+fn presented_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let bearer = headers.get(AUTHORIZATION).and_then(|value| bearer_token(value.as_bytes()));
+    bearer.into_iter().chain(headers.get(API_KEY).map(|value| value.as_bytes()))
+}
+
+/// What tells one client from another where no key is checked, in any scheme.
+fn credential(headers: &HeaderMap) -> Option<&[u8]> {
+    presented_keys(headers).next().or_else(|| Some(headers.get(AUTHORIZATION)?.as_bytes()))
+}

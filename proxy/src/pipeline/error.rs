@@ -1,0 +1,90 @@
+//! The ways in which a request, or one attempt at it, stops short.
+
+use plimsoll_protocol::ApiError;
+use plimsoll_routing::{Failure, Fault};
+
+use crate::dialect::{Declined, Diverged};
+use crate::transport::{ClientGone, ReadError, UpstreamError, UpstreamErrorKind};
+
+/// Ends a request.
+pub enum RequestError {
+    ClientGone,
+    /// The proxy answers with this error. Nothing else has been sent.
+    Refused(ApiError),
+}
+
+impl From<ClientGone> for RequestError {
+    fn from(ClientGone: ClientGone) -> Self {
+        Self::ClientGone
+    }
+}
+
+impl From<ApiError> for RequestError {
+    fn from(error: ApiError) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<ReadError> for RequestError {
+    fn from(error: ReadError) -> Self {
+        let with_status = |status| ApiError::new(status, error.to_string());
+        Self::Refused(match error {
+            ReadError::ClientGone => return Self::ClientGone,
+            ReadError::TooSlow => with_status(408),
+            ReadError::HeadTooLarge => with_status(431),
+            ReadError::BodyTooLarge { .. } => with_status(413).with_code("request_too_large"),
+            ReadError::MemoryFull => with_status(429).with_code("buffer_full"),
+            ReadError::UnexpectedTls | ReadError::MalformedHead | ReadError::MalformedBody => {
+                with_status(400)
+            }
+        })
+    }
+}
+
+/// Ends an attempt.
+pub enum AttemptError {
+    ClientGone,
+    Failed(Failure),
+    /// This upstream does not hold the stored response that the request names, and another may.
+    NotHeld,
+    /// A continuation did not repeat the overlap as the client had been sent it.
+    Diverged,
+    Declined(Declined),
+}
+
+impl From<ClientGone> for AttemptError {
+    fn from(ClientGone: ClientGone) -> Self {
+        Self::ClientGone
+    }
+}
+
+impl From<Failure> for AttemptError {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+impl From<Diverged> for AttemptError {
+    fn from(Diverged: Diverged) -> Self {
+        Self::Diverged
+    }
+}
+
+impl From<Declined> for AttemptError {
+    fn from(declined: Declined) -> Self {
+        Self::Declined(declined)
+    }
+}
+
+impl From<UpstreamError> for AttemptError {
+    fn from(error: UpstreamError) -> Self {
+        let fault = match error.kind() {
+            // `Busy` moves the request without counting against the upstream's health.
+            UpstreamErrorKind::OutOfFiles => Fault::Busy,
+            UpstreamErrorKind::ConnectTimedOut | UpstreamErrorKind::ConnectFailed => Fault::Connect,
+            UpstreamErrorKind::Broken => Fault::Disconnected,
+            UpstreamErrorKind::NotHttp => Fault::Error,
+        };
+        Failure::new(fault, error.to_string()).into()
+    }
+}

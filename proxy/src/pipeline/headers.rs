@@ -1,0 +1,58 @@
+//! Which headers cross the proxy, in each direction.
+
+use http::HeaderMap;
+use plimsoll_protocol::header;
+
+use crate::transport::{HeaderLines, end_to_end};
+
+/// Where Anthropic's clients put their key.
+pub const API_KEY: &str = "x-api-key";
+/// Set to `no`, it stops nginx in front of the proxy from buffering a stream.
+pub const ACCEL_BUFFERING: &str = "x-accel-buffering";
+const MAX_REQUEST_ID: usize = 128;
+/// Enough for the headers of most messages.
+const USUAL_BYTES: usize = 512;
+
+/// The client's own id if it is fit for a log line, or else a new one.
+pub fn request_id(headers: Option<&HeaderMap>) -> String {
+    let given = headers.and_then(|headers| headers.get(header::REQUEST_ID)?.to_str().ok());
+    let is_fit = |id: &&str| {
+        (1..=MAX_REQUEST_ID).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic())
+    };
+    given.filter(is_fit).map_or_else(|| format!("{:032x}", rand::random::<u128>()), str::to_owned)
+}
+
+/// The headers of a client's request that may go upstream.
+pub struct ForwardedHeaders {
+    pub always: HeaderLines,
+    /// The client's credentials and tenant, which go on only where the proxy uses no keys itself.
+    pub credentials: HeaderLines,
+}
+
+impl ForwardedHeaders {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let mut always = HeaderLines::with_capacity(USUAL_BYTES);
+        let mut credentials = HeaderLines::default();
+        for (name, value) in end_to_end(headers) {
+            match name {
+                "host" | "expect" | header::PROXY | header::REQUEST_ID => {}
+                // The response must come uncompressed for the proxy to read it.
+                "accept-encoding" => {}
+                "authorization" | API_KEY | header::TENANT => credentials.push(name, value),
+                _ => always.push(name, value),
+            }
+        }
+        Self { always, credentials }
+    }
+}
+
+/// The headers of an upstream's response that go on to the client.
+pub fn relayed(headers: &HeaderMap) -> HeaderLines {
+    let mut lines = HeaderLines::with_capacity(USUAL_BYTES);
+    for (name, value) in end_to_end(headers) {
+        if !matches!(name, header::REQUEST_ID | header::UPSTREAM | ACCEL_BUFFERING) {
+            lines.push(name, value);
+        }
+    }
+    lines
+}

@@ -1,0 +1,135 @@
+//! The path of one request: read, authorise, resolve the model, admit, attempt, relay, record.
+//!
+//! Each stage is a module of that name, and `Pipeline::run` calls them in order. A stage is given
+//! what it needs and returns a value. The only way back is `retry`, which turns a failed attempt
+//! into a new ticket for admission. What differs between APIs is asked of the request's dialect,
+//! and what differs between engines of the upstream's profile.
+
+mod admit;
+mod attempt;
+mod authorise;
+mod buffered;
+mod error;
+mod headers;
+mod local;
+mod read;
+mod record;
+mod relay;
+mod request;
+mod resolve;
+mod responder;
+mod retry;
+mod stored;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::config::ProxyConfig;
+use crate::fleet::{Fleet, Upstream};
+use crate::telemetry::Telemetry;
+use crate::transport::{BodyMemory, Exchange, Handler, UpstreamClient};
+use attempt::UpstreamAttempt;
+use error::RequestError;
+use responder::Responder;
+use retry::{NextStep, RetryState};
+pub use stored::SavedResponse;
+use stored::StoredResponses;
+
+/// What all requests share.
+pub struct Pipeline {
+    fleet: Arc<Fleet>,
+    telemetry: Arc<Telemetry>,
+    client: UpstreamClient<Upstream>,
+    memory: BodyMemory,
+    stored: StoredResponses,
+}
+
+impl Handler for Pipeline {
+    async fn handle(&self, exchange: Exchange<'_>) {
+        let config = self.fleet.config().clone();
+        let mut responder = Responder::new(exchange, self.telemetry.start_request(), &config);
+        let result = self.run(&config, &mut responder).await;
+        record::finish(result, &mut responder).await;
+    }
+
+    fn idle_timeout(&self) -> Duration {
+        self.fleet.config().timeouts.keep_alive
+    }
+
+    fn is_draining(&self) -> bool {
+        self.fleet.is_shutting_down()
+    }
+}
+
+impl Pipeline {
+    /// Every stage before `record`. A request keeps one `config` from start to end.
+    async fn run<'a>(
+        &'a self,
+        config: &ProxyConfig,
+        responder: &mut Responder<'a>,
+    ) -> Result<(), RequestError> {
+        let Self { fleet, client, memory, stored, .. } = self;
+        let (head, route) = read::head(config, responder).await?;
+        let identity = authorise::identify(config, route, &head.headers)?;
+        let route = route.ok_or_else(|| read::unknown_route(config, &head))?;
+        if local::respond(fleet, route, &head, responder)? {
+            return Ok(());
+        }
+        let mut request = read::body(config, memory, route, head, identity, responder).await?;
+        let mut target = resolve::target(fleet, stored, &request, &responder.record).await?;
+        let mut ticket = admit::enqueue(fleet, &request, &target, &responder.record);
+        let mut state = RetryState::default();
+        loop {
+            let lease = match admit::wait(fleet, ticket, &request, &target, responder).await? {
+                Ok(lease) => lease,
+                Err(refusal) => return state.give_up(refusal, &request, responder).await,
+            };
+            let attempt = UpstreamAttempt::new(&lease, &target, fleet, client, memory, config);
+            let stream = &mut state.stream;
+            let result = match state.continuation.take() {
+                Some(plan) => relay::resume(&attempt, plan, &mut request, stream, responder).await,
+                None => match attempt.send(&request, responder).await {
+                    Ok(response) => {
+                        relay::respond(&attempt, response, stored, &mut request, stream, responder)
+                            .await
+                    }
+                    Err(error) => Err(error),
+                },
+            };
+            ticket = match state.settle(lease, result, config, &request, responder)? {
+                NextStep::Done => return Ok(()),
+                NextStep::Retry(ticket) => ticket,
+                NextStep::AskNextHolder => {
+                    target.skip_holder();
+                    admit::enqueue(fleet, &request, &target, &responder.record)
+                }
+            };
+        }
+    }
+
+    pub fn new(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>) -> Self {
+        Self {
+            fleet,
+            telemetry,
+            client: UpstreamClient::default(),
+            memory: BodyMemory::default(),
+            stored: StoredResponses::new(),
+        }
+    }
+
+    /// The index of stored responses, for the process that takes over from this one.
+    pub fn save_responses(&self) -> Vec<SavedResponse> {
+        let upstreams = self.fleet.balancer().snapshot().upstreams.into_iter();
+        self.stored.save(&upstreams.map(|it| (it.id, it.upstream.url.clone())).collect())
+    }
+
+    pub fn restore_responses(&self, saved: Vec<SavedResponse>) {
+        let upstreams = self.fleet.balancer().snapshot().upstreams.into_iter();
+        self.stored.restore(saved, &upstreams.map(|it| (it.upstream.url.clone(), it.id)).collect());
+    }
+
+    /// Closes idle upstream connections, for as long as it is polled.
+    pub async fn close_idle_connections(&self) {
+        self.client.close_idle_connections().await
+    }
+}

@@ -1,0 +1,159 @@
+//! Relays a response that is not an event stream.
+//!
+//! It is buffered until it is whole, so that a break in it can still be retried. One that is too
+//! long for that, or that is neither JSON nor of known length, is passed on as it comes.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use plimsoll_routing::{Failure, Fault, Outcome, TokenUsage};
+
+use super::verdict;
+use crate::dialect::{BodyRule, ResponseFields, UsageTail};
+use crate::pipeline::attempt::UpstreamAttempt;
+use crate::pipeline::buffered::BufferedResponse;
+use crate::pipeline::error::AttemptError;
+use crate::pipeline::headers;
+use crate::pipeline::request::ClientRequest;
+use crate::pipeline::responder::Responder;
+use crate::pipeline::stored::StoredResponses;
+use crate::transport::{ContentKind, Exchange, UpstreamResponse};
+
+const MAX_BUFFERED_BYTES: usize = 8 << 20;
+/// Up to this size a response costs no more than its connection does, so it needs no reservation.
+const UNRESERVED_BYTES: usize = 64 << 10;
+
+pub async fn relay<'a>(
+    attempt: &UpstreamAttempt<'_, 'a>,
+    mut response: UpstreamResponse,
+    stored: &StoredResponses,
+    request: &mut ClientRequest<'_>,
+    responder: &mut Responder<'a>,
+) -> Result<Outcome, AttemptError> {
+    let timeout = attempt.response_timeout(request);
+    let buffered =
+        buffer(attempt, &mut response, request, timeout, &mut responder.exchange).await?;
+    let (verdict, is_error) = {
+        let fields = ResponseFields::read(&buffered.body);
+        let verdict =
+            verdict::judge(&buffered, &fields, request, attempt.passes_credentials(request));
+        if verdict == Ok(Outcome::Success) {
+            attempt.lease.first_token();
+            note_usage(attempt, fields.usage(), responder);
+            stored.note_response(request, attempt.lease.id(), || fields.id());
+        }
+        (verdict, buffered.status >= 300 || fields.error.is_some())
+    };
+    if !buffered.is_complete {
+        let outcome = verdict?;
+        Box::pin(pass_through(attempt, response, buffered, request, responder)).await?;
+        return Ok(outcome);
+    }
+    attempt.release(response).await;
+    match verdict {
+        Ok(_) if buffered.status == 404 && attempt.has_other_holder => Err(AttemptError::NotHeld),
+        Ok(outcome) => {
+            responder.send(buffered).await;
+            Ok(outcome)
+        }
+        Err(failure) => {
+            // A flawed 200 with no error in it would pass for a good response.
+            if is_error && is_worth_saving(&failure, responder) {
+                responder.saved_error = Some(Box::new(buffered));
+            }
+            Err(failure.into())
+        }
+    }
+}
+
+/// Whether a failure's error response is the best that the client could get so far.
+fn is_worth_saving(failure: &Failure, responder: &Responder) -> bool {
+    match failure.fault {
+        // A 401 may quote the proxy's key.
+        Fault::Invalid => false,
+        // An upstream that lacks the route says less than any other.
+        Fault::Unsupported => responder.saved_error.is_none(),
+        _ => true,
+    }
+}
+
+/// Reads the body until it is whole, or until it turns out that it must be passed on as it comes.
+pub async fn buffer<'m>(
+    attempt: &UpstreamAttempt<'_, 'm>,
+    response: &mut UpstreamResponse,
+    request: &ClientRequest<'_>,
+    timeout: Duration,
+    exchange: &mut Exchange<'_>,
+) -> Result<BufferedResponse<'m>, AttemptError> {
+    let mut buffered = BufferedResponse {
+        status: response.status(),
+        content_kind: response.content_kind(),
+        headers: headers::relayed(response.headers()),
+        body: Vec::new(),
+        is_complete: response.is_done(),
+        reservation: attempt.memory.reserve(attempt.config.limits.max_buffered_bytes),
+    };
+    let can_be_judged = match buffered.content_kind {
+        ContentKind::Json | ContentKind::Html => true,
+        ContentKind::Encoded => false,
+        ContentKind::EventStream | ContentKind::Other => {
+            request.dialect.body_rule() == BodyRule::Json
+        }
+    };
+    // Such a body may be audio or lines of JSON, which the client wants as they are produced.
+    let is_live = buffered.status == 200 && response.content_length().is_none() && !can_be_judged;
+    while !buffered.is_complete {
+        let piece = attempt.wait(exchange, timeout, pin!(response.read())).await?;
+        buffered.body.extend_from_slice(piece);
+        buffered.is_complete = response.is_done();
+        let size = buffered.body.len();
+        let mut fits = || size <= MAX_BUFFERED_BYTES && buffered.reservation.grow_to(size, size);
+        if (is_live && size > 0) || (size > UNRESERVED_BYTES && !fits()) {
+            break;
+        }
+    }
+    Ok(buffered)
+}
+
+/// Sends `start`, and then the rest of the body piece by piece.
+async fn pass_through(
+    attempt: &UpstreamAttempt<'_, '_>,
+    mut response: UpstreamResponse,
+    start: BufferedResponse<'_>,
+    request: &mut ClientRequest<'_>,
+    responder: &mut Responder<'_>,
+) -> Result<(), AttemptError> {
+    request.body = None;
+    responder.queue_head(start.status, start.headers, response.content_length());
+    let lacks_usage = start.content_kind == ContentKind::Json && responder.record.usage.is_none();
+    let mut tail = lacks_usage.then(UsageTail::default);
+    let mut pass_on = |piece: &[u8], exchange: &mut Exchange| {
+        if let Some(tail) = &mut tail {
+            tail.push(piece);
+        }
+        exchange.queue_body(piece);
+    };
+    pass_on(&start.body, &mut responder.exchange);
+    drop(start.body);
+    if request.summary.streamed {
+        responder.record.first_token_arrived();
+    }
+    while !response.is_done() {
+        attempt.flush(responder).await?;
+        let timeout = attempt.config.timeouts.idle;
+        let piece = attempt.wait(&mut responder.exchange, timeout, pin!(response.read())).await?;
+        attempt.lease.progress(0);
+        pass_on(piece, &mut responder.exchange);
+    }
+    note_usage(attempt, tail.and_then(|tail| tail.usage()), responder);
+    responder.exchange.end_body();
+    attempt.release(response).await;
+    Ok(())
+}
+
+fn note_usage(attempt: &UpstreamAttempt, usage: Option<TokenUsage>, responder: &mut Responder) {
+    if let Some(usage) = usage {
+        attempt.lease.usage(usage);
+        responder.record.usage = Some(usage);
+    }
+}

@@ -1,0 +1,32 @@
+//! A client's request once it has been read, kept so that it can be sent more than once.
+
+use http::Method;
+use plimsoll_protocol::Route;
+
+use super::authorise::ClientIdentity;
+use super::headers::ForwardedHeaders;
+use crate::dialect::{Dialect, RequestSummary};
+use crate::transport::RequestBody;
+
+pub struct ClientRequest<'m> {
+    pub route: Route,
+    pub dialect: &'static dyn Dialect,
+    /// Its `model` has moved to the request's record.
+    pub summary: RequestSummary,
+    pub identity: ClientIdentity,
+    pub method: Method,
+    pub path_and_query: String,
+    pub headers: ForwardedHeaders,
+    /// `None` once the request cannot be sent again, so that a long response does not hold it.
+    pub body: Option<RequestBody<'m>>,
+}
+
+impl ClientRequest<'_> {
+    pub fn body(&self) -> &[u8] {
+        self.body.as_ref().map_or(&[], |body| &body.bytes)
+    }
+
+    pub fn path(&self) -> &str {
+        self.path_and_query.split_once('?').map_or(&self.path_and_query, |(path, _)| path)
+    }
+}

@@ -1,0 +1,183 @@
+//! What follows an attempt: nothing, another attempt, or the best ending that is left.
+//!
+//! Until the client has a response head, a failed request is simply sent again. After that, only a
+//! stream that can be continued goes on. How often to try is the balancer's decision.
+
+use plimsoll_protocol::ApiError;
+use plimsoll_routing::{Failure, Fault, Lease, Outcome, Refusal, Ticket};
+
+use super::error::{AttemptError, RequestError};
+use super::request::ClientRequest;
+use super::responder::Responder;
+use crate::config::ProxyConfig;
+use crate::dialect::{Continuation, Declined, StreamTracker};
+use crate::fleet::Upstream;
+use crate::telemetry::ResponseEnding;
+use crate::transport::{ClientGone, HeaderLines};
+
+/// What one attempt leaves for the next.
+#[derive(Default)]
+pub struct RetryState {
+    /// The event stream of the latest response, if that was one.
+    pub stream: Option<StreamTracker>,
+    /// Set when the next attempt is to continue `stream`.
+    pub continuation: Option<Box<Continuation>>,
+    last_failure: Option<Failure>,
+}
+
+pub enum NextStep {
+    Done,
+    Retry(Ticket<Upstream>),
+    /// Admit the request again, for the next upstream that may hold its stored response.
+    AskNextHolder,
+}
+
+impl RetryState {
+    /// Tells the balancer how an attempt ended, and decides what comes next.
+    pub fn settle(
+        &mut self,
+        lease: Lease<Upstream>,
+        result: Result<Outcome, AttemptError>,
+        config: &ProxyConfig,
+        request: &ClientRequest,
+        responder: &mut Responder,
+    ) -> Result<NextStep, ClientGone> {
+        let why = match result {
+            Ok(outcome) => {
+                lease.finish(outcome);
+                return Ok(NextStep::Done);
+            }
+            Err(AttemptError::ClientGone) => return Err(ClientGone),
+            Err(AttemptError::NotHeld) => {
+                lease.finish(Outcome::Rejected);
+                return Ok(NextStep::AskNextHolder);
+            }
+            Err(AttemptError::Failed(failure)) => {
+                return Ok(self.after_failure(lease, failure, config, request, responder));
+            }
+            Err(AttemptError::Diverged) => {
+                "The next replica did not write the last word as it was sent.".to_owned()
+            }
+            Err(AttemptError::Declined(Declined(why))) => why,
+        };
+        self.end_response(&why, request, responder);
+        // `Rejected` would blame the request, and so clear the upstream that broke the stream.
+        lease.finish(Outcome::Cancelled);
+        Ok(NextStep::Done)
+    }
+
+    fn after_failure(
+        &mut self,
+        lease: Lease<Upstream>,
+        failure: Failure,
+        config: &ProxyConfig,
+        request: &ClientRequest,
+        responder: &mut Responder,
+    ) -> NextStep {
+        responder.record.attempt_failed(&failure.detail);
+        self.last_failure = Some(failure.clone());
+        if !responder.exchange.has_responded() {
+            // An upstream that lacks the route says nothing of why one that has it failed.
+            if failure.fault != Fault::Unsupported {
+                responder.saved_error.take_if(|saved| saved.lacks_route());
+            }
+            return NextStep::Retry(lease.retry(failure));
+        }
+        let plan = match &self.stream {
+            None => Err("It is not an event stream.".into()),
+            Some(_) if !config.continue_streams => {
+                Err("The proxy is set not to continue streams.".into())
+            }
+            Some(stream) => stream.plan_continuation(&request.summary, request.body()),
+        };
+        match plan {
+            Ok(continuation) => {
+                self.continuation = Some(Box::new(continuation));
+                NextStep::Retry(lease.continue_stream(failure))
+            }
+            Err(Declined(why)) => {
+                self.end_response(&why, request, responder);
+                lease.finish(Outcome::Failed(failure));
+                NextStep::Done
+            }
+        }
+    }
+
+    /// Ends a request to which the balancer gives no further upstream.
+    pub async fn give_up(
+        &self,
+        refusal: Refusal,
+        request: &ClientRequest<'_>,
+        responder: &mut Responder<'_>,
+    ) -> Result<(), RequestError> {
+        if responder.exchange.has_responded() {
+            let why = format!("No replica could continue it: {refusal}.");
+            self.end_response(&why, request, responder);
+        } else if let Some(saved) = responder.saved_error.take()
+            && refusal != Refusal::PoisonRequest
+        {
+            if saved.status == 200 {
+                responder.record.ending = ResponseEnding::Failed;
+            }
+            responder.send(*saved).await;
+        } else {
+            let (error, headers) = self.explain(&refusal);
+            responder.queue_error(&error, headers);
+        }
+        Ok(())
+    }
+
+    /// Ends a response that has begun and that no upstream will add to. Unless the client has all
+    /// the output, it ends in a way that no client takes for whole.
+    fn end_response(&self, why: &str, request: &ClientRequest, responder: &mut Responder) {
+        let Some(stream) = &self.stream else {
+            responder.record.ending = ResponseEnding::Failed;
+            return responder.exchange.abort();
+        };
+        if let Some(event) = stream.closing_event(&request.summary) {
+            responder.record.usage = stream.usage();
+            responder.exchange.queue_body(event);
+        } else {
+            responder.record.ending = ResponseEnding::Failed;
+            let message = format!("The stream broke off: {}. {why}", self.cause());
+            let error = ApiError::new(502, message).with_code("stream_broken");
+            responder.exchange.queue_body(&request.dialect.error_event(&error));
+        }
+        responder.exchange.end_body();
+    }
+
+    /// The error for a refusal, and its headers where its status does not imply them.
+    fn explain(&self, refusal: &Refusal) -> (ApiError, Option<HeaderLines>) {
+        let last_fault = self.last_failure.as_ref().map(|failure| failure.fault);
+        let timed_out = matches!(last_fault, Some(Fault::Timeout | Fault::Frozen));
+        let failed = format!("The replica failed: {}.", self.cause());
+        let refused = format!("Refused: {refusal}.");
+        let mut headers = None;
+        let (status, code, message) = match refusal {
+            Refusal::QueueFull { retry_after } => {
+                let seconds = retry_after.as_secs_f64().ceil().max(1.0);
+                headers = Some(HeaderLines::of("retry-after", seconds));
+                (429, "queue_full", refused)
+            }
+            Refusal::Deadline { .. } if last_fault.is_some() => {
+                (503, "queue_timeout", format!("{refused} {failed}"))
+            }
+            Refusal::Deadline { .. } => (503, "queue_timeout", refused),
+            Refusal::UnknownModel { .. } => (404, "model_not_found", refused),
+            Refusal::RetriesExhausted if timed_out => (504, "upstream_timeout", failed),
+            Refusal::RetriesExhausted => (502, "upstream_failed", failed),
+            Refusal::PoisonRequest => {
+                // OpenAI's and Anthropic's clients would otherwise send the request again.
+                headers = Some(HeaderLines::of("x-should-retry", false));
+                (502, "request_kills_replicas", refused)
+            }
+        };
+        let mut error = ApiError::new(status, message).with_code(code);
+        error.param = (status == 404).then(|| "model".to_owned());
+        (error, headers)
+    }
+
+    fn cause(&self) -> &str {
+        self.last_failure.as_ref().map_or("no cause is known", |failure| &failure.detail)
+    }
+}

@@ -1,0 +1,71 @@
+//! Outgoing headers, and which incoming ones may cross a proxy.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use http::HeaderMap;
+use http::header::CONNECTION;
+
+/// Headers to send. They are kept serialised, so that any number of them take one allocation.
+#[derive(Clone, Default)]
+pub struct HeaderLines(Vec<u8>);
+
+impl HeaderLines {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(Vec::with_capacity(bytes))
+    }
+
+    /// A list of one header.
+    pub fn of(name: &str, value: impl Display) -> Self {
+        let mut lines = Self::default();
+        lines.push_display(name, value);
+        lines
+    }
+
+    /// `name` is in lower case, and `value` holds no line break.
+    pub fn push(&mut self, name: &str, value: &[u8]) {
+        self.push_raw([name.as_bytes(), b": ", value, b"\r\n"]);
+    }
+
+    pub fn push_display(&mut self, name: &str, value: impl Display) {
+        self.push_raw([name.as_bytes(), b": "]);
+        let _ = write!(self.0, "{value}\r\n");
+    }
+
+    pub fn append(&mut self, other: &Self) {
+        self.push_raw([other.as_bytes()]);
+    }
+
+    pub(super) fn push_raw<const N: usize>(&mut self, pieces: [&[u8]; N]) {
+        for piece in pieces {
+            self.0.extend_from_slice(piece);
+        }
+    }
+
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// The headers that are not hop-by-hop (RFC 9110, section 7.6.1) and do not frame the body.
+pub fn end_to_end(headers: &HeaderMap) -> impl Iterator<Item = (&str, &[u8])> {
+    let connection = headers.get_all(CONNECTION);
+    let all = headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
+    all.filter(move |(name, _)| {
+        let mut listed =
+            connection.iter().flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+        !matches!(
+            *name,
+            "connection"
+                | "keep-alive"
+                | "proxy-connection"
+                | "proxy-authenticate"
+                | "proxy-authorization"
+                | "te"
+                | "trailer"
+                | "transfer-encoding"
+                | "upgrade"
+                | "content-length"
+        ) && !listed.any(|token| token.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
+    })
+}

@@ -1,0 +1,148 @@
+//! Reads the body of an HTTP/1 request into memory, within limits of size and time.
+//! pingora decodes a chunked body.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use pingora::protocols::http::v1::common::is_expect_continue_req;
+use pingora::protocols::http::v1::server::HttpSession;
+use tokio::io::AsyncReadExt;
+use tokio::time::Instant;
+
+use super::head::body_length;
+use super::{Http1Connection, check_read, empty_stream};
+use crate::transport::memory::{BodyMemory, Reservation};
+use crate::transport::request::{ClientGone, ReadError, RequestBody, RequestHead, UploadLimits};
+
+/// A buffer starts at this size at most, whatever length was announced.
+const FIRST_BUFFER: usize = 256 << 10;
+/// The factor by which a full buffer grows. Unwritten pages take no memory, so a large factor
+/// costs nothing and saves copies.
+const BUFFER_GROWTH: usize = 64;
+/// The bytes a second that an upload must average, since it holds memory that others could use.
+const MIN_UPLOAD_RATE: f64 = 4096.0;
+
+impl Http1Connection {
+    pub async fn read_body<'m>(
+        &mut self,
+        head: &RequestHead,
+        memory: &'m BodyMemory,
+        limits: &UploadLimits,
+    ) -> Result<RequestBody<'m>, ReadError> {
+        let length = body_length(head);
+        let mut upload = UploadMeter {
+            announced: length.unwrap_or(0),
+            reservation: memory.reserve(limits.max_buffered_bytes),
+            limits,
+            started: Instant::now(),
+        };
+        upload.check_announced()?;
+        if self.request.has_unread_bytes && self.request.is_http_11 && is_expect_continue_req(head)
+        {
+            self.output.extend_from_slice(b"HTTP/1.1 100 Continue\r\n\r\n");
+            self.flush(limits.write_timeout).await?;
+        }
+        let bytes = match length {
+            Some(length) if length <= self.input.len() => self.input.split_to(length).freeze(),
+            Some(length) => self.read_sized(length, &mut upload).await?,
+            None => Box::pin(self.read_chunked(head, &mut upload)).await?,
+        };
+        upload.make_room(bytes.len())?;
+        self.request.has_unread_bytes = false;
+        Ok(RequestBody { bytes, _reservation: upload.reservation })
+    }
+
+    async fn read_sized(
+        &mut self,
+        length: usize,
+        upload: &mut UploadMeter<'_, '_>,
+    ) -> Result<Bytes, ReadError> {
+        // The spare byte makes the last read short, which tells tokio that the socket is drained
+        // and so saves a system call.
+        let mut body = Vec::with_capacity(FIRST_BUFFER.min(length + 1));
+        body.put(&mut self.input);
+        while body.len() < length {
+            upload.make_room(body.len())?;
+            if body.len() == body.capacity() {
+                body.reserve_exact((BUFFER_GROWTH * body.len()).min(length + 1) - body.len());
+            }
+            let deadline = upload.deadline(body.len());
+            let reading = pin!(self.stream.read_buf(&mut body));
+            check_read(self.timer.timeout_at(deadline, reading).await)?;
+        }
+        self.input = BytesMut::from(&body[length..]);
+        body.truncate(length);
+        Ok(body.into())
+    }
+
+    async fn read_chunked(
+        &mut self,
+        head: &RequestHead,
+        upload: &mut UploadMeter<'_, '_>,
+    ) -> Result<Bytes, ReadError> {
+        let mut so_far = BytesMut::from(&head.0.get_headers_raw_bytes()[..]);
+        so_far.put(&mut self.input);
+        let mut session = HttpSession::new(std::mem::replace(&mut self.stream, empty_stream()));
+        session.set_pipelining_enabled(true);
+        session.set_pipelined_prefix(so_far);
+        session.set_read_timeout(None);
+        let decoding = async {
+            let malformed = |_| ReadError::MalformedBody;
+            session.read_request().await.map_err(malformed)?;
+            let mut body = Vec::new();
+            loop {
+                let reading = pin!(session.read_body_bytes());
+                let read = self.timer.timeout_at(upload.deadline(body.len()), reading).await;
+                let Some(piece) = read.ok_or(ReadError::TooSlow)?.map_err(malformed)? else {
+                    return Ok(Bytes::from(body.into_boxed_slice()));
+                };
+                upload.make_room(body.len() + piece.len())?;
+                body.extend_from_slice(&piece);
+            }
+        };
+        let body = decoding.await;
+        if body.is_ok() && session.will_keepalive() {
+            let reused = session.reuse().await.ok().flatten().ok_or(ClientGone)?;
+            let (stream, ahead) = reused.into_parts();
+            self.stream = stream;
+            self.input.extend_from_slice(&ahead.unwrap_or_default());
+        } else {
+            self.stream = session.into_inner();
+        }
+        body
+    }
+}
+
+/// Applies the limits to one body while it arrives. Only bytes that have arrived are reserved,
+/// or a client could use up the memory limit by announcing lengths.
+struct UploadMeter<'m, 'l> {
+    announced: usize,
+    reservation: Reservation<'m>,
+    limits: &'l UploadLimits,
+    started: Instant,
+}
+
+impl UploadMeter<'_, '_> {
+    /// Spares the client an upload that could not be taken as things stand.
+    fn check_announced(&self) -> Result<(), ReadError> {
+        self.check_size(self.announced)?;
+        self.reservation.could_grow_to(self.announced).then_some(()).ok_or(ReadError::MemoryFull)
+    }
+
+    fn make_room(&mut self, bytes: usize) -> Result<(), ReadError> {
+        self.check_size(bytes)?;
+        self.reservation.grow_to(bytes, self.announced).then_some(()).ok_or(ReadError::MemoryFull)
+    }
+
+    fn check_size(&self, bytes: usize) -> Result<(), ReadError> {
+        let limit = self.limits.max_bytes;
+        if bytes > limit { Err(ReadError::BodyTooLarge { limit }) } else { Ok(()) }
+    }
+
+    /// The next read must end within the timeout, less any lag behind the minimum rate.
+    fn deadline(&self, received: usize) -> Instant {
+        let earned = self.started + Duration::from_secs_f64(received as f64 / MIN_UPLOAD_RATE);
+        earned.min(Instant::now()) + self.limits.read_timeout
+    }
+}

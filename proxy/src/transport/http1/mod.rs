@@ -1,0 +1,150 @@
+//! One HTTP/1 connection from a client: its buffers, keep-alive, and the watch for a disconnect.
+
+mod body;
+mod head;
+mod write;
+
+use std::future::poll_fn;
+use std::io::Cursor;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::BytesMut;
+use pingora::protocols::Stream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
+use tokio::time::Instant;
+
+use super::request::{Arrival, ReadError, WaitError};
+use super::timer::DeadlineTimer;
+use super::wake_filter::WakeFilter;
+
+/// Once a client has pipelined this much, its disconnect is noticed only when a write fails.
+const MAX_READ_AHEAD: usize = 64 << 10;
+/// How long a refused upload is read and discarded, so that a TCP reset does not destroy the refusal.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub struct Http1Connection {
+    stream: Stream,
+    /// Bytes that have been read and not yet parsed.
+    input: BytesMut,
+    /// Bytes that have been queued and not yet written.
+    output: Vec<u8>,
+    timer: DeadlineTimer,
+    /// Filters the reads whose only purpose is to notice a disconnect.
+    disconnect_filter: WakeFilter,
+    request: RequestState,
+    /// `None` until the head of the current response is queued.
+    framing: Option<Framing>,
+}
+
+/// What the current request means for its response and for the connection.
+#[derive(Default)]
+struct RequestState {
+    arrival: Arrival,
+    /// The server closes the connection after this request, whatever the client asks for.
+    is_last: bool,
+    keep_alive: bool,
+    is_http_11: bool,
+    is_head: bool,
+    /// Part of the request is unread, so the start of the next one cannot be found.
+    has_unread_bytes: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Framing {
+    Plain,
+    Chunked,
+}
+
+impl Http1Connection {
+    pub fn new(stream: Stream) -> Self {
+        Self {
+            stream,
+            input: BytesMut::new(),
+            output: Vec::new(),
+            timer: DeadlineTimer::new(),
+            disconnect_filter: WakeFilter::default(),
+            request: RequestState::default(),
+            framing: None,
+        }
+    }
+
+    /// Starts a request, once [`Self::await_request`] has seen its first byte.
+    pub fn begin(&mut self, arrival: Arrival, is_last: bool) {
+        self.request = RequestState { arrival, is_last, ..RequestState::default() };
+        self.framing = None;
+    }
+
+    pub fn arrival(&self) -> Arrival {
+        self.request.arrival
+    }
+
+    pub fn wait<F: Future + Unpin>(
+        &mut self,
+        deadline: Option<Instant>,
+        mut work: F,
+    ) -> impl Future<Output = Result<F::Output, WaitError>> {
+        poll_fn(move |cx| {
+            if let Poll::Ready(output) = Pin::new(&mut work).poll(cx) {
+                return Poll::Ready(Ok(output));
+            }
+            if self.poll_disconnect(cx).is_ready() {
+                return Poll::Ready(Err(WaitError::ClientGone));
+            }
+            let Some(deadline) = deadline else { return Poll::Pending };
+            self.timer.poll_until(cx, deadline).map(|()| Err(WaitError::TimedOut))
+        })
+    }
+
+    fn poll_disconnect(&mut self, cx: &mut Context) -> Poll<()> {
+        self.disconnect_filter.poll(cx, |cx| {
+            while self.input.len() < MAX_READ_AHEAD {
+                let mut space = [std::mem::MaybeUninit::uninit(); 512];
+                let mut read = ReadBuf::uninit(&mut space);
+                let result = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut read));
+                if result.is_err() || read.filled().is_empty() {
+                    self.request.keep_alive = false;
+                    return Poll::Ready(());
+                }
+                self.input.extend_from_slice(read.filled());
+            }
+            Poll::Pending
+        })
+    }
+
+    pub fn disable_keep_alive(&mut self) {
+        self.request.keep_alive = false;
+    }
+
+    pub fn is_reusable(&self) -> bool {
+        self.request.keep_alive && !self.request.has_unread_bytes
+    }
+
+    pub async fn close(&mut self) {
+        let closing = async {
+            AsyncWriteExt::shutdown(&mut self.stream).await.ok()?;
+            while self.request.has_unread_bytes {
+                self.input.clear();
+                self.input.reserve(MAX_READ_AHEAD);
+                self.request.has_unread_bytes =
+                    self.stream.read_buf(&mut self.input).await.ok()? > 0;
+            }
+            Some(())
+        };
+        self.timer.timeout_at(Instant::now() + LINGER, pin!(closing)).await;
+    }
+}
+
+/// Judges a read that had a deadline, which gives `None` if the deadline passed.
+fn check_read(read: Option<std::io::Result<usize>>) -> Result<(), ReadError> {
+    match read.ok_or(ReadError::TooSlow)? {
+        Ok(1..) => Ok(()),
+        _ => Err(ReadError::ClientGone),
+    }
+}
+
+/// Stands in for the socket where pingora needs a stream and must not read from the real one.
+fn empty_stream() -> Stream {
+    Box::new(Cursor::new(Vec::new()))
+}

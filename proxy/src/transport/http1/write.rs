@@ -1,0 +1,92 @@
+//! Writes an HTTP/1 response. Pieces are framed as they are queued, and flushed in one system call.
+
+use std::io::Write;
+use std::pin::pin;
+use std::time::Duration;
+
+use http::StatusCode;
+use tokio::io::AsyncWriteExt;
+use tokio::time::Instant;
+
+use super::{Framing, Http1Connection};
+use crate::transport::headers::HeaderLines;
+use crate::transport::request::ClientGone;
+
+/// A larger output buffer is given back after each flush, so that open streams stay small.
+const MAX_KEPT_OUTPUT: usize = 2048;
+
+impl Http1Connection {
+    pub fn has_responded(&self) -> bool {
+        self.framing.is_some()
+    }
+
+    pub fn queue_head(&mut self, status: u16, headers: &HeaderLines, length: Option<usize>) {
+        let chunked = length.is_none() && self.request.is_http_11;
+        self.framing = Some(if chunked { Framing::Chunked } else { Framing::Plain });
+        self.request.keep_alive &= chunked || length.is_some();
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
+        let reason = status.canonical_reason().unwrap_or_default();
+        let connection: &[u8] = match (self.is_reusable(), self.request.is_http_11) {
+            (true, true) => b"",
+            (true, false) => b"connection: keep-alive\r\n",
+            (false, _) => b"connection: close\r\n",
+        };
+        self.queue(&[b"HTTP/1.1 ", status.as_str().as_bytes(), b" ", reason.as_bytes(), b"\r\n"]);
+        self.queue(&[headers.as_bytes(), connection]);
+        if let Some(length) = length {
+            let _ = write!(self.output, "content-length: {length}\r\n");
+        } else if chunked {
+            self.queue(&[b"transfer-encoding: chunked\r\n"]);
+        }
+        self.queue(&[b"\r\n"]);
+    }
+
+    pub fn queue_body(&mut self, bytes: &[u8]) {
+        if bytes.is_empty() || self.request.is_head {
+            return;
+        }
+        if self.framing == Some(Framing::Chunked) {
+            let _ = write!(self.output, "{:x}", bytes.len());
+            self.queue(&[b"\r\n", bytes, b"\r\n"]);
+        } else {
+            self.queue(&[bytes]);
+        }
+    }
+
+    pub fn end_body(&mut self) {
+        if self.framing == Some(Framing::Chunked) {
+            self.queue(&[b"0\r\n\r\n"]);
+        }
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.output.len()
+    }
+
+    pub async fn flush(&mut self, timeout: Duration) -> Result<(), ClientGone> {
+        let mut written = 0;
+        while written < self.output.len() {
+            let step = async {
+                let count = self.stream.write(&self.output[written..]).await?;
+                self.stream.flush().await.map(|()| count)
+            };
+            let stepped = self.timer.timeout_at(Instant::now() + timeout, pin!(step)).await;
+            let Some(Ok(count @ 1..)) = stepped else {
+                self.disable_keep_alive();
+                return Err(ClientGone);
+            };
+            written += count;
+        }
+        self.output.clear();
+        if self.output.capacity() > MAX_KEPT_OUTPUT {
+            self.output = Vec::new();
+        }
+        Ok(())
+    }
+
+    fn queue(&mut self, pieces: &[&[u8]]) {
+        for piece in pieces {
+            self.output.extend_from_slice(piece);
+        }
+    }
+}

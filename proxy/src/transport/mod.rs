@@ -1,0 +1,31 @@
+//! HTTP in and out: connections from clients and to upstreams, and the limits on both.
+//!
+//! [`HttpServer`] owns each client connection, and gives its [`Handler`] one [`Exchange`] for each
+//! request. [`UpstreamClient`] sends requests on. Nothing here knows of routing or of any API.
+//!
+//! pingora listens, speaks TLS, connects and parses HTTP. Its proxy loop is not used, because that
+//! loop cannot send a large body twice.
+
+mod connection_limit;
+mod exchange;
+mod headers;
+mod http1;
+mod memory;
+mod request;
+mod server;
+mod timer;
+mod upstream;
+mod wake_filter;
+
+pub use exchange::Exchange;
+pub use headers::{HeaderLines, end_to_end};
+pub use memory::{BodyMemory, Reservation};
+pub use request::{
+    Arrival, ClientGone, ReadError, RequestBody, RequestHead, UploadLimits, WaitError,
+};
+pub use server::{Handler, HttpServer, ListenerApp};
+pub use upstream::Connector; // RENAME
+pub use upstream::{
+    ContentKind, UpstreamClient, UpstreamConnection, UpstreamError, UpstreamErrorKind,
+    UpstreamHead, UpstreamResponse,
+};
