@@ -20,7 +20,7 @@ fn messages(system: &str, user: &str) -> String {
 }
 
 /// Microseconds for the decision alone, and for a request's whole life. The fleet is kept loaded,
-/// and every prompt starts with one of a few system prompts that most replicas come to hold.
+/// and every prompt starts with one of a few system prompts that most upstreams come to hold.
 fn time_requests(policy: PolicyKind, upstreams: usize) -> (f64, f64) {
     let balancer = Balancer::new(RouterSettings { policy, ..RouterSettings::default() });
     let fleet = (0..upstreams).map(|index| (UpstreamSpec::new(index.to_string()), Arc::new(())));

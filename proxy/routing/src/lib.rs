@@ -3,40 +3,46 @@
 //! [`Router`] is a synchronous state machine: events and the time go in, decisions come out. The
 //! simulator and the property tests drive it on a virtual clock. [`Balancer`] puts it behind a lock
 //! and a real clock for the server, where a request's count is owned by its [`Lease`].
+//!
+//! The router narrows the fleet to a request's `candidates` by model (`pools`), `health` and
+//! earlier attempts (`retry`). A `policy` chooses among them, from their `load` and perhaps their
+//! cached `prefix`. A request with nowhere to go waits in the `queue`.
 
 mod balancer;
-mod delay;
-mod exclusions;
-mod fanout;
+mod candidates;
+mod crashes;
+mod fleet;
 mod health;
-mod herding;
+mod ids;
+mod load;
+mod outcome;
+mod placement;
+mod policy;
 mod pools;
 pub mod prefix;
 mod queue;
-mod reports;
 mod request;
 mod retry;
 mod router;
 mod settings;
-mod silence;
-mod standings;
 mod status;
-mod streak;
+mod tracked;
 mod upstream;
 
 pub use balancer::{Balancer, Lease, Ticket};
 pub use health::ProbeResult;
+pub use ids::{RequestId, UpstreamId};
+pub use load::{EngineGauges, PollStart};
+pub use outcome::{Failure, Fault, Outcome, Refusal};
+pub use placement::Placement;
+pub use policy::{PlacementReason, PolicyKind};
 pub use pools::ANY_MODEL;
 pub use prefix::Fingerprint;
-pub use reports::{EngineGauges, PollStart};
-pub use request::{
-    Failure, Fault, Outcome, Placement, PlacementReason, Refusal, RequestId, RoutingRequest,
-    TokenUsage,
-};
+pub use request::{RoutingRequest, TokenUsage};
 pub use router::{Decision, Router};
-pub use settings::{PolicyKind, RouterSettings, UpstreamSpec};
+pub use settings::RouterSettings;
 pub use status::{FleetSnapshot, UpstreamEstimates, UpstreamState, UpstreamStatus};
-pub use upstream::UpstreamId;
+pub use upstream::UpstreamSpec;
 
 /// A span of time, or a moment counted from any fixed start.
 pub type Seconds = f64;

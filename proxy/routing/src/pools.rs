@@ -1,7 +1,7 @@
-//! Which replicas serve which model.
+//! Which upstreams serve which model.
 //!
-//! A name that no replica lists goes to those that list [`ANY_MODEL`]. Failing those, it goes to the
-//! replicas that ignore the name, provided that they have the same model and every list is known.
+//! A name that no upstream lists goes to those that list [`ANY_MODEL`]. Failing those, it goes to the
+//! upstreams that ignore the name, provided that they have the same model and every list is known.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -10,10 +10,10 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::Seconds;
 
-/// How long requests queue for a model whose last replica left the fleet, as in a rollout.
+/// How long requests queue for a model whose last upstream left the fleet, as in a rollout.
 const REMEMBERED_FOR: Seconds = 300.0;
 
-/// In a replica's list, it stands for every name that is in no list.
+/// In an upstream's list, this stands for every name that is in no list.
 pub const ANY_MODEL: &str = "*";
 static ANY: LazyLock<ModelKey> = LazyLock::new(|| ModelKey::of(ANY_MODEL));
 
@@ -28,25 +28,25 @@ impl ModelKey {
 }
 
 #[derive(Debug)]
-struct Pool {
+struct ModelPool {
     name: String,
     slots: Vec<usize>,
     remembered_until: Seconds,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Pools {
-    listed: HashMap<ModelKey, Pool>,
-    /// Replicas whose list is unknown, which take any model.
+pub(crate) struct ModelPools {
+    listed: HashMap<ModelKey, ModelPool>,
+    /// Upstreams whose list is unknown, which take any model.
     unlisted: Vec<usize>,
-    /// Sorted. They answer to any name with their one model.
+    /// The upstreams that serve any name with their one model, sorted.
     ignoring: Vec<usize>,
     /// Whether one name is in the lists of all of `ignoring`.
     ignoring_agree: bool,
     all: Vec<usize>,
 }
 
-impl Pools {
+impl ModelPools {
     pub fn join(&mut self, slot: usize, models: Option<&[String]>) -> Option<Vec<ModelKey>> {
         self.all.push(slot);
         let Some(models) = models else {
@@ -55,7 +55,7 @@ impl Pools {
         };
         let keys: Vec<_> = models.iter().map(|name| ModelKey::of(name)).collect();
         for (key, name) in keys.iter().zip(models) {
-            let new_pool = || Pool {
+            let new_pool = || ModelPool {
                 name: name.clone(),
                 slots: Vec::new(),
                 remembered_until: Seconds::NEG_INFINITY,
@@ -66,7 +66,7 @@ impl Pools {
         Some(keys)
     }
 
-    /// Returns whether that is news.
+    /// Returns whether the setting changed.
     pub fn set_ignores_name(&mut self, slot: usize, ignores: bool) -> bool {
         match self.ignoring.binary_search(&slot) {
             Ok(index) if !ignores => drop(self.ignoring.remove(index)),
@@ -78,14 +78,14 @@ impl Pools {
     }
 
     fn check_agreement(&mut self) {
-        let has_all = |pool: &Pool| {
+        let has_all = |pool: &ModelPool| {
             let found = pool.slots.iter().filter(|slot| self.ignoring.binary_search(slot).is_ok());
             found.count() == self.ignoring.len()
         };
         self.ignoring_agree = !self.ignoring.is_empty() && self.listed.values().any(has_all);
     }
 
-    /// `left_at` is given when the replica leaves the fleet, and not when it only changes its list.
+    /// `left_at` is given when the upstream leaves the fleet, and not when it only changes its list.
     pub fn leave(&mut self, slot: usize, models: Option<&[ModelKey]>, left_at: Option<Seconds>) {
         self.all.retain(|&member| member != slot);
         self.unlisted.retain(|&member| member != slot);
@@ -111,13 +111,14 @@ impl Pools {
     pub fn slots(&self, model: Option<ModelKey>) -> impl Iterator<Item = usize> + Clone + '_ {
         let (first, second): (&[usize], &[usize]) = match model {
             None => (&self.all, &[]),
-            Some(key) => (self.takers(key).unwrap_or_default(), &self.unlisted),
+            Some(key) => (self.serving_slots(key).unwrap_or_default(), &self.unlisted),
         };
         first.iter().chain(second).copied()
     }
 
-    /// Apart from those whose list is unknown. Empty while the last one is being replaced.
-    fn takers(&self, key: ModelKey) -> Option<&[usize]> {
+    /// The upstreams that take this model, apart from those whose list is unknown. The result is
+    /// empty while the model's last upstream is being replaced.
+    fn serving_slots(&self, key: ModelKey) -> Option<&[usize]> {
         let pool = self.listed.get(&key).or_else(|| self.listed.get(&ANY));
         let may_guess = self.ignoring_agree && self.unlisted.is_empty();
         pool.map(|pool| &pool.slots[..]).or(may_guess.then_some(&self.ignoring))
@@ -125,14 +126,14 @@ impl Pools {
 
     pub fn takes_by_default(&self, key: ModelKey) -> bool {
         !self.listed.contains_key(&key)
-            && self.takers(key).is_some_and(|slots| slots.len() < self.all.len())
+            && self.serving_slots(key).is_some_and(|slots| slots.len() < self.all.len())
     }
 
-    /// With no replica at all, nothing is known to be unknown.
+    /// Whether no upstream takes `model`. An empty fleet knows of no model, so its requests wait.
     pub fn is_unknown(&self, model: Option<ModelKey>) -> bool {
         self.unlisted.is_empty()
             && !self.all.is_empty()
-            && model.is_some_and(|key| self.takers(key).is_none())
+            && model.is_some_and(|key| self.serving_slots(key).is_none())
     }
 
     pub fn names(&self) -> Vec<String> {

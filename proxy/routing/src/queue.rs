@@ -1,4 +1,4 @@
-//! Requests waiting in the proxy: first in, first out within a key, and keys take turns.
+//! Fair queueing between API keys: keys take turns, and each key's requests go in order of rank.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -13,31 +13,32 @@ pub(crate) struct Waiter {
     pub request: RequestId,
     pub model: Option<ModelKey>,
     pub arrived_at: Seconds,
-    /// Its arrival, or under `least_delay` a later time the more work it is.
+    /// The lowest rank goes first. It is the arrival time, plus any penalty from the policy.
     pub rank: Seconds,
-    /// Whether it may be held although a replica has room under its cap.
-    pub holdable: bool,
-    /// New, counted and not pinned: where one such request for a model finds no room, none does.
+    /// Whether the policy may defer the request although an upstream has room.
+    pub is_deferrable: bool,
+    /// The request is new, counts as load and is not pinned. If one such request for a model finds
+    /// no room, none does.
     pub is_ordinary: bool,
 }
 
 #[derive(Debug)]
-struct Share {
+struct KeyQueue {
     key: u64,
     waiters: VecDeque<Waiter>,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Queue {
-    /// The key whose turn is next comes first. No share is empty.
-    shares: VecDeque<Share>,
+pub(crate) struct FairQueue {
+    /// The key whose turn is next comes first. No key's queue is empty.
+    key_queues: VecDeque<KeyQueue>,
     len: usize,
-    /// The ordinary waiters for each model, and all the others. They let a search stop early.
+    /// The number of ordinary waiters for each model. With `special`, it lets a search stop early.
     ordinary: HashMap<Option<ModelKey>, usize>,
     special: usize,
 }
 
-impl Queue {
+impl FairQueue {
     pub fn len(&self) -> usize {
         self.len
     }
@@ -52,10 +53,10 @@ impl Queue {
         self.special
     }
 
-    /// Each key's first, then each key's second, and so on.
+    /// Fills `order` with each key's first waiter, then each key's second, and so on.
     pub fn fair_order(&self, order: &mut Vec<Waiter>) {
         order.clear();
-        let mut lines: Vec<_> = self.shares.iter().map(|share| share.waiters.iter()).collect();
+        let mut lines: Vec<_> = self.key_queues.iter().map(|share| share.waiters.iter()).collect();
         while lines.len() > 1 {
             lines.retain_mut(|line| line.next().map(|&waiter| order.push(waiter)).is_some());
         }
@@ -63,16 +64,16 @@ impl Queue {
     }
 
     pub fn waiters(&self) -> impl Iterator<Item = &Waiter> {
-        self.shares.iter().flat_map(|share| &share.waiters)
+        self.key_queues.iter().flat_map(|share| &share.waiters)
     }
 
     /// A retried request regains the place that its arrival gave it.
     pub fn push(&mut self, key: u64, waiter: Waiter) {
         let index = self.position(key).unwrap_or_else(|| {
-            self.shares.push_back(Share { key, waiters: VecDeque::new() });
-            self.shares.len() - 1
+            self.key_queues.push_back(KeyQueue { key, waiters: VecDeque::new() });
+            self.key_queues.len() - 1
         });
-        let waiters = &mut self.shares[index].waiters;
+        let waiters = &mut self.key_queues[index].waiters;
         waiters.insert(waiters.partition_point(|other| other.rank <= waiter.rank), waiter);
         self.len += 1;
         if waiter.is_ordinary {
@@ -85,7 +86,7 @@ impl Queue {
     /// A key that was `served` goes to the back of the line.
     pub fn remove(&mut self, key: u64, request: RequestId, served: bool) {
         let Some(index) = self.position(key) else { return };
-        let waiters = &mut self.shares[index].waiters;
+        let waiters = &mut self.key_queues[index].waiters;
         // Requests are served and time out at the front, and are turned away at the back.
         let is_it = |waiter: &Waiter| waiter.request == request;
         let newest = waiters.pop_back_if(|waiter| is_it(waiter));
@@ -104,18 +105,20 @@ impl Queue {
             _ => self.special -= 1,
         }
         if waiters.is_empty() {
-            self.shares.remove(index);
-        } else if served && let Some(share) = self.shares.remove(index) {
-            self.shares.push_back(share);
+            self.key_queues.remove(index);
+        } else if served && let Some(share) = self.key_queues.remove(index) {
+            self.key_queues.push_back(share);
         }
     }
 
-    /// The holdable waiters that `is_due` picks regain the place of their arrival, and are held no more.
-    pub fn stop_holding(&mut self, mut is_due: impl FnMut(&Waiter) -> bool) {
-        for Share { waiters, .. } in &mut self.shares {
+    /// Gives the deferrable waiters that `is_due` picks the rank of their arrival, and defers them
+    /// no more.
+    pub fn stop_deferring(&mut self, mut is_due: impl FnMut(&Waiter) -> bool) {
+        for KeyQueue { waiters, .. } in &mut self.key_queues {
             let mut has_changed = false;
-            for waiter in waiters.iter_mut().filter(|waiter| waiter.holdable && is_due(waiter)) {
-                (waiter.rank, waiter.holdable, has_changed) = (waiter.arrived_at, false, true);
+            for waiter in waiters.iter_mut().filter(|waiter| waiter.is_deferrable && is_due(waiter))
+            {
+                (waiter.rank, waiter.is_deferrable, has_changed) = (waiter.arrived_at, false, true);
             }
             if has_changed {
                 waiters.make_contiguous().sort_by(|a, b| a.rank.total_cmp(&b.rank));
@@ -123,12 +126,12 @@ impl Queue {
         }
     }
 
-    /// Who gives way in an overfull queue: the newest request of the key with the most waiting, for
-    /// the model it has most waiting for. So no key and no model can keep the others out. On a tie it
-    /// is the newcomer.
-    pub fn surplus(&self, key: u64, newcomer: &Waiter) -> Option<RequestId> {
+    /// The request to refuse when the queue is over its limit. It is the newest request of the key
+    /// with the most waiting, for the model that this key has most waiting for, so that no key and
+    /// no model can keep the others out. On a tie it is the newcomer.
+    pub fn victim(&self, key: u64, newcomer: &Waiter) -> Option<RequestId> {
         let share =
-            self.shares.iter().max_by_key(|share| (share.waiters.len(), share.key == key))?;
+            self.key_queues.iter().max_by_key(|share| (share.waiters.len(), share.key == key))?;
         if share.key == key && self.ordinary.get(&newcomer.model) == Some(&self.len) {
             return Some(newcomer.request);
         }
@@ -146,6 +149,6 @@ impl Queue {
     }
 
     fn position(&self, key: u64) -> Option<usize> {
-        self.shares.iter().position(|share| share.key == key)
+        self.key_queues.iter().position(|share| share.key == key)
     }
 }

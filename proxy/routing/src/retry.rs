@@ -1,37 +1,38 @@
-//! Whether a failed request gets another attempt.
+//! Whether a failed request gets another attempt: limits for each request, and a retry budget for
+//! the fleet.
 
-use crate::upstream::Upstream;
-use crate::{Fault, Refusal, RouterSettings, Seconds, UpstreamId};
+use crate::upstream::UpstreamEntry;
+use crate::{Fault, Refusal, Seconds, UpstreamId};
 
-const MOST_BUSY_ANSWERS: u32 = 8;
-const MOST_ATTEMPTS_OF_ANY_KIND: u32 = 32;
-/// After this many replicas of one engine lack a route, the rest of them are taken to lack it too.
-const MOST_UNSERVED_BY_AN_ENGINE: usize = 3;
-/// Doubles with each busy answer, up to the longest.
+const MAX_BUSY_RESPONSES: u32 = 8;
+const MAX_TOTAL_ATTEMPTS: u32 = 32;
+/// After this many upstreams of one engine lack a route, the rest of them are taken to lack it too.
+const MAX_UNSUPPORTED_PER_ENGINE: usize = 3;
+/// The wait before a busy upstream is tried again. It doubles with each busy response.
 const FIRST_BACKOFF: Seconds = 0.1;
-const LONGEST_BACKOFF: Seconds = 2.0;
-/// Time for a probe to tell whether the replica that broke a stream is gone.
+const MAX_BACKOFF: Seconds = 2.0;
+/// Time for a probe to tell whether the upstream that broke a stream is gone.
 const PROBED_WITHIN: Seconds = 1.5;
 
-/// Keeps retries from multiplying the load when the whole fleet fails: one for every five requests.
+/// A token bucket that keeps retries from multiplying the load when the whole fleet fails.
 #[derive(Debug)]
-pub(crate) struct Budget {
+pub(crate) struct RetryBudget {
     retries: f64,
 }
 
-impl Budget {
+impl RetryBudget {
     const PER_REQUEST: f64 = 0.2;
     const PER_SECOND: f64 = 2.0;
-    /// Time alone refills it only this far.
+    /// Time alone refills the bucket only this far.
     const RESERVE: f64 = 10.0;
-    const MOST: f64 = 100.0;
+    const MAX: f64 = 100.0;
 
     pub fn new() -> Self {
         Self { retries: Self::RESERVE }
     }
 
     pub fn admitted(&mut self) {
-        self.retries = (self.retries + Self::PER_REQUEST).min(Self::MOST);
+        self.retries = (self.retries + Self::PER_REQUEST).min(Self::MAX);
     }
 
     pub fn advance(&mut self, elapsed: Seconds) {
@@ -46,57 +47,64 @@ impl Budget {
     }
 }
 
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RetryLimits {
+    pub max_attempts: u32,
+    /// How long a request that has lost an upstream may go on being refused as busy.
+    pub max_busy_wait: Seconds,
+}
+
 #[derive(Debug)]
-struct Tried {
+struct TriedUpstream {
     upstream: UpstreamId,
-    /// A replica that has restarted since may be tried again.
-    life: u32,
-    /// When it may be tried again without a restart.
+    /// An upstream that has restarted since may be tried again.
+    incarnation: u32,
+    /// When the upstream may be tried again without a restart.
     until: Seconds,
 }
 
 /// One request's failed attempts.
 #[derive(Debug, Default)]
-pub(crate) struct Attempts {
-    tried: Vec<Tried>,
-    /// The engine of each replica that lacked the route.
-    unserved_by: Vec<u8>,
+pub(crate) struct FailedAttempts {
+    tried: Vec<TriedUpstream>,
+    /// The engine of each upstream that lacked the route.
+    unsupported_by: Vec<u8>,
     total: u32,
-    /// Those that count against `max_attempts`.
+    /// The attempts that count against `max_attempts`.
     started: u32,
     busy: u32,
     busy_since: Option<Seconds>,
-    /// A replica died or froze under it.
+    /// An upstream disconnected or froze under the request.
     was_interrupted: bool,
-    /// A replica has answered it with an error.
-    pub drew_error: bool,
-    /// Its last replica went away, so it waits for one to come back.
+    /// An upstream has responded to the request with an error.
+    pub got_error: bool,
+    /// The request's last upstream went away, so it waits for one to come back.
     pub awaits_return: bool,
 }
 
-impl Attempts {
+impl FailedAttempts {
     pub fn failed(&self) -> u32 {
         self.total
     }
 
-    /// Whether it must keep off `upstream` for now.
-    pub fn avoids(&self, upstream: &Upstream) -> bool {
+    /// Whether the request must keep off `upstream` for now.
+    pub fn avoids(&self, upstream: &UpstreamEntry) -> bool {
         self.tries_of(upstream).next().is_some()
     }
 
-    /// Whether it must keep off `upstream` until that restarts.
-    pub fn rules_out(&self, upstream: &Upstream) -> bool {
+    /// Whether the request must keep off `upstream` until that restarts.
+    pub fn rules_out(&self, upstream: &UpstreamEntry) -> bool {
         self.tries_of(upstream).any(|tried| tried.until.is_infinite())
     }
 
-    pub fn rules_out_engine(&self, upstream: &Upstream) -> bool {
-        let same = self.unserved_by.iter().filter(|&&engine| upstream.engine == Some(engine));
-        same.count() >= MOST_UNSERVED_BY_AN_ENGINE
+    pub fn rules_out_engine(&self, upstream: &UpstreamEntry) -> bool {
+        let same = self.unsupported_by.iter().filter(|&&engine| upstream.engine == Some(engine));
+        same.count() >= MAX_UNSUPPORTED_PER_ENGINE
     }
 
-    fn tries_of(&self, upstream: &Upstream) -> impl Iterator<Item = &Tried> {
-        let key = (upstream.id, upstream.health.life);
-        self.tried.iter().filter(move |tried| (tried.upstream, tried.life) == key)
+    fn tries_of(&self, upstream: &UpstreamEntry) -> impl Iterator<Item = &TriedUpstream> {
+        let key = (upstream.id, upstream.health.liveness.incarnation);
+        self.tried.iter().filter(move |tried| (tried.upstream, tried.incarnation) == key)
     }
 
     pub fn advance(&mut self, now: Seconds) {
@@ -105,47 +113,48 @@ impl Attempts {
 
     pub fn record(
         &mut self,
-        upstream: &Upstream,
-        life: u32,
+        upstream: &UpstreamEntry,
+        incarnation: u32,
         fault: Fault,
-        had_answered: bool,
-        settings: &RouterSettings,
+        had_responded: bool,
+        limits: RetryLimits,
         now: Seconds,
     ) -> Result<(), Refusal> {
         let mut until = Seconds::INFINITY;
-        if had_answered && matches!(fault, Fault::Disconnected | Fault::Frozen) {
-            // A long stream may outlive any number of replicas.
+        if had_responded && matches!(fault, Fault::Disconnected | Fault::Frozen) {
+            // A long stream may outlive any number of upstreams.
             *self = Self { total: self.total, ..Self::default() };
             if fault == Fault::Disconnected {
                 until = now + PROBED_WITHIN;
             }
         }
-        // Its client has waited already, so it is not turned away for want of room.
+        // The client of an interrupted request has waited already, so the request is not refused
+        // for want of room.
         let waits_for_room = fault == Fault::Busy && self.was_interrupted;
         if waits_for_room {
-            until = now + (FIRST_BACKOFF * f64::from(self.busy).exp2()).min(LONGEST_BACKOFF);
+            until = now + (FIRST_BACKOFF * f64::from(self.busy).exp2()).min(MAX_BACKOFF);
         }
-        self.tried.push(Tried { upstream: upstream.id, life, until });
+        self.tried.push(TriedUpstream { upstream: upstream.id, incarnation, until });
         self.total += u32::from(!waits_for_room);
         let keeps_waiting = self.awaits_return && (waits_for_room || fault == Fault::Unsupported);
-        self.awaits_return = keeps_waiting || upstream.health.is_absent();
-        self.drew_error |= matches!(fault, Fault::Error | Fault::Invalid);
+        self.awaits_return = keeps_waiting || upstream.health.liveness.is_absent();
+        self.got_error |= matches!(fault, Fault::Error | Fault::Invalid);
         match fault {
             Fault::Connect | Fault::Invalid => {}
-            Fault::Unsupported => self.unserved_by.extend(upstream.engine),
+            Fault::Unsupported => self.unsupported_by.extend(upstream.engine),
             Fault::Busy => self.busy += 1,
             Fault::Timeout | Fault::Error => self.started += 1,
-            // Replicas that go one after another cost a request only one attempt.
+            // Upstreams that go down one after another cost a request only one attempt.
             Fault::Disconnected | Fault::Frozen => {
                 self.started += u32::from(!std::mem::replace(&mut self.was_interrupted, true));
             }
         }
         let is_spent = if waits_for_room {
-            now - *self.busy_since.get_or_insert(now) >= settings.queue_timeout.as_secs_f64()
+            now - *self.busy_since.get_or_insert(now) >= limits.max_busy_wait
         } else {
-            self.started >= settings.max_attempts
-                || (fault == Fault::Busy && self.busy >= MOST_BUSY_ANSWERS)
-                || self.total >= MOST_ATTEMPTS_OF_ANY_KIND
+            self.started >= limits.max_attempts
+                || (fault == Fault::Busy && self.busy >= MAX_BUSY_RESPONSES)
+                || self.total >= MAX_TOTAL_ATTEMPTS
         };
         if is_spent { Err(Refusal::RetriesExhausted) } else { Ok(()) }
     }

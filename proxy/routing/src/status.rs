@@ -9,15 +9,15 @@ use crate::UpstreamId;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum UpstreamState {
-    /// It has never been ready.
+    /// The upstream has never been ready.
     Starting,
     Warming,
     Ready,
-    /// At `max_in_flight`, or it just answered 429 or 503.
+    /// The upstream is at `max_in_flight`, or has just responded with 429 or 503.
     Busy,
-    /// Its probes stall or its last requests failed, so others are preferred.
+    /// The upstream's probes stall or its last requests failed, so others are preferred.
     Suspect,
-    /// Real requests failed or froze. It serves only if no other is healthy.
+    /// Requests failed or froze on the upstream, so it serves only if no other is healthy.
     Ejected,
     Down,
     Draining,
@@ -52,7 +52,7 @@ impl UpstreamState {
         matches!(self, Self::Ready | Self::Warming | Self::Busy)
     }
 
-    /// Whether a request could be sent to it, if only as a last resort.
+    /// Whether a request could be sent to an upstream in this state, if only as a last resort.
     pub fn can_serve(self) -> bool {
         !matches!(self, Self::Starting | Self::Down | Self::Draining)
     }
@@ -62,7 +62,8 @@ impl UpstreamState {
 pub struct FleetSnapshot<T> {
     pub in_flight: usize,
     pub queued: usize,
-    /// In the order they joined, with removed ones that still hold requests.
+    /// In the order in which they joined. Removed upstreams are listed while they have requests in
+    /// flight.
     pub upstreams: Vec<UpstreamStatus<T>>,
 }
 
@@ -72,26 +73,27 @@ pub struct UpstreamStatus<T> {
     pub upstream: Arc<T>,
     pub state: UpstreamState,
     pub reason: String,
-    /// If the operator has drained it, the state and the reason that it would otherwise have.
+    /// If the operator has drained the upstream, the state and the reason that it would otherwise
+    /// have.
     pub undrained: Option<(UpstreamState, String)>,
     pub in_flight: u32,
     /// `None` when there is no report or it is not used; `report_note` then says why.
     pub reported_load: Option<u32>,
     pub report_note: Option<String>,
-    /// The work that others are taken to have sent it.
+    /// The load that others are taken to have sent the upstream.
     pub others: f64,
-    /// Attempts ever placed on it, and those that failed.
+    /// Attempts ever placed on the upstream.
     pub requests: u64,
     pub failures: u64,
     /// Only under `least_delay`, once a request has been timed.
     pub learned: Option<UpstreamEstimates>,
 }
 
-/// What `least_delay` takes a replica to be like.
+/// What `least_delay` has learned of an upstream.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct UpstreamEstimates {
     pub prefill_tokens_per_s: f32,
-    /// For one stream alone.
+    /// The speed of one stream running alone.
     pub decode_tokens_per_s: f32,
     pub bytes_per_token: f32,
     /// The KV cache's size, in bytes of prompt.

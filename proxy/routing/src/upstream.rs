@@ -1,54 +1,60 @@
-//! Everything known about one replica.
+//! Everything that the router knows about one upstream.
 
-use crate::exclusions::Exclusions;
-use crate::health::Health;
+use crate::crashes::Isolation;
+use crate::health::{Exclusions, Health, SilenceDetector, Tier};
+use crate::load::{LoadReports, OwnLoad, RequestCounts, UpstreamLoad};
 use crate::pools::ModelKey;
-use crate::reports::{Ours, Reports, Tally};
-use crate::router::Isolated;
-use crate::silence::Silence;
-use crate::standings::Tier;
-use crate::{EngineGauges, Seconds, UpstreamSpec, UpstreamState};
+use crate::{EngineGauges, Seconds, UpstreamId, UpstreamState};
 
-/// Never reused, so that a late probe of a removed replica cannot be taken for another's.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct UpstreamId {
-    pub(crate) serial: u64,
-    pub(crate) slot: usize,
+/// What the operator configures of an upstream.
+#[derive(Debug, Clone, PartialEq)]
+pub struct UpstreamSpec {
+    /// An upstream keeps its id, counts and health across fleet changes while this stays the same.
+    pub identity: String,
+    /// Must be above 0.
+    pub weight: f64,
+    pub max_in_flight: Option<u32>,
+}
+
+impl UpstreamSpec {
+    pub fn new(identity: impl Into<String>) -> Self {
+        Self { identity: identity.into(), weight: 1.0, max_in_flight: None }
+    }
 }
 
 #[derive(Debug)]
-pub(crate) struct Upstream {
+pub(crate) struct UpstreamEntry {
     pub id: UpstreamId,
     pub spec: UpstreamSpec,
     /// `None` takes any model.
     pub models: Option<Vec<ModelKey>>,
     pub continues: bool,
-    /// The same for replicas that run the same program. `None` if that is unknown.
+    /// The same for upstreams that run the same program. `None` if that is unknown.
     pub engine: Option<u8>,
     pub exclusions: Exclusions,
     pub draining: bool,
-    /// No longer in the fleet, and kept only until its last request ends.
+    /// The upstream has left the fleet, and is kept only until its last request ends.
     pub removed: bool,
-    pub tally: Tally,
+    pub counts: RequestCounts,
     pub uncounted: u32,
     /// Requests in flight that have not had a byte yet.
-    pub unanswered: u32,
-    pub unanswered_bytes: u64,
+    pub awaiting_response: u32,
+    pub awaiting_bytes: u64,
     /// Requests in flight whose clients are not reading.
     pub paused: u32,
     pub failures: u64,
     pub health: Health,
-    pub reports: Reports,
-    pub silence: Silence,
-    /// It was found frozen, and has shown no work since.
+    pub reports: LoadReports,
+    pub silence: SilenceDetector,
+    /// The upstream was found frozen, and has shown no work since.
     pub is_frozen: bool,
-    /// When it was last found to be both unreachable and silent.
+    /// When the upstream was last found to be both unreachable and silent.
     pub stranded_at: Option<Seconds>,
-    pub isolated: Option<Isolated>,
+    pub isolation: Option<Isolation>,
     gauges: EngineGauges,
 }
 
-impl Upstream {
+impl UpstreamEntry {
     pub fn new(id: UpstreamId, spec: UpstreamSpec) -> Self {
         Self {
             id,
@@ -59,31 +65,46 @@ impl Upstream {
             exclusions: Exclusions::default(),
             draining: false,
             removed: false,
-            tally: Tally::default(),
+            counts: RequestCounts::default(),
             uncounted: 0,
-            unanswered: 0,
-            unanswered_bytes: 0,
+            awaiting_response: 0,
+            awaiting_bytes: 0,
             paused: 0,
             failures: 0,
             health: Health::default(),
-            reports: Reports::default(),
-            silence: Silence::default(),
+            reports: LoadReports::default(),
+            silence: SilenceDetector::default(),
             is_frozen: false,
             stranded_at: None,
-            isolated: None,
+            isolation: None,
             gauges: EngineGauges::default(),
         }
     }
 
     pub fn in_flight(&self) -> u32 {
-        (self.tally.placed - self.tally.ended) as u32
+        (self.counts.placed - self.counts.ended) as u32
     }
 
     pub fn is_full(&self) -> bool {
         self.spec.max_in_flight.is_some_and(|cap| self.in_flight() >= cap)
     }
 
-    pub fn tier(&self, now: Seconds) -> Tier {
+    pub fn is_isolating(&self, now: Seconds) -> bool {
+        self.isolation.is_some_and(|isolation| now < isolation.until)
+    }
+
+    pub fn load(&self, now: Seconds) -> UpstreamLoad {
+        let tier = self.tier(now);
+        UpstreamLoad {
+            tier,
+            in_flight: self.in_flight(),
+            others: self.reports.others().filter(|_| tier != Tier::Out),
+            extra_sequences: self.reports.extra_sequences(self.counts),
+            weight: self.spec.weight as f32,
+        }
+    }
+
+    fn tier(&self, now: Seconds) -> Tier {
         match self.health.tier(self.in_flight(), now) {
             _ if self.removed || self.draining => Tier::Out,
             Tier::Preferred | Tier::Overflow if self.is_full() => Tier::Full,
@@ -92,51 +113,52 @@ impl Upstream {
         }
     }
 
-    pub fn showed_work(&mut self) {
+    pub fn made_progress(&mut self) {
         self.silence.end();
         self.is_frozen = false;
     }
 
-    /// One of `unanswered` has had its first byte, or has ended without one.
-    pub fn settle(&mut self, is_trial: bool, bytes: u64) {
-        self.unanswered -= 1;
-        self.unanswered_bytes -= bytes;
+    /// One of `awaiting_response` has had its first byte, or has ended without one.
+    pub fn stop_awaiting(&mut self, is_trial: bool, bytes: u64) {
+        self.awaiting_response -= 1;
+        self.awaiting_bytes -= bytes;
         if is_trial {
-            self.health.end_trial();
+            self.health.breaker.end_trial();
         }
     }
 
-    /// It answered with an error, so that request's time was not silence. It is no sign of work
-    /// either: a server can find fault with requests while its engine is frozen.
-    pub fn answered_with_error(&mut self, took: Seconds) {
+    /// The time that a request took to get an error was not silence. But an error is no sign of
+    /// work either, since a server can reject requests while its engine is frozen.
+    pub fn responded_with_error(&mut self, took: Seconds) {
         self.silence.shorten(if self.in_flight() == 0 { Seconds::INFINITY } else { took });
     }
 
-    pub fn gauged(&mut self, gauges: EngineGauges, ours: Ours, now: Seconds) {
+    pub fn gauges_read(&mut self, gauges: EngineGauges, ours: OwnLoad, now: Seconds) {
         // Some engines count tokens only when a prefill or a request ends, but their KV use moves.
         if (gauges.tokens_processed, gauges.kv_usage)
             != (self.gauges.tokens_processed, self.gauges.kv_usage)
         {
-            self.showed_work();
+            self.made_progress();
         } else if gauges.tokens_processed.is_some() {
             self.silence.counters_stood_still();
         }
         self.gauges = gauges;
-        self.reports.gauged(&gauges, ours, now);
+        self.reports.gauges_read(&gauges, ours, now);
     }
 
     pub fn advance(&mut self, elapsed: Seconds, now: Seconds) {
         self.health.advance(now);
         self.reports.advance(now);
         self.exclusions.advance(now);
-        // A finished answer that a slow client is still reading is silent too, but owes nothing.
+        // A request whose client is not reading is silent too, but the upstream owes it nothing.
         let is_awaited = self.in_flight() > self.paused;
-        let seems_at_work = self.reports.engine_is_busy() || self.health.probes_stall();
-        if is_awaited && (self.unanswered > 0 || seems_at_work) {
-            self.silence.lengthen(elapsed, self.unanswered_bytes);
+        let seems_at_work = self.reports.engine_is_busy() || self.health.liveness.probes_stall();
+        if is_awaited && (self.awaiting_response > 0 || seems_at_work) {
+            self.silence.lengthen(elapsed, self.awaiting_bytes);
         }
-        self.silence.note_reach(elapsed, is_awaited && self.health.is_unreachable());
-        // An idle engine can show work only once it is sent some.
+        self.silence.note_reach(elapsed, is_awaited && self.health.liveness.is_unreachable());
+        // An idle upstream stops counting as frozen, since it can show work only once it is sent
+        // some.
         self.is_frozen &=
             is_awaited || seems_at_work || self.health.tier(0, now) >= Tier::LastResort;
     }

@@ -9,11 +9,11 @@ use plimsoll_settings::{ByteSize, Secret, Table};
 use super::{BodyLimits, ProxyConfig, Timeouts, TlsConfig, UpstreamConfig};
 
 pub const MAX_THREADS: usize = 1024;
-pub const POLICIES: [(&str, PolicyKind); 3] = [
-    ("least_loaded", PolicyKind::LeastLoaded),
-    ("least_delay", PolicyKind::LeastDelay),
-    ("round_robin", PolicyKind::RoundRobin),
-];
+
+/// Each policy, by its name.
+pub fn policies() -> Vec<(&'static str, PolicyKind)> {
+    PolicyKind::ALL.iter().map(|&kind| (kind.name(), kind)).collect()
+}
 
 pub fn set<T>(setting: &mut T, given: Option<T>) {
     if let Some(given) = given {
@@ -24,7 +24,7 @@ pub fn set<T>(setting: &mut T, given: Option<T>) {
 /// Overwrites `config` with every setting that the file gives, except the upstreams.
 pub fn read_settings(root: &mut Table, config: &mut ProxyConfig) {
     set(&mut config.listen, root.get("listen"));
-    set(&mut config.routing.policy, root.choice("policy", &POLICIES));
+    set(&mut config.routing.policy, root.choice("policy", &policies()));
     let threads = root.check("threads", |threads: usize| match threads {
         1..=MAX_THREADS => Ok(threads),
         _ => Err(format!("must be from 1 to {MAX_THREADS}")),

@@ -35,8 +35,8 @@ pub struct ConfigSource {
 }
 
 fn policy_parser() -> impl TypedValueParser<Value = PolicyKind> {
-    PossibleValuesParser::new(file::POLICIES.map(|(name, _)| name)).map(|typed| {
-        let named = file::POLICIES.into_iter().find(|(name, _)| *name == typed);
+    PossibleValuesParser::new(PolicyKind::ALL.iter().map(|kind| kind.name())).map(|typed| {
+        let named = file::policies().into_iter().find(|(name, _)| *name == typed);
         named.expect("clap accepts only these names").1
     })
 }

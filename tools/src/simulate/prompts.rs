@@ -1,20 +1,21 @@
 //! What routers see of a workload's prompts.
 
 use plimsoll_routing::Fingerprint;
-use plimsoll_routing::prefix::Block;
+use plimsoll_routing::prefix::PrefixBlock;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::workload::{Conversation, Role, Segment};
 
 /// For peers, which have a tokenizer: exact, and measured in tokens.
 pub(super) fn tokenized(conversation: &Conversation, turn: usize) -> Fingerprint {
-    let blocks = conversation.prompt(turn).scan(Block { hash: 0, end: 0 }, |block, segment| {
-        *block = Block {
-            hash: xxh3_64_with_seed(&segment.id.to_le_bytes(), block.hash),
-            end: block.end + segment.tokens,
-        };
-        Some(*block)
-    });
+    let blocks =
+        conversation.prompt(turn).scan(PrefixBlock { hash: 0, end: 0 }, |block, segment| {
+            *block = PrefixBlock {
+                hash: xxh3_64_with_seed(&segment.id.to_le_bytes(), block.hash),
+                end: block.end + segment.tokens,
+            };
+            Some(*block)
+        });
     Fingerprint::from_blocks(blocks.collect())
 }
 

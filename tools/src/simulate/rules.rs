@@ -4,7 +4,7 @@
 //! token, and u this request's uncached tokens there. Peers are given what Plimsoll has to learn:
 //! exact token counts, each cache's real size, and engine gauges with no delay.
 
-use plimsoll_routing::prefix::{Match, PrefixIndex};
+use plimsoll_routing::prefix::{PrefixIndex, PrefixMatch};
 use plimsoll_routing::{Fingerprint, PolicyKind};
 use plimsoll_scheduler::Stats;
 use rand::rngs::Xoshiro256PlusPlus;
@@ -158,10 +158,10 @@ impl Peer {
 
     /// `prompt` is measured in tokens.
     pub fn place(&mut self, prompt: Fingerprint, mut engine: impl FnMut(usize) -> Stats) -> Placed {
-        let mut matches = vec![Match::default(); self.requests.len()];
+        let mut matches = vec![PrefixMatch::default(); self.requests.len()];
         self.index.look_up(&prompt, &mut matches);
         let length = f64::from(prompt.length());
-        let view = |(replica, found): (usize, &Match)| {
+        let view = |(replica, found): (usize, &PrefixMatch)| {
             let stats = (self.rule == Rule::LlmdWeighted).then(|| engine(replica));
             View {
                 requests: self.requests[replica].into(),

@@ -1,4 +1,4 @@
-//! A request's hold on the router: a ticket while it waits, a lease once it is placed.
+//! A request's claim on the router: a ticket while it waits, and a lease once it is placed.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -9,14 +9,14 @@ use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
 
-use super::shared::{Grant, Inner, Shared};
+use super::shared::{Assignment, LockedState, SharedRouter};
 use crate::{
     Failure, Outcome, Placement, Refusal, RequestId, RoutingRequest, TokenUsage, UpstreamId,
 };
 
-/// The one owner of a request's place in the router, which its `Drop` gives up.
-struct Claim<T> {
-    shared: Arc<Shared<T>>,
+/// The one owner of a request's entry in the router. Dropping it ends the request.
+struct RequestClaim<T> {
+    shared: Arc<SharedRouter<T>>,
     request: RequestId,
     outcome: Outcome,
     events: AtomicU32,
@@ -24,7 +24,7 @@ struct Claim<T> {
     evicted: Arc<AtomicBool>,
 }
 
-impl<T> Drop for Claim<T> {
+impl<T> Drop for RequestClaim<T> {
     fn drop(&mut self) {
         let (events, usage) = (*self.events.get_mut(), *self.usage.get_mut());
         // What the mailbox held is dropped after the lock is released.
@@ -34,7 +34,7 @@ impl<T> Drop for Claim<T> {
             }
             inner.router.end(self.request, &self.outcome, now);
             let mailbox = inner.mailbox(self.request);
-            (mailbox.verdict.take(), mailbox.waker.take())
+            (mailbox.result.take(), mailbox.waker.take())
         });
     }
 }
@@ -42,19 +42,19 @@ impl<T> Drop for Claim<T> {
 /// Resolves when the request is placed or refused. Dropping it leaves the queue.
 #[must_use = "dropping a ticket withdraws the request"]
 pub struct Ticket<T> {
-    claim: Option<Claim<T>>,
-    verdict: Option<Result<Grant<T>, Refusal>>,
+    claim: Option<RequestClaim<T>>,
+    result: Option<Result<Assignment<T>, Refusal>>,
 }
 
 impl<T> Ticket<T> {
-    pub(super) fn admit(shared: Arc<Shared<T>>, request: RoutingRequest) -> Self {
-        let collect = |inner: &mut Inner<T>, request| {
+    pub(super) fn admit(shared: Arc<SharedRouter<T>>, request: RoutingRequest) -> Self {
+        let collect = |inner: &mut LockedState<T>, request| {
             let mailbox = inner.mailbox(request);
-            (request, mailbox.verdict.take(), mailbox.evicted.clone())
+            (request, mailbox.result.take(), mailbox.evicted.clone())
         };
-        let (request, verdict, evicted) =
+        let (request, result, evicted) =
             shared.with_then(|inner, now| inner.router.admit(request, now), collect);
-        let claim = Claim {
+        let claim = RequestClaim {
             shared,
             request,
             outcome: Outcome::Cancelled,
@@ -62,12 +62,12 @@ impl<T> Ticket<T> {
             usage: Mutex::new(None),
             evicted,
         };
-        Self { claim: Some(claim), verdict }
+        Self { claim: Some(claim), result }
     }
 
-    /// True if the first poll will resolve it, because it never had to queue.
+    /// Whether the request never had to queue, so that the first poll resolves the ticket.
     pub fn is_decided(&self) -> bool {
-        self.verdict.is_some()
+        self.result.is_some()
     }
 }
 
@@ -76,17 +76,17 @@ impl<T> Future for Ticket<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let claim = self.claim.take().expect("a ticket is not polled after it resolves");
-        let verdict = self.verdict.take().or_else(|| {
+        let result = self.result.take().or_else(|| {
             claim.shared.with(|inner, _| {
                 let mailbox = inner.mailbox(claim.request);
-                mailbox.waker = mailbox.verdict.is_none().then(|| context.waker().clone());
-                mailbox.verdict.take()
+                mailbox.waker = mailbox.result.is_none().then(|| context.waker().clone());
+                mailbox.result.take()
             })
         });
-        match verdict {
-            Some(verdict) => Poll::Ready(verdict.map(|grant| Lease {
+        match result {
+            Some(result) => Poll::Ready(result.map(|assignment| Lease {
                 claim,
-                grant,
+                assignment,
                 registered: OnceLock::new(),
             })),
             None => {
@@ -97,45 +97,45 @@ impl<T> Future for Ticket<T> {
     }
 }
 
-/// A request counted on one replica. Keep it until the answer's last byte: its `Drop` is the only
-/// decrement, and without [`finish`](Self::finish) it means that the client left.
+/// A request counted on one upstream. Keep it until the response's last byte, since dropping it is
+/// the only decrement. Dropped without [`finish`](Self::finish), it means that the client left.
 #[must_use = "dropping a lease ends the request"]
 pub struct Lease<T> {
-    claim: Claim<T>,
-    grant: Grant<T>,
+    claim: RequestClaim<T>,
+    assignment: Assignment<T>,
     /// The waker that the mailbox holds, so that polling for eviction seldom takes the router's lock.
     registered: OnceLock<Waker>,
 }
 
 impl<T> Lease<T> {
     pub fn id(&self) -> UpstreamId {
-        self.grant.id
+        self.assignment.id
     }
 
     pub fn upstream(&self) -> &Arc<T> {
-        &self.grant.member.upstream
+        &self.assignment.member.upstream
     }
 
     pub fn placement(&self) -> Placement {
-        self.grant.placement
+        self.assignment.placement
     }
 
-    /// The first event of a stream arrived, or the head of a successful answer that is not streamed.
+    /// The first event of a stream arrived, or the head of a successful response that is not streamed.
     pub fn first_token(&self) {
         self.claim.shared.with(|inner, now| inner.router.first_token(self.claim.request, now));
     }
 
-    /// Bytes arrived, holding this many events. Takes no lock.
+    /// Notes that bytes have arrived, holding this many events. Takes no lock.
     pub fn progress(&self, events: u32) {
         self.claim.events.store(self.claim.events.load(Relaxed).saturating_add(events), Relaxed);
-        let progressed = &self.grant.member.progressed;
-        // Reading first keeps the line shared between cores.
+        let progressed = &self.assignment.member.progressed;
+        // Reading before writing keeps the cache line shared between cores.
         if !progressed.load(Relaxed) {
             progressed.store(true, Relaxed);
         }
     }
 
-    /// The client has stopped taking the answer, or has begun again.
+    /// The client has stopped reading the response, or has begun again.
     pub fn set_paused(&self, paused: bool) {
         self.claim.shared.with(|inner, _| inner.router.set_paused(self.claim.request, paused));
     }
@@ -144,14 +144,14 @@ impl<T> Lease<T> {
         *self.claim.usage.lock() = Some(usage);
     }
 
-    /// Resolves if the replica is found frozen; then retry with [`Fault::Frozen`](crate::Fault::Frozen).
+    /// Resolves if the upstream is found frozen; then retry with [`Fault::Frozen`](crate::Fault::Frozen).
     /// Cheap enough to select on for every read. One task must do all of a lease's polling.
     pub fn evicted(&self) -> impl Future<Output = ()> {
         poll_fn(|context| {
             let waker = context.waker();
             if !self.registered.get().is_some_and(|registered| registered.will_wake(waker)) {
                 self.registered.get_or_init(|| waker.clone());
-                let keep = |inner: &mut Inner<T>, _| {
+                let keep = |inner: &mut LockedState<T>, _| {
                     inner.mailbox(self.claim.request).waker.replace(waker.clone())
                 };
                 self.claim.shared.with(keep);
@@ -164,12 +164,12 @@ impl<T> Lease<T> {
         self.claim.outcome = outcome;
     }
 
-    /// Gives this attempt up and seeks a replica not yet tried.
+    /// Gives this attempt up and seeks an upstream not yet tried.
     pub fn retry(self, failure: Failure) -> Ticket<T> {
         self.try_again(failure, false)
     }
 
-    /// As [`retry`](Self::retry), among the replicas that can continue a broken stream.
+    /// As [`retry`](Self::retry), among the upstreams that can continue a broken stream.
     pub fn continue_stream(self, failure: Failure) -> Ticket<T> {
         self.try_again(failure, true)
     }
@@ -177,10 +177,10 @@ impl<T> Lease<T> {
     fn try_again(self, failure: Failure, continuing: bool) -> Ticket<T> {
         let mut claim = self.claim;
         (*claim.events.get_mut(), *claim.usage.get_mut()) = (0, None);
-        let verdict = claim.shared.with_then(
+        let result = claim.shared.with_then(
             |inner, now| inner.router.retry(claim.request, failure, continuing, now),
-            |inner, ()| inner.mailbox(claim.request).verdict.take(),
+            |inner, ()| inner.mailbox(claim.request).result.take(),
         );
-        Ticket { claim: Some(claim), verdict }
+        Ticket { claim: Some(claim), result }
     }
 }

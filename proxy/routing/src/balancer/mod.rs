@@ -8,19 +8,20 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use lease::{Lease, Ticket};
 use plimsoll_protocol::LoadReport;
-use shared::{Member, Shared};
+use shared::{SharedRouter, UpstreamHandle};
 
 use crate::{
-    EngineGauges, FleetSnapshot, PolicyKind, PollStart, ProbeResult, RouterSettings,
-    RoutingRequest, UpstreamId, UpstreamSpec, UpstreamStatus,
+    EngineGauges, FleetSnapshot, PollStart, ProbeResult, RouterSettings, RoutingRequest,
+    UpstreamId, UpstreamSpec, UpstreamStatus,
 };
 
-/// `T` is whatever the caller needs to reach an upstream; each lease hands it back.
+/// A [`Router`](crate::Router) for many threads. `T` is whatever the caller needs to reach an
+/// upstream, and each lease hands it back.
 ///
-/// The methods are [`Router`](crate::Router)'s, which describes them. A thread of the balancer's own
-/// keeps time, and ends when the last handle, ticket and lease are gone.
+/// The router's methods of the same names describe these. The balancer's own thread calls `tick`,
+/// and ends when the last handle, ticket and lease are gone.
 pub struct Balancer<T> {
-    shared: Arc<Shared<T>>,
+    shared: Arc<SharedRouter<T>>,
 }
 
 impl<T> Clone for Balancer<T> {
@@ -31,7 +32,7 @@ impl<T> Clone for Balancer<T> {
 
 impl<T: Send + Sync + 'static> Balancer<T> {
     pub fn new(settings: RouterSettings) -> Self {
-        let balancer = Self { shared: Shared::start(settings) };
+        let balancer = Self { shared: SharedRouter::start(settings) };
         balancer.configure(settings);
         balancer
     }
@@ -58,8 +59,10 @@ impl<T> Balancer<T> {
     }
 
     pub fn configure(&self, settings: RouterSettings) {
-        self.shared.wants_fingerprint.store(settings.policy == PolicyKind::LeastDelay, Relaxed);
-        self.shared.with(|inner, now| inner.router.configure(settings, now));
+        self.shared.with(|inner, now| {
+            inner.router.configure(settings, now);
+            self.shared.wants_fingerprint.store(inner.router.wants_fingerprint(), Relaxed);
+        });
     }
 
     pub fn set_fleet(&self, fleet: Vec<(UpstreamSpec, Arc<T>)>) -> Vec<UpstreamId> {
@@ -68,8 +71,8 @@ impl<T> Balancer<T> {
             let ids = inner.router.set_fleet(specs, now);
             for (&id, upstream) in ids.iter().zip(attached) {
                 let progressed =
-                    inner.members.remove(&id).map(|member| member.progressed).unwrap_or_default();
-                inner.members.insert(id, Member { upstream, progressed });
+                    inner.handles.remove(&id).map(|member| member.progressed).unwrap_or_default();
+                inner.handles.insert(id, UpstreamHandle { upstream, progressed });
             }
             ids
         })
@@ -83,7 +86,7 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, now| inner.router.set_ignores_name(id, ignores, now));
     }
 
-    /// See [`Router::takes_by_default`].
+    /// See [`Router::takes_by_default`](crate::Router::takes_by_default).
     pub fn takes_by_default(&self, model: &str) -> bool {
         self.shared.with(|inner, _| inner.router.takes_by_default(model))
     }
@@ -122,14 +125,14 @@ impl<T> Balancer<T> {
 
     pub fn status(&self, id: UpstreamId) -> Option<UpstreamStatus<T>> {
         self.shared.with(|inner, now| {
-            inner.router.status(id, inner.members.get(&id)?.upstream.clone(), now)
+            inner.router.status(id, inner.handles.get(&id)?.upstream.clone(), now)
         })
     }
 
     pub fn snapshot(&self) -> FleetSnapshot<T> {
         self.shared.with(|inner, now| {
             let statuses = inner
-                .members
+                .handles
                 .iter()
                 .filter_map(|(&id, member)| inner.router.status(id, member.upstream.clone(), now));
             FleetSnapshot {

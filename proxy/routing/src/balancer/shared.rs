@@ -12,50 +12,51 @@ use parking_lot::Mutex;
 
 use crate::{Decision, Placement, Refusal, RequestId, Router, RouterSettings, Seconds, UpstreamId};
 
-pub(super) struct Member<T> {
+pub(super) struct UpstreamHandle<T> {
     pub upstream: Arc<T>,
-    /// Set by leases without the lock, and collected at each tick.
+    /// Whether any response has had bytes since the last tick. Leases set it without the lock.
     pub progressed: Arc<AtomicBool>,
 }
 
-pub(super) struct Grant<T> {
+pub(super) struct Assignment<T> {
     pub id: UpstreamId,
-    pub member: Member<T>,
+    pub member: UpstreamHandle<T>,
     pub placement: Placement,
 }
 
 pub(super) struct Mailbox<T> {
-    pub verdict: Option<Result<Grant<T>, Refusal>>,
+    pub result: Option<Result<Assignment<T>, Refusal>>,
     pub waker: Option<Waker>,
-    /// Read by the lease without the lock.
+    /// Whether the request's upstream has been found frozen. The lease reads it without the lock.
     pub evicted: Arc<AtomicBool>,
 }
 
-pub(super) struct Inner<T> {
+pub(super) struct LockedState<T> {
     pub router: Router,
-    pub members: BTreeMap<UpstreamId, Member<T>>,
+    pub handles: BTreeMap<UpstreamId, UpstreamHandle<T>>,
     mailboxes: Vec<Mailbox<T>>,
     timer_due: Seconds,
 }
 
-impl<T> Inner<T> {
+impl<T> LockedState<T> {
     pub fn mailbox(&mut self, request: RequestId) -> &mut Mailbox<T> {
         while self.mailboxes.len() <= request.index() {
-            self.mailboxes.push(Mailbox { verdict: None, waker: None, evicted: Arc::default() });
+            self.mailboxes.push(Mailbox { result: None, waker: None, evicted: Arc::default() });
         }
         &mut self.mailboxes[request.index()]
     }
 
-    /// Returns the tasks to wake once the lock is released.
+    /// Moves the router's decisions into mailboxes, and returns the tasks to wake once the lock is
+    /// released.
     pub fn deliver(&mut self) -> Vec<Waker> {
         let mut wakers = Vec::new();
         while let Some((request, decision)) = self.router.next_decision() {
-            let verdict = match decision {
+            let result = match decision {
                 Decision::Place(id, placement) => {
-                    let Member { upstream, progressed } = &self.members[&id];
-                    Some(Ok(Grant {
+                    let UpstreamHandle { upstream, progressed } = &self.handles[&id];
+                    Some(Ok(Assignment {
                         id,
-                        member: Member {
+                        member: UpstreamHandle {
                             upstream: upstream.clone(),
                             progressed: progressed.clone(),
                         },
@@ -66,9 +67,9 @@ impl<T> Inner<T> {
                 Decision::Move => None,
             };
             let mailbox = self.mailbox(request);
-            mailbox.evicted.store(verdict.is_none(), Relaxed);
-            if verdict.is_some() {
-                mailbox.verdict = verdict;
+            mailbox.evicted.store(result.is_none(), Relaxed);
+            if result.is_some() {
+                mailbox.result = result;
             }
             wakers.extend(mailbox.waker.take());
         }
@@ -76,9 +77,9 @@ impl<T> Inner<T> {
     }
 
     fn tick(&mut self, now: Seconds) -> Seconds {
-        // The timer is also woken early, only to be told of a nearer deadline.
+        // The timer thread is also woken before a tick is due, to learn of a nearer deadline.
         if now >= self.router.next_tick() {
-            self.members.retain(|&id, member| {
+            self.handles.retain(|&id, member| {
                 if member.progressed.swap(false, Relaxed) {
                     self.router.progressed(id);
                 }
@@ -91,18 +92,18 @@ impl<T> Inner<T> {
     }
 }
 
-pub(super) struct Shared<T> {
-    inner: Mutex<Inner<T>>,
+pub(super) struct SharedRouter<T> {
+    inner: Mutex<LockedState<T>>,
     started: Instant,
     timer: OnceLock<Thread>,
     pub wants_fingerprint: AtomicBool,
 }
 
-impl<T: Send + Sync + 'static> Shared<T> {
+impl<T: Send + Sync + 'static> SharedRouter<T> {
     pub fn start(settings: RouterSettings) -> Arc<Self> {
-        let inner = Inner {
+        let inner = LockedState {
             router: Router::new(settings, rand::random()),
-            members: BTreeMap::new(),
+            handles: BTreeMap::new(),
             mailboxes: Vec::new(),
             timer_due: 0.0,
         };
@@ -115,31 +116,31 @@ impl<T: Send + Sync + 'static> Shared<T> {
         let weak = Arc::downgrade(&shared);
         let timer = thread::Builder::new()
             .name("routing-timer".into())
-            .spawn(move || Self::keep_time(&weak));
+            .spawn(move || Self::run_timer(&weak));
         shared.timer.get_or_init(|| timer.expect("a thread can be started").thread().clone());
         shared
     }
 
-    fn keep_time(weak: &Weak<Self>) {
-        while let Some(pause) = weak.upgrade().map(|shared| shared.with(Inner::tick)) {
+    fn run_timer(weak: &Weak<Self>) {
+        while let Some(pause) = weak.upgrade().map(|shared| shared.with(LockedState::tick)) {
             thread::park_timeout(Duration::from_secs_f64(pause.max(0.0)));
         }
     }
 }
 
-impl<T> Shared<T> {
-    pub fn with<R>(&self, action: impl FnOnce(&mut Inner<T>, Seconds) -> R) -> R {
+impl<T> SharedRouter<T> {
+    pub fn with<R>(&self, action: impl FnOnce(&mut LockedState<T>, Seconds) -> R) -> R {
         self.with_then(action, |_, result| result)
     }
 
     /// `then` runs under the same lock, once the decisions that `action` caused are delivered.
     pub fn with_then<A, R>(
         &self,
-        action: impl FnOnce(&mut Inner<T>, Seconds) -> A,
-        then: impl FnOnce(&mut Inner<T>, A) -> R,
+        action: impl FnOnce(&mut LockedState<T>, Seconds) -> A,
+        then: impl FnOnce(&mut LockedState<T>, A) -> R,
     ) -> R {
         let mut inner = self.inner.lock();
-        // Read under the lock, so that the router never sees time go back.
+        // The clock is read under the lock, so that the router never sees time go back.
         let now = self.started.elapsed().as_secs_f64();
         let result = action(&mut inner, now);
         let wakers = inner.deliver();

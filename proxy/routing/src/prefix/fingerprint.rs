@@ -11,23 +11,23 @@ use std::sync::LazyLock;
 use plimsoll_protocol::json::Cursor;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-const SMALLEST_BLOCK: u32 = 256;
+const MIN_BLOCK: u32 = 256;
 const BLOCKS_PER_PREFIX: u32 = 16;
 /// A run of tiny messages shares one block.
 const MESSAGE_ENDS_PER_PREFIX: u32 = 256;
-const SMALLEST_MESSAGE_BLOCK: u32 = 16;
+const MIN_MESSAGE_BLOCK: u32 = 16;
 /// An image or a sound costs about a thousand tokens, however long its encoding is.
 const MEDIA_BYTES: u32 = 4096;
-const DEEPEST_CONTENT: u32 = 3;
+const MAX_CONTENT_DEPTH: u32 = 3;
 /// Far beyond any model's context, and low enough that positions never overflow.
-const LONGEST_PROMPT: u32 = 1 << 30;
+const MAX_PROMPT_BYTES: u32 = 1 << 30;
 
-/// Keeps a client from crafting prompts whose chains collide.
+/// A random seed, which keeps a client from crafting prompts whose hash chains collide.
 static SECRET: LazyLock<u64> = LazyLock::new(rand::random);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Block {
-    /// Stands for this block and all that precedes it.
+pub struct PrefixBlock {
+    /// The hash of this block and of all that precedes it.
     pub hash: u64,
     /// The length of the prompt up to the end of this block.
     pub end: u32,
@@ -36,9 +36,10 @@ pub struct Block {
 /// Two prompts share blocks as far as they share a prefix. Lengths are in bytes of text.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Fingerprint {
-    blocks: Vec<Block>,
-    /// The last assistant message: whoever has all before it wrote it, and so has it too.
-    last_answer: Range<u32>,
+    blocks: Vec<PrefixBlock>,
+    /// The span of the last assistant message. An upstream that has everything before that message
+    /// generated it, and so has it cached too.
+    last_output: Range<u32>,
     /// A hash of the first user message, which every turn repeats and every proxy computes alike.
     conversation: Option<u64>,
 }
@@ -47,8 +48,9 @@ impl Fingerprint {
     /// `parts` are raw JSON values in the order the engine reads them: model, cache salt, tools,
     /// system prompt, messages. Different keys share nothing.
     pub fn new(key: u64, parts: &[&[u8]]) -> Self {
-        let mut builder = Builder { chain: key ^ *SECRET, ..Builder::default() };
-        builder.print.blocks.reserve(64);
+        let mut builder =
+            FingerprintBuilder { chain: key ^ *SECRET, ..FingerprintBuilder::default() };
+        builder.fingerprint.blocks.reserve(64);
         for part in parts {
             let mut json = Cursor::new(part);
             if !json.enter(b'[') {
@@ -64,11 +66,11 @@ impl Fingerprint {
             builder.end_message();
         }
         builder.cut();
-        builder.print
+        builder.fingerprint
     }
 
-    /// For prompts that are already hashed, in any unit of length. Ends must rise.
-    pub fn from_blocks(blocks: Vec<Block>) -> Self {
+    /// For prompts that are already hashed, in any unit of length. The blocks' ends must rise.
+    pub fn from_blocks(blocks: Vec<PrefixBlock>) -> Self {
         Self { blocks, ..Self::default() }
     }
 
@@ -80,21 +82,21 @@ impl Fingerprint {
         self.conversation
     }
 
-    /// The length of the conversation's earlier turns, with their answers.
+    /// The length of the conversation's earlier turns, with the assistant's replies.
     pub(crate) fn history(&self) -> u32 {
-        self.last_answer.end
+        self.last_output.end
     }
 
-    pub(super) fn blocks(&self) -> &[Block] {
+    pub(super) fn blocks(&self) -> &[PrefixBlock] {
         &self.blocks
     }
 
-    /// How much a replica has cached, given how much of the prompt it has been sent before.
+    /// How much an upstream has cached, given how much of the prompt it has been sent before.
     pub(crate) fn cached_given(&self, matched: u32) -> u32 {
-        if matched < SMALLEST_BLOCK {
+        if matched < MIN_BLOCK {
             0
-        } else if self.last_answer.contains(&matched) {
-            self.last_answer.end
+        } else if self.last_output.contains(&matched) {
+            self.last_output.end
         } else {
             matched
         }
@@ -102,33 +104,33 @@ impl Fingerprint {
 }
 
 #[derive(Default)]
-struct Builder<'a> {
-    print: Fingerprint,
+struct FingerprintBuilder<'a> {
+    fingerprint: Fingerprint,
     chain: u64,
-    /// Without the secret.
+    /// A hash chain without the secret, which every proxy computes alike.
     public_chain: u64,
     length: u32,
     /// The current message's pieces, kept until its role is known.
-    pieces: Vec<Piece<'a>>,
+    pieces: Vec<MessagePiece<'a>>,
 }
 
-enum Piece<'a> {
+enum MessagePiece<'a> {
     Text(&'a [u8]),
     Media(&'a [u8]),
 }
 
-impl<'a> Builder<'a> {
-    /// A message, a tool, or one prompt of a batch.
+impl<'a> FingerprintBuilder<'a> {
+    /// Hashes the next message, tool, or prompt of a batch.
     fn message(&mut self, json: &mut Cursor<'a>) {
         let start = self.length;
         let role = self.gather(json, 0);
         self.text(role);
         self.hash_pieces();
         if role == b"user" {
-            self.print.conversation.get_or_insert(self.public_chain);
+            self.fingerprint.conversation.get_or_insert(self.public_chain);
         }
         if role == b"assistant" {
-            self.print.last_answer = start..self.length;
+            self.fingerprint.last_output = start..self.length;
         }
         self.end_message();
     }
@@ -136,11 +138,11 @@ impl<'a> Builder<'a> {
     /// Collects the pieces of a message, of its content or of a content part, and returns its role.
     fn gather(&mut self, json: &mut Cursor<'a>, depth: u32) -> &'a [u8] {
         let mut role: &[u8] = &[];
-        if (1..=DEEPEST_CONTENT).contains(&depth) && json.enter(b'[') {
+        if (1..=MAX_CONTENT_DEPTH).contains(&depth) && json.enter(b'[') {
             while !json.leave() {
                 self.gather(json, depth + 1);
             }
-        } else if depth <= DEEPEST_CONTENT + 1 && json.enter(b'{') {
+        } else if depth <= MAX_CONTENT_DEPTH + 1 && json.enter(b'{') {
             while !json.leave() {
                 match json.value() {
                     b"role" => role = json.value(),
@@ -149,19 +151,19 @@ impl<'a> Builder<'a> {
                     b"type" | b"cache_control" => drop(json.value()),
                     b"image_url" | b"video_url" | b"audio_url" | b"input_audio" | b"source"
                     | b"file" | b"file_data" => {
-                        self.push(Piece::Media(json.value()));
+                        self.push(MessagePiece::Media(json.value()));
                     }
                     _ if json.peek() == Some(b'n') => drop(json.value()),
-                    _ => self.push(Piece::Text(json.value())),
+                    _ => self.push(MessagePiece::Text(json.value())),
                 }
             }
         } else {
-            self.push(Piece::Text(json.value()));
+            self.push(MessagePiece::Text(json.value()));
         }
         role
     }
 
-    fn push(&mut self, piece: Piece<'a>) {
+    fn push(&mut self, piece: MessagePiece<'a>) {
         // Bounds the memory that a message of very many parts takes.
         if self.pieces.len() == 1024 {
             self.hash_pieces();
@@ -173,8 +175,8 @@ impl<'a> Builder<'a> {
         let mut pieces = std::mem::take(&mut self.pieces);
         for piece in pieces.drain(..) {
             match piece {
-                Piece::Text(text) => self.text(text),
-                Piece::Media(data) => {
+                MessagePiece::Text(text) => self.text(text),
+                MessagePiece::Media(data) => {
                     self.absorb(data, MEDIA_BYTES);
                     if self.room() == 0 {
                         self.cut();
@@ -201,26 +203,26 @@ impl<'a> Builder<'a> {
         let hash = xxh3_64(bytes);
         self.chain = xxh3_64_with_seed(&hash.to_le_bytes(), self.chain);
         self.public_chain = self.public_chain.rotate_left(7) ^ hash;
-        self.length = (self.length + length).min(LONGEST_PROMPT);
+        self.length = (self.length + length).min(MAX_PROMPT_BYTES);
     }
 
-    /// What the open block still has room for.
+    /// The bytes that the open block still has room for.
     fn room(&self) -> u32 {
-        let start = self.print.length();
-        (start + SMALLEST_BLOCK.max(start / BLOCKS_PER_PREFIX)).saturating_sub(self.length)
+        let start = self.fingerprint.length();
+        (start + MIN_BLOCK.max(start / BLOCKS_PER_PREFIX)).saturating_sub(self.length)
     }
 
     fn end_message(&mut self) {
-        if self.length - self.print.length()
-            >= SMALLEST_MESSAGE_BLOCK.max(self.length / MESSAGE_ENDS_PER_PREFIX)
+        if self.length - self.fingerprint.length()
+            >= MIN_MESSAGE_BLOCK.max(self.length / MESSAGE_ENDS_PER_PREFIX)
         {
             self.cut();
         }
     }
 
     fn cut(&mut self) {
-        if self.length > self.print.length() {
-            self.print.blocks.push(Block { hash: self.chain, end: self.length });
+        if self.length > self.fingerprint.length() {
+            self.fingerprint.blocks.push(PrefixBlock { hash: self.chain, end: self.length });
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Which replica already holds the start of a prompt, found without a tokenizer.
+//! Which upstream already holds the start of a prompt, found without a tokenizer.
 
 mod fingerprint;
 mod index;
+mod node;
 
-pub use fingerprint::{Block, Fingerprint};
-pub use index::{Common, Match, PrefixIndex};
+pub use fingerprint::{Fingerprint, PrefixBlock};
+pub use index::{PrefixIndex, PrefixMatch, SharedPrefix};

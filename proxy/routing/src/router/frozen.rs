@@ -1,77 +1,98 @@
-//! What becomes of a frozen replica, and of the requests that it holds.
+//! Ejects a frozen upstream, and moves the requests that it holds. `health/silence.rs` detects the
+//! freeze.
 
-use super::{Attempt, Decision, Router, Stage, Tracked};
-use crate::silence::Evidence;
+use super::{Decision, Router};
+use crate::candidates::Candidates;
+use crate::health::FreezeEvidence;
+use crate::tracked::{OpenAttempt, RequestStage};
 use crate::{RequestId, Seconds};
 
 impl Router {
     /// Whether a new request could be served.
     pub fn is_ready(&self, now: Seconds) -> bool {
-        let mut upstreams = self.upstreams.iter().map(|(_, upstream)| upstream);
+        let mut upstreams = self.fleet.upstreams.iter().map(|(_, upstream)| upstream);
         upstreams.any(|upstream| !upstream.is_frozen && upstream.describe(now).0.can_serve())
     }
 
-    /// The request's client has stopped taking its answer, or has begun again. Meanwhile the
-    /// replica owes it nothing.
+    /// The request's client has stopped reading its response, or has begun again. During a pause
+    /// the upstream's silence does not count against it.
     pub fn set_paused(&mut self, id: RequestId, paused: bool) {
         let tracked = &mut self.requests[id.0];
-        let Stage::Placed(attempt) = &mut tracked.stage else { return };
+        let RequestStage::Placed(attempt) = &mut tracked.stage else { return };
         if tracked.request.counted && std::mem::replace(&mut attempt.is_paused, paused) != paused {
             attempt.has_paused = true;
-            let count = &mut self.upstreams[attempt.slot].paused;
+            let count = &mut self.fleet.upstreams[attempt.slot].paused;
             *count = if paused { *count + 1 } else { *count - 1 };
         }
     }
 
-    pub(super) fn evacuate(&mut self, slot: usize, evidence: Evidence, now: Seconds) {
+    /// Acts on every upstream that has been found frozen, or that has come back after being so.
+    pub(super) fn evacuate_frozen(&mut self, now: Seconds) {
         let limit = self.settings.frozen_after.as_secs_f64();
-        let any_healthy = self.pools.slots(None).any(|it| self.standings.get(it).tier.is_healthy());
-        let upstream = &mut self.upstreams[slot];
+        let (mut frozen, mut stranded) = (Vec::new(), Vec::new());
+        for (slot, upstream) in &mut self.fleet.upstreams {
+            let liveness = &upstream.health.liveness;
+            let evidence = upstream.silence.evidence(limit, liveness.probes_stall());
+            frozen.extend(evidence.map(|evidence| (slot, evidence)));
+            let stranded_at = upstream.stranded_at.take_if(|_| !liveness.is_down());
+            stranded.extend(stranded_at.map(|since| (slot, since)));
+        }
+        for (slot, evidence) in frozen {
+            self.evacuate(slot, evidence, now);
+        }
+        // A server is up at that address again, so requests from before `since` are with a dead one.
+        for (slot, since) in stranded {
+            self.move_requests(slot, |_, attempt| attempt.placed_at <= since);
+        }
+    }
+
+    fn evacuate(&mut self, slot: usize, evidence: FreezeEvidence, now: Seconds) {
+        let limit = self.settings.frozen_after.as_secs_f64();
+        let any_healthy = self.fleet.pools.slots(None).any(|it| self.fleet.tier(it).is_healthy());
+        let upstream = &mut self.fleet.upstreams[slot];
         upstream.silence.restart();
-        // An unknown server may answer no probe while it works, and with none healthy, probes that
-        // stall beside answers show a fault in the probes.
-        let probes_mislead = upstream.engine.is_none() || upstream.health.works_despite_probes();
+        // Stalled probes may mislead: an unknown engine may ignore probes while it works, and a
+        // response between two stalls shows a fault in the probes.
+        let probes_mislead =
+            upstream.engine.is_none() || upstream.health.liveness.works_despite_probes();
         let sign = match evidence {
-            Evidence::Unreachable => return self.evacuate_unreachable(slot, now),
-            _ if upstream.health.probes_stall() && probes_mislead && !any_healthy => return,
-            Evidence::CountersStill => "its token counters stand still",
-            Evidence::ProbesStall => "its probes stall",
+            FreezeEvidence::Unreachable => return self.evacuate_unreachable(slot, now),
+            _ if upstream.health.liveness.probes_stall() && probes_mislead && !any_healthy => {
+                return;
+            }
+            FreezeEvidence::CountersStill => "its token counters stand still",
+            FreezeEvidence::ProbesStall => "its probes stall",
         };
-        // With nowhere to go, requests wait one more period for it to recover, and then fail.
+        // Requests with nowhere to go wait one more period for the upstream to recover, and then
+        // fail.
         let is_second_period = std::mem::replace(&mut upstream.is_frozen, true);
-        upstream.health.eject(
+        upstream.health.breaker.eject(
             format!("frozen: no output for {limit:.0} s, and {sign}"),
             limit,
             now,
         );
-        self.standings.update(upstream, now);
-        self.move_requests(slot, |router, tracked, _| {
-            is_second_period || router.has_healthy_choice(tracked)
-        });
+        self.fleet.update_load(slot, now);
+        self.move_requests(slot, |candidates, _| is_second_period || candidates.has_healthy());
     }
 
-    /// A server that is shutting down may still be writing an answer that is not streamed.
+    /// An unstreamed request stays unless it has somewhere to go, since a server that is shutting
+    /// down may still be writing its response.
     fn evacuate_unreachable(&mut self, slot: usize, now: Seconds) {
-        let is_withheld = self.upstreams[slot].health.is_withheld();
-        self.upstreams[slot].stranded_at = Some(now);
-        self.move_requests(slot, |router, tracked, attempt| {
-            attempt.answered
-                || tracked.request.streamed
-                || (router.has_healthy_choice(tracked) && !is_withheld)
+        let is_withheld = self.fleet.upstreams[slot].health.liveness.is_withheld();
+        self.fleet.upstreams[slot].stranded_at = Some(now);
+        self.move_requests(slot, |candidates, attempt| {
+            attempt.responded
+                || candidates.tracked.request.streamed
+                || (candidates.has_healthy() && !is_withheld)
         });
     }
 
-    /// A server answers at that address again, so requests from before `since` are with a dead one.
-    pub(super) fn move_stranded(&mut self, slot: usize, since: Seconds) {
-        self.move_requests(slot, |_, _, attempt| attempt.placed_at <= since);
-    }
-
-    fn move_requests(&mut self, slot: usize, moves: impl Fn(&Self, &Tracked, &Attempt) -> bool) {
+    fn move_requests(&mut self, slot: usize, moves: impl Fn(Candidates, &OpenAttempt) -> bool) {
         for (index, tracked) in &self.requests {
-            if let Stage::Placed(attempt) = &tracked.stage
+            if let RequestStage::Placed(attempt) = &tracked.stage
                 && attempt.slot == slot
                 && !attempt.is_paused
-                && moves(self, tracked, attempt)
+                && moves(Candidates::new(&self.fleet, tracked), attempt)
             {
                 self.decisions.push_back((RequestId(index), Decision::Move));
             }

@@ -1,144 +1,121 @@
-//! Finds the request that kills replicas among the bystanders that die with it.
+//! Finds a poison request, one that crashes upstreams, among the bystanders that fail with it.
 //!
-//! Such a request takes about as long to kill each replica, whereas a bystander meets deaths at any
-//! point. A request whose two deaths came after similar delays is a suspect. Suspects wait until
-//! replicas have stopped dying and then run apart from each other, so that one more death names one.
+//! A poison request takes about as long to crash each upstream, whereas a bystander meets crashes
+//! at any point. So a request whose two crashes came after similar delays is a suspect. Suspects
+//! are quarantined until upstreams have stopped crashing, and then run apart from each other, so
+//! that one more crash identifies one of them.
 
-use super::{Attempt, Router, Tracked};
-use crate::{Refusal, RequestId, Seconds, UpstreamId};
+use super::Router;
+use super::placement::choose_among;
+use crate::candidates::{CandidateFilter, Candidates};
+use crate::crashes::Isolation;
+use crate::tracked::OpenAttempt;
+use crate::{Refusal, RequestId, Seconds};
 
-/// A death this soon after a request arrives, before its first token, may be its doing.
-const CLOSELY_FOLLOWS: Seconds = 5.0;
-/// A death this soon is seldom chance, so two of them need no third.
-const AT_ONCE: Seconds = 0.5;
-/// Time for deaths that share a cause to happen, and for all their requests to be reported.
-const SETTLES_WITHIN: Seconds = 0.25;
-/// After this, suspects that have not had their turn go on like any other request.
-const LONGEST_HOLD: Seconds = 15.0;
-const MOST_DEATHS: usize = 6;
-
-/// The deaths that closely followed one request.
-#[derive(Debug, Default)]
-pub(super) struct Deaths {
-    /// From each placement to the death.
-    delays: Vec<Seconds>,
-    /// When the last one happened, and where.
-    last: Option<(Seconds, UpstreamId)>,
-    /// The last death left other suspects too.
-    has_company: bool,
-    /// It must not be placed yet.
-    pub is_held: bool,
-}
-
-impl Deaths {
-    pub fn is_suspect(&self) -> bool {
-        match self.delays[..] {
-            [] | [_] => false,
-            [first, second] => first.max(second) <= 2.0 * first.min(second) + 0.1,
-            _ => true,
-        }
-    }
-
-    /// Whether the delays are as close as a request's own work would make them.
-    fn are_alike(&self) -> bool {
-        self.delays.iter().all(|delay| *delay >= 0.85 * self.longest_delay() - 0.05)
-    }
-
-    fn longest_delay(&self) -> Seconds {
-        self.delays.iter().copied().fold(0.0, f64::max)
-    }
-}
-
-/// The one suspect that a replica is running.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Isolated {
-    request: RequestId,
-    /// By then it would have killed the replica.
-    until: Seconds,
-}
+/// A request may have caused a crash that comes this soon after it, and before its first token.
+const CRASH_WINDOW: Seconds = 5.0;
+/// A crash this soon is seldom chance, so two of them need no third.
+const IMMEDIATE_CRASH: Seconds = 0.5;
+/// Time for crashes that share a cause to happen, and for all their requests to be reported.
+const SETTLING_TIME: Seconds = 0.25;
+/// After this long, a suspect that has not been isolated goes on like any other request.
+const MAX_QUARANTINE: Seconds = 15.0;
+const MAX_CRASHES: usize = 6;
 
 impl Router {
-    /// Notes that a replica died before it had answered.
-    pub(super) fn note_death(
+    /// Notes that the attempt's upstream disconnected before it had responded.
+    pub(super) fn note_crash(
         &mut self,
         id: RequestId,
-        attempt: &Attempt,
+        attempt: &OpenAttempt,
         was_isolated: bool,
         now: Seconds,
     ) -> Result<(), Refusal> {
         let delay = now - attempt.placed_at;
-        if delay >= CLOSELY_FOLLOWS {
+        if delay >= CRASH_WINDOW {
             return Ok(());
         }
-        let deaths = &mut self.requests[id.0].deaths;
-        deaths.delays.push(delay);
-        if was_isolated || deaths.delays.len() >= MOST_DEATHS {
+        let crashes = &mut self.requests[id.0].crashes;
+        crashes.delays.push(delay);
+        if was_isolated || crashes.delays.len() >= MAX_CRASHES {
             return Err(Refusal::PoisonRequest);
         }
-        deaths.last = Some((now, self.upstreams[attempt.slot].id));
-        deaths.has_company = false;
-        deaths.is_held = deaths.is_suspect() || delay < AT_ONCE;
+        crashes.last = Some((now, self.fleet.upstreams[attempt.slot].id));
+        crashes.has_other_suspects = false;
+        crashes.is_quarantined = crashes.is_suspect() || delay < IMMEDIATE_CRASH;
         Ok(())
     }
 
-    /// Returns whether `id` was the one suspect on `slot`, which it no longer is.
+    /// Ends the request's isolation, and returns whether it was isolated on `slot`.
     pub(super) fn end_isolation(&mut self, id: RequestId, slot: usize) -> bool {
-        self.upstreams[slot].isolated.take_if(|isolated| isolated.request == id).is_some()
+        self.fleet.upstreams[slot].isolation.take_if(|isolation| isolation.request == id).is_some()
     }
 
-    /// Lets go, isolates or refuses each held request whose time has come.
-    pub(super) fn review_held(&mut self, waiting: &[RequestId], now: Seconds) {
-        let held = waiting.iter().copied().filter(|id| self.requests[id.0].deaths.is_held);
+    /// Releases, isolates or refuses each quarantined request whose time has come.
+    pub(super) fn review_quarantine(&mut self, waiting: &[RequestId], now: Seconds) {
+        let quarantined =
+            waiting.iter().copied().filter(|id| self.requests[id.0].crashes.is_quarantined);
         let (suspects, others): (Vec<_>, Vec<_>) =
-            held.partition(|id| self.requests[id.0].deaths.is_suspect());
+            quarantined.partition(|id| self.requests[id.0].crashes.is_suspect());
         for id in others {
-            let deaths = &mut self.requests[id.0].deaths;
-            deaths.is_held = deaths.last.is_some_and(|(at, _)| now - at < SETTLES_WITHIN);
+            let crashes = &mut self.requests[id.0].crashes;
+            crashes.is_quarantined = crashes.last.is_some_and(|(at, _)| now - at < SETTLING_TIME);
         }
         if suspects.is_empty() {
             return;
         }
-        let losses = self.upstreams.iter().filter_map(|(_, upstream)| upstream.health.lost_at);
+        let losses = self
+            .fleet
+            .upstreams
+            .iter()
+            .filter_map(|(_, upstream)| upstream.health.liveness.lost_at);
         let last_loss = losses.fold(Seconds::NEG_INFINITY, f64::max);
         let mut has_room = true;
         for &id in &suspects {
-            self.requests[id.0].deaths.has_company |= suspects.len() > 1;
+            self.requests[id.0].crashes.has_other_suspects |= suspects.len() > 1;
             let tracked = &self.requests[id.0];
-            let Some((at, upstream)) = tracked.deaths.last else { continue };
-            let is_alone = !tracked.deaths.has_company;
-            if now - at < SETTLES_WITHIN {
+            let Some((at, upstream)) = tracked.crashes.last else { continue };
+            let is_alone = !tracked.crashes.has_other_suspects;
+            if now - at < SETTLING_TIME {
                 continue;
             }
             // A request that only breaks its own connection takes no bystanders with it.
             let has_survived = self
+                .fleet
                 .slot_of(upstream)
-                .is_some_and(|slot| self.upstreams[slot].health.has_survived(at));
-            if tracked.deaths.longest_delay() < AT_ONCE && (is_alone || has_survived) {
+                .is_some_and(|slot| self.fleet.upstreams[slot].health.liveness.has_survived(at));
+            if tracked.crashes.longest_delay() < IMMEDIATE_CRASH && (is_alone || has_survived) {
                 self.refuse(id, Refusal::PoisonRequest);
             } else if is_alone
-                && tracked.deaths.are_alike()
-                && self.healthy_choices(tracked).nth(1).is_none()
+                && tracked.crashes.are_alike()
+                && self.candidates(id).healthy().nth(1).is_none()
             {
-                // The last replica is not risked on the only suspect: it waits for a second.
-            } else if now - at >= LONGEST_HOLD.min(self.settings.queue_timeout.as_secs_f64() / 2.0)
+                // The only suspect is not tried on the last healthy upstream. It waits for a second
+                // one.
+            } else if now - at
+                >= MAX_QUARANTINE.min(self.settings.queue_timeout.as_secs_f64() / 2.0)
             {
-                self.requests[id.0].deaths.is_held = false;
-            } else if has_room && now - at.max(last_loss) >= CLOSELY_FOLLOWS {
+                self.requests[id.0].crashes.is_quarantined = false;
+            } else if has_room && now - at.max(last_loss) >= CRASH_WINDOW {
                 has_room = self.isolate(id, now);
             }
         }
     }
 
-    /// Places it where no other suspect is, if there is such a replica.
+    /// Places a suspect on an upstream that has no other, and returns whether there was such an
+    /// upstream.
     fn isolate(&mut self, id: RequestId, now: Seconds) -> bool {
-        let tracked: &Tracked = &self.requests[id.0];
-        let is_free = |slot: usize| self.upstreams[slot].isolated.is_none_or(|it| now >= it.until);
-        let Some((slot, basis)) = self.choose_among(tracked, is_free) else { return false };
-        let until = now + (2.0 * tracked.deaths.longest_delay() + 0.25).min(CLOSELY_FOLLOWS);
-        let is_shared = !is_free(slot);
-        self.requests[id.0].deaths.is_held = false;
-        self.place(id, slot, basis, now);
-        self.upstreams[slot].isolated = (!is_shared).then_some(Isolated { request: id, until });
+        let tracked = &self.requests[id.0];
+        let free =
+            Candidates::new(&self.fleet, tracked).filtered(CandidateFilter::NotIsolating(now));
+        let Some(choice) = choose_among(&mut *self.policy, free, now) else { return false };
+        let until = now + (2.0 * tracked.crashes.longest_delay() + 0.25).min(CRASH_WINDOW);
+        // A pin overrides the filter, so the upstream may have another suspect after all.
+        let is_shared = self.fleet.upstreams[choice.slot].is_isolating(now);
+        self.requests[id.0].crashes.is_quarantined = false;
+        self.place(id, choice, now);
+        let isolation = (!is_shared).then_some(Isolation { request: id, until });
+        self.fleet.upstreams[choice.slot].isolation = isolation;
         true
     }
 }

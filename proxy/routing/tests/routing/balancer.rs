@@ -1,3 +1,5 @@
+//! The balancer under real threads and a real clock.
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
@@ -103,7 +105,7 @@ fn the_timer_ends_a_wait_at_its_deadline() {
 }
 
 #[test]
-fn a_lease_on_a_frozen_replica_is_evicted_and_moves() {
+fn a_lease_on_a_frozen_upstream_is_evicted_and_moves() {
     let balancer = balancer(
         RouterSettings { frozen_after: Duration::from_millis(20), ..RouterSettings::default() },
         specs(2),

@@ -1,33 +1,38 @@
+//! Which upstream each policy chooses, with weights, pins and reloads.
+
 use std::collections::VecDeque;
 
 use plimsoll_routing::*;
 
 use crate::harness::*;
 
-fn with_policy(policy: PolicyKind, weights: &[f64]) -> Rig {
+fn with_policy(policy: PolicyKind, weights: &[f64]) -> RouterHarness {
     let fleet = specs(weights.len())
         .into_iter()
         .zip(weights)
         .map(|(spec, &weight)| UpstreamSpec { weight, ..spec });
-    Rig::ready_with(RouterSettings { policy, ..RouterSettings::default() }, fleet.collect())
+    RouterHarness::ready_with(
+        RouterSettings { policy, ..RouterSettings::default() },
+        fleet.collect(),
+    )
 }
 
 #[test]
 fn ties_spread_evenly_under_every_policy() {
     for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
-        let mut rig = with_policy(policy, &[1.0; 4]);
-        assert_eq!(rig.spread(300), [75; 4], "{policy:?}");
-        rig.hold(64);
-        assert_eq!(rig.counts(), [16; 4], "{policy:?}");
+        let mut harness = with_policy(policy, &[1.0; 4]);
+        assert_eq!(harness.spread(300), [75; 4], "{policy:?}");
+        harness.send_many(64);
+        assert_eq!(harness.counts(), [16; 4], "{policy:?}");
     }
 }
 
 #[test]
 fn load_is_divided_by_weight() {
     for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
-        let mut rig = with_policy(policy, &[3.0, 1.0, 0.5]);
-        rig.hold(90);
-        assert_eq!(rig.counts(), [60, 20, 10], "{policy:?}");
+        let mut harness = with_policy(policy, &[3.0, 1.0, 0.5]);
+        harness.send_many(90);
+        assert_eq!(harness.counts(), [60, 20, 10], "{policy:?}");
     }
 }
 
@@ -37,101 +42,108 @@ fn a_few_requests_at_a_time_keep_to_the_weights() {
         assert_eq!(with_policy(policy, &[9.0, 1.0]).spread(40), [36, 4], "{policy:?}");
         assert_eq!(with_policy(policy, &[3.0, 1.0, 0.5]).spread(90), [60, 20, 10], "{policy:?}");
         for at_once in 2..=30 {
-            let (mut rig, mut open) = (with_policy(policy, &[9.0, 1.0]), VecDeque::new());
+            let (mut harness, mut open) = (with_policy(policy, &[9.0, 1.0]), VecDeque::new());
             for _ in 0..1000 {
-                open.push_back(rig.send());
+                open.push_back(harness.send());
                 if open.len() == at_once {
-                    rig.end(open.pop_front().unwrap(), Outcome::Success);
+                    harness.end(open.pop_front().unwrap(), Outcome::Success);
                 }
             }
-            let light = rig.status(B).requests;
+            let light = harness.status(B).requests;
             assert!((90..=110).contains(&light), "{policy:?}, {at_once} at once: {light}");
         }
     }
 }
 
 #[test]
-fn a_very_light_replica_does_not_blur_the_load_of_the_others() {
-    let mut rig = with_policy(PolicyKind::LeastLoaded, &[1.0, 1.0, 0.001]);
-    rig.spread(3);
-    rig.send_to(A);
-    assert_eq!(rig.spread(100), [0, 100, 0]);
+fn a_very_light_upstream_does_not_blur_the_load_of_the_others() {
+    let mut harness = with_policy(PolicyKind::LeastLoaded, &[1.0, 1.0, 0.001]);
+    harness.spread(3);
+    harness.send_to(A);
+    assert_eq!(harness.spread(100), [0, 100, 0]);
 }
 
 #[test]
 fn a_request_counts_until_it_ends_and_not_until_its_first_token() {
-    let mut rig = Rig::ready(2);
-    let stream = rig.send_to(A);
-    rig.first_token(stream);
-    assert_eq!(rig.spread(10), [0, 10]);
-    rig.end(stream, Outcome::Success);
-    assert_eq!(rig.counts(), [0, 0]);
+    let mut harness = RouterHarness::ready(2);
+    let stream = harness.send_to(A);
+    harness.first_token(stream);
+    assert_eq!(harness.spread(10), [0, 10]);
+    harness.end(stream, Outcome::Success);
+    assert_eq!(harness.counts(), [0, 0]);
 }
 
 #[test]
-fn round_robin_ignores_load_and_saves_no_turns_for_an_absent_replica() {
-    let mut rig = with_policy(PolicyKind::RoundRobin, &[1.0, 1.0]);
-    rig.report(A, 50);
-    assert_eq!(rig.spread(10), [5, 5]);
-    rig.router.set_draining(rig.ids[B], true, 0.0);
-    assert_eq!(rig.spread(100), [100, 0]);
-    rig.router.set_draining(rig.ids[B], false, 0.0);
-    assert!(rig.spread(20).iter().all(|share| (9..=11).contains(share)));
+fn round_robin_ignores_load_and_saves_no_turns_for_an_absent_upstream() {
+    let mut harness = with_policy(PolicyKind::RoundRobin, &[1.0, 1.0]);
+    harness.report(A, 50);
+    assert_eq!(harness.spread(10), [5, 5]);
+    harness.router.set_draining(harness.ids[B], true, 0.0);
+    assert_eq!(harness.spread(100), [100, 0]);
+    harness.router.set_draining(harness.ids[B], false, 0.0);
+    assert!(harness.spread(20).iter().all(|share| (9..=11).contains(share)));
 }
 
 #[test]
 fn requests_that_are_not_load_are_not_counted_and_ignore_the_cap() {
-    let mut rig = Rig::ready_with(RouterSettings::default(), capped(1, 1));
-    rig.send();
-    let tokenize = rig.admit(RoutingRequest { counted: false, ..RoutingRequest::default() });
-    assert_eq!((rig.on(tokenize), rig.router.in_flight()), (Some(A), 1));
-    rig.end(tokenize, Outcome::Success);
-    assert_eq!(rig.counts(), [1]);
+    let mut harness = RouterHarness::ready_with(RouterSettings::default(), capped(1, 1));
+    harness.send();
+    let tokenize = harness.admit(RoutingRequest { counted: false, ..RoutingRequest::default() });
+    assert_eq!((harness.on(tokenize), harness.router.in_flight()), (Some(A), 1));
+    harness.end(tokenize, Outcome::Success);
+    assert_eq!(harness.counts(), [1]);
 }
 
 #[test]
-fn a_pinned_request_waits_for_its_replica_unless_that_is_down() {
-    let mut rig = Rig::ready_with(RouterSettings::default(), capped(2, 1));
-    rig.router.set_draining(rig.ids[A], true, 0.0);
-    let (first, second) = (rig.send_to(A), rig.send_to(A));
-    assert_eq!((rig.on(first), rig.on(second)), (Some(A), None));
-    assert_eq!(rig.spread(2), [0, 2], "it blocks nobody else");
-    rig.end(first, Outcome::Success);
-    assert_eq!(rig.on(second), Some(A));
-    rig.probe(A, ProbeResult::Unreachable("refused".into()));
-    let third = rig.send_to(A);
-    assert_eq!(rig.on(third), Some(B));
+fn a_pinned_request_waits_for_its_upstream_unless_that_is_down() {
+    let mut harness = RouterHarness::ready_with(RouterSettings::default(), capped(2, 1));
+    harness.router.set_draining(harness.ids[A], true, 0.0);
+    let (first, second) = (harness.send_to(A), harness.send_to(A));
+    assert_eq!((harness.on(first), harness.on(second)), (Some(A), None));
+    assert_eq!(harness.spread(2), [0, 2], "it blocks nobody else");
+    harness.end(first, Outcome::Success);
+    assert_eq!(harness.on(second), Some(A));
+    harness.probe(A, ProbeResult::Unreachable("refused".into()));
+    let third = harness.send_to(A);
+    assert_eq!(harness.on(third), Some(B));
 }
 
 #[test]
-fn a_reload_keeps_counts_and_the_new_replica_fills_first() {
-    let mut rig = Rig::ready(2);
-    rig.spread(2);
-    rig.hold(20);
-    rig.set_fleet(specs(3));
-    rig.probe(C, ProbeResult::Ready);
-    rig.hold(4);
-    assert_eq!(rig.counts(), [10, 10, 4]);
+fn a_reload_keeps_counts_and_the_new_upstream_fills_first() {
+    let mut harness = RouterHarness::ready(2);
+    harness.spread(2);
+    harness.send_many(20);
+    harness.set_fleet(specs(3));
+    harness.probe(C, ProbeResult::Ready);
+    harness.send_many(4);
+    assert_eq!(harness.counts(), [10, 10, 4]);
 }
 
 #[test]
-fn a_removed_replica_drains_and_is_then_forgotten() {
-    let mut rig = Rig::ready(2);
-    let (removed, stream) = (rig.ids[B], rig.send_to(B));
-    rig.set_fleet(specs(1));
-    let status = |rig: &Rig| {
-        rig.router.status(removed, ().into(), 0.0).map(|status| (status.state, status.in_flight))
+fn a_removed_upstream_drains_and_is_then_forgotten() {
+    let mut harness = RouterHarness::ready(2);
+    let (removed, stream) = (harness.ids[B], harness.send_to(B));
+    harness.set_fleet(specs(1));
+    let status = |harness: &RouterHarness| {
+        harness
+            .router
+            .status(removed, ().into(), 0.0)
+            .map(|status| (status.state, status.in_flight))
     };
-    assert_eq!(status(&rig), Some((UpstreamState::Draining, 1)));
-    rig.set_fleet(specs(2));
-    assert_eq!((rig.ids[B], rig.counts()), (removed, vec![0, 1]), "put back, it keeps its count");
-    rig.set_fleet(specs(1));
-    rig.end(stream, Outcome::Success);
-    assert_eq!(status(&rig), None);
-    rig.set_fleet(specs(2));
-    rig.router.probed(removed, ProbeResult::Ready, 0.0);
+    assert_eq!(status(&harness), Some((UpstreamState::Draining, 1)));
+    harness.set_fleet(specs(2));
     assert_eq!(
-        rig.status(B).state,
+        (harness.ids[B], harness.counts()),
+        (removed, vec![0, 1]),
+        "put back, it keeps its count"
+    );
+    harness.set_fleet(specs(1));
+    harness.end(stream, Outcome::Success);
+    assert_eq!(status(&harness), None);
+    harness.set_fleet(specs(2));
+    harness.router.probed(removed, ProbeResult::Ready, 0.0);
+    assert_eq!(
+        harness.status(B).state,
         UpstreamState::Starting,
         "a late probe is not taken for the newcomer's"
     );
@@ -139,34 +151,34 @@ fn a_removed_replica_drains_and_is_then_forgotten() {
 
 #[test]
 fn a_placement_explains_itself() {
-    let mut rig = Rig::ready_with(RouterSettings::default(), capped(1, 2));
-    let held = rig.hold(3);
-    rig.pass(1.5);
-    rig.end(held[0], Outcome::Success);
-    let Decision::Place(_, placement) = &rig.decided[&held[2]] else { panic!("not placed") };
+    let mut harness = RouterHarness::ready_with(RouterSettings::default(), capped(1, 2));
+    let held = harness.send_many(3);
+    harness.pass(1.5);
+    harness.end(held[0], Outcome::Success);
+    let Decision::Place(_, placement) = &harness.decided[&held[2]] else { panic!("not placed") };
     assert_eq!(placement.to_string(), "least loaded (load 1), after 1.50 s in the queue");
 }
 
 #[test]
 fn round_robin_keeps_to_the_weights_beside_a_busier_model() {
-    let mut rig = with_policy(PolicyKind::RoundRobin, &[3.0, 1.0, 1.0]);
+    let mut harness = with_policy(PolicyKind::RoundRobin, &[3.0, 1.0, 1.0]);
     [(A, "x"), (B, "x"), (C, "y")]
         .iter()
-        .for_each(|&(replica, model)| rig.serves(replica, &[model]));
+        .for_each(|&(upstream, model)| harness.serves(upstream, &[model]));
     for model in ["x", "y", "y", "y"].repeat(40) {
-        rig.admit(for_model(model));
+        harness.admit(for_model(model));
     }
-    assert_eq!(rig.counts(), [30, 10, 120]);
+    assert_eq!(harness.counts(), [30, 10, 120]);
 }
 
 #[test]
 fn requests_that_are_not_load_are_spread_too() {
     for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
-        let (mut rig, mut spread) = (with_policy(policy, &[1.0; 3]), [0; 3]);
+        let (mut harness, mut spread) = (with_policy(policy, &[1.0; 3]), [0; 3]);
         for _ in 0..30 {
             let tokenize =
-                rig.admit(RoutingRequest { counted: false, ..RoutingRequest::default() });
-            spread[rig.on(tokenize).unwrap()] += 1;
+                harness.admit(RoutingRequest { counted: false, ..RoutingRequest::default() });
+            spread[harness.on(tokenize).unwrap()] += 1;
         }
         assert_eq!(spread, [10; 3], "{policy:?}");
     }

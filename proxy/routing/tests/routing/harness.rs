@@ -10,7 +10,7 @@ pub const A: usize = 0;
 pub const B: usize = 1;
 pub const C: usize = 2;
 
-pub struct Rig {
+pub struct RouterHarness {
     pub router: Router,
     pub ids: Vec<UpstreamId>,
     pub now: Seconds,
@@ -36,15 +36,15 @@ pub fn for_key(key: u64) -> RoutingRequest {
     RoutingRequest { key, ..RoutingRequest::default() }
 }
 
-impl Rig {
+impl RouterHarness {
     pub fn ready(count: usize) -> Self {
         Self::ready_with(RouterSettings::default(), specs(count))
     }
 
     pub fn ready_with(settings: RouterSettings, fleet: Vec<UpstreamSpec>) -> Self {
-        let mut rig = Self::unprobed(settings, fleet);
-        (0..rig.ids.len()).for_each(|replica| rig.probe(replica, ProbeResult::Ready));
-        rig
+        let mut harness = Self::unprobed(settings, fleet);
+        (0..harness.ids.len()).for_each(|upstream| harness.probe(upstream, ProbeResult::Ready));
+        harness
     }
 
     pub fn unprobed(settings: RouterSettings, fleet: Vec<UpstreamSpec>) -> Self {
@@ -77,23 +77,23 @@ impl Rig {
         self.collect();
     }
 
-    pub fn serves(&mut self, replica: usize, models: &[&str]) {
+    pub fn serves(&mut self, upstream: usize, models: &[&str]) {
         let models: Vec<_> = models.iter().map(|&name| name.to_owned()).collect();
-        self.router.set_models(self.ids[replica], Some(&models), self.now);
+        self.router.set_models(self.ids[upstream], Some(&models), self.now);
         self.collect();
     }
 
-    pub fn probe(&mut self, replica: usize, probe: ProbeResult) {
-        self.router.probed(self.ids[replica], probe, self.now);
+    pub fn probe(&mut self, upstream: usize, probe: ProbeResult) {
+        self.router.probed(self.ids[upstream], probe, self.now);
         self.collect();
     }
 
-    pub fn stall(&mut self, replica: usize) {
-        (0..2).for_each(|_| self.probe(replica, ProbeResult::Stalled("/health timed out".into())));
+    pub fn stall(&mut self, upstream: usize) {
+        (0..2).for_each(|_| self.probe(upstream, ProbeResult::Stalled("/health timed out".into())));
     }
 
-    pub fn report(&mut self, replica: usize, server_load: i64) {
-        let poll = self.router.begin_poll(self.ids[replica]);
+    pub fn report(&mut self, upstream: usize, server_load: i64) {
+        let poll = self.router.begin_poll(self.ids[upstream]);
         self.router.load_polled(
             poll,
             Ok(LoadReport { server_load, ..LoadReport::default() }),
@@ -102,13 +102,13 @@ impl Rig {
         self.collect();
     }
 
-    pub fn gauge(&mut self, replica: usize, running: u32, tokens_processed: f64) {
+    pub fn gauge(&mut self, upstream: usize, running: u32, tokens_processed: f64) {
         let gauges = EngineGauges {
             running: Some(running),
             tokens_processed: Some(tokens_processed),
             ..EngineGauges::default()
         };
-        self.router.gauges_polled(self.router.begin_poll(self.ids[replica]), gauges, self.now);
+        self.router.gauges_polled(self.router.begin_poll(self.ids[upstream]), gauges, self.now);
         self.collect();
     }
 
@@ -122,12 +122,12 @@ impl Rig {
         self.admit(RoutingRequest::default())
     }
 
-    pub fn hold(&mut self, count: usize) -> Vec<RequestId> {
+    pub fn send_many(&mut self, count: usize) -> Vec<RequestId> {
         (0..count).map(|_| self.send()).collect()
     }
 
-    pub fn send_to(&mut self, replica: usize) -> RequestId {
-        self.admit(RoutingRequest { pin: Some(self.ids[replica]), ..RoutingRequest::default() })
+    pub fn send_to(&mut self, upstream: usize) -> RequestId {
+        self.admit(RoutingRequest { pin: Some(self.ids[upstream]), ..RoutingRequest::default() })
     }
 
     pub fn first_token(&mut self, request: RequestId) {
@@ -147,7 +147,7 @@ impl Rig {
         self.collect();
     }
 
-    /// The replica it is on, if it is placed.
+    /// The upstream that the request is on, if it is placed.
     pub fn on(&self, request: RequestId) -> Option<usize> {
         let Decision::Place(id, _) = self.decided.get(&request)? else { return None };
         self.ids.iter().position(|known| known == id)
@@ -162,15 +162,15 @@ impl Rig {
         Some(refusal)
     }
 
-    pub fn status(&self, replica: usize) -> UpstreamStatus<()> {
-        self.router.status(self.ids[replica], Arc::new(()), self.now).unwrap()
+    pub fn status(&self, upstream: usize) -> UpstreamStatus<()> {
+        self.router.status(self.ids[upstream], Arc::new(()), self.now).unwrap()
     }
 
     pub fn counts(&self) -> Vec<u32> {
-        (0..self.ids.len()).map(|replica| self.status(replica).in_flight).collect()
+        (0..self.ids.len()).map(|upstream| self.status(upstream).in_flight).collect()
     }
 
-    /// How many of `count` requests, sent one at a time, each replica gets.
+    /// How many of `count` requests, sent one at a time, each upstream gets.
     pub fn spread(&mut self, count: usize) -> Vec<usize> {
         let mut spread = vec![0; self.ids.len()];
         for _ in 0..count {

@@ -1,18 +1,18 @@
 //! The router on a virtual clock, and the balancer under real threads.
 
+mod attribution;
 mod balancer;
-mod blame;
 mod choosing;
-mod delay;
 mod frozen;
 mod harness;
 mod health;
-mod holding;
+mod late_binding;
+mod least_delay;
 mod models;
 mod prefix;
+mod prompts;
 mod properties;
 mod quarantine;
 mod queue;
 mod reports;
 mod retries;
-mod taught;

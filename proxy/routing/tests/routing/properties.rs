@@ -1,5 +1,5 @@
 //! Random arrivals, cancellations, failures and reloads: no count leaks, no cap is exceeded, and
-//! nothing waits forever or beside a replica that could take it.
+//! nothing waits forever or beside an upstream that could take it.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::harness::*;
 
-const REPLICAS: usize = 4;
+const UPSTREAMS: usize = 4;
 const MAX_QUEUED: usize = 6;
 const MODELS: [&str; 3] = ["x", "y", "z"];
 const FAULTS: [Fault; 8] = [
@@ -36,13 +36,13 @@ fn settings(policy: usize) -> RouterSettings {
     }
 }
 
-/// Replica `index` has a cap of `index + 1`, but for the last.
+/// Upstream `index` has a cap of `index + 1`, but for the last.
 fn cap(index: usize) -> Option<u32> {
-    (index + 1 < REPLICAS).then_some(index as u32 + 1)
+    (index + 1 < UPSTREAMS).then_some(index as u32 + 1)
 }
 
 fn fleet(members: usize) -> Vec<UpstreamSpec> {
-    let present = (0..REPLICAS).filter(|index| members >> index & 1 == 1);
+    let present = (0..UPSTREAMS).filter(|index| members >> index & 1 == 1);
     present
         .map(|index| UpstreamSpec {
             max_in_flight: cap(index),
@@ -51,31 +51,32 @@ fn fleet(members: usize) -> Vec<UpstreamSpec> {
         .collect()
 }
 
-struct Live {
+struct LiveRequest {
     id: RequestId,
     counted: bool,
     retried: bool,
-    /// It names no model, and has no prompt to be held for.
+    /// The request names no model, and has no prompt that could get it deferred.
     is_plain: bool,
     pin: Option<UpstreamId>,
     on: Option<UpstreamId>,
     waiting_since: Seconds,
 }
 
-struct World {
-    rig: Rig,
-    live: Vec<Live>,
-    /// Gives each request that names no model a route and a key of its own, which no replica excludes.
+struct RandomRun {
+    harness: RouterHarness,
+    live: Vec<LiveRequest>,
+    /// Gives each request that names no model a route and a key of its own, which no upstream excludes.
     arrivals: u64,
     caps: Vec<(UpstreamId, Option<u32>)>,
 }
 
-impl World {
+impl RandomRun {
     fn reload(&mut self, members: usize) {
         let fleet = fleet(members);
-        self.rig.set_fleet(fleet.clone());
-        self.caps
-            .extend(self.rig.ids.iter().copied().zip(fleet.iter().map(|spec| spec.max_in_flight)));
+        self.harness.set_fleet(fleet.clone());
+        self.caps.extend(
+            self.harness.ids.iter().copied().zip(fleet.iter().map(|spec| spec.max_in_flight)),
+        );
     }
 
     fn arrive(&mut self, bits: usize) {
@@ -89,7 +90,7 @@ impl World {
             model: MODELS.get(bits % 5).map(|&name| name.into()),
             key: if bits % 5 < MODELS.len() { bits as u64 % 3 } else { 2 + self.arrivals },
             prompt: (!bits.is_multiple_of(4)).then(|| Fingerprint::new(0, &[text.as_bytes()])),
-            pin: self.rig.ids.get(bits % 23).copied(),
+            pin: self.harness.ids.get(bits % 23).copied(),
             streamed: !bits.is_multiple_of(17),
             counted: !bits.is_multiple_of(11),
             max_tokens: bits.is_multiple_of(2).then_some(bits as u32),
@@ -98,25 +99,25 @@ impl World {
         };
         let (counted, pin) = (request.counted, request.pin);
         let is_plain = request.model.is_none() && request.prompt.is_none();
-        self.live.push(Live {
-            id: self.rig.admit(request),
+        self.live.push(LiveRequest {
+            id: self.harness.admit(request),
             counted,
             retried: false,
             is_plain,
             pin,
             on: None,
-            waiting_since: self.rig.now,
+            waiting_since: self.harness.now,
         });
     }
 
     fn act(&mut self, action: u8, pick: usize, bits: usize) {
-        let now = self.rig.now;
-        let replica = pick.checked_rem(self.rig.ids.len());
+        let now = self.harness.now;
+        let upstream = pick.checked_rem(self.harness.ids.len());
         let request = pick.checked_rem(self.live.len());
         let placed = request.filter(|&index| self.live[index].on.is_some());
-        match (action, replica, request, placed) {
+        match (action, upstream, request, placed) {
             (0..8, ..) => self.arrive(bits),
-            (8..11, .., Some(index)) => self.rig.first_token(self.live[index].id),
+            (8..11, .., Some(index)) => self.harness.first_token(self.live[index].id),
             (11..14, .., Some(index)) => {
                 let id = self.live.swap_remove(index).id;
                 let usage = TokenUsage {
@@ -124,64 +125,74 @@ impl World {
                     cached_tokens: Some(pick as u64 % 3000),
                     completion_tokens: bits as u64 % 9,
                 };
-                self.rig.router.measured(
+                self.harness.router.measured(
                     id,
                     bits as u32 % 50,
                     bits.is_multiple_of(2).then_some(usage),
                     now,
                 );
-                self.rig.end(id, Outcome::Success);
+                self.harness.end(id, Outcome::Success);
             }
             (14, _, Some(index), _) => {
-                self.rig.end(self.live.swap_remove(index).id, Outcome::Cancelled)
+                self.harness.end(self.live.swap_remove(index).id, Outcome::Cancelled)
             }
             (15..17, .., Some(index)) => {
                 let live = &mut self.live[index];
                 (live.on, live.retried, live.waiting_since) = (None, true, now);
-                self.rig.decided.remove(&live.id);
-                self.rig.router.retry(
+                self.harness.decided.remove(&live.id);
+                self.harness.router.retry(
                     live.id,
                     Failure::new(FAULTS[bits % FAULTS.len()], "injected"),
                     bits.is_multiple_of(7),
                     now,
                 );
             }
-            (17..20, Some(replica), ..) => {
+            (17..20, Some(upstream), ..) => {
                 let faults = [
                     ProbeResult::NotReady,
                     ProbeResult::Unreachable,
                     ProbeResult::Withheld,
                     ProbeResult::Stalled,
                 ];
-                self.rig.probe(
-                    replica,
+                self.harness.probe(
+                    upstream,
                     faults
                         .get(bits % 9)
                         .map_or(ProbeResult::Ready, |probe| probe("injected".into())),
                 );
             }
-            (20, Some(replica), ..) => self.rig.report(replica, bits as i64 % 20 - 2),
-            (21, Some(replica), ..) => self.rig.gauge(replica, bits as u32 % 4, (bits % 2) as f64),
-            (22, Some(replica), ..) => self.rig.serves(replica, &MODELS[bits % 2..=bits % 3]),
-            (23, Some(replica), ..) => {
-                self.rig.router.set_draining(self.rig.ids[replica], bits.is_multiple_of(3), now);
-                self.rig.router.set_continues(self.rig.ids[replica], bits.is_multiple_of(2), now);
+            (20, Some(upstream), ..) => self.harness.report(upstream, bits as i64 % 20 - 2),
+            (21, Some(upstream), ..) => {
+                self.harness.gauge(upstream, bits as u32 % 4, (bits % 2) as f64)
+            }
+            (22, Some(upstream), ..) => self.harness.serves(upstream, &MODELS[bits % 2..=bits % 3]),
+            (23, Some(upstream), ..) => {
+                self.harness.router.set_draining(
+                    self.harness.ids[upstream],
+                    bits.is_multiple_of(3),
+                    now,
+                );
+                self.harness.router.set_continues(
+                    self.harness.ids[upstream],
+                    bits.is_multiple_of(2),
+                    now,
+                );
             }
             (24, ..) if pick.is_multiple_of(2) => self.reload(bits | pick),
-            (24, ..) => self.rig.router.configure(settings(bits), now),
+            (24, ..) => self.harness.router.configure(settings(bits), now),
             (25, .., Some(index)) => {
-                self.rig.router.set_paused(self.live[index].id, !bits.is_multiple_of(3))
+                self.harness.router.set_paused(self.live[index].id, !bits.is_multiple_of(3))
             }
-            _ => self.rig.pass((bits % 100) as f64 / 100.0),
+            _ => self.harness.pass((bits % 100) as f64 / 100.0),
         }
     }
 
     fn check(&mut self) {
-        self.rig.collect();
+        self.harness.collect();
         for mut live in std::mem::take(&mut self.live) {
-            match self.rig.decided.get(&live.id) {
+            match self.harness.decided.get(&live.id) {
                 Some(Decision::Refuse(_)) => {
-                    self.rig.end(live.id, Outcome::Cancelled);
+                    self.harness.end(live.id, Outcome::Cancelled);
                     continue;
                 }
                 Some(Decision::Place(id, _)) => live.on = Some(*id),
@@ -189,12 +200,12 @@ impl World {
             }
             self.live.push(live);
         }
-        let router = &self.rig.router;
+        let router = &self.harness.router;
         for &(id, cap) in &self.caps {
             let ours =
                 self.live.iter().filter(|live| live.counted && live.on == Some(id)).count() as u32;
             assert_eq!(
-                router.status(id, ().into(), self.rig.now).map_or(0, |status| status.in_flight),
+                router.status(id, ().into(), self.harness.now).map_or(0, |status| status.in_flight),
                 ours
             );
             assert!(ours <= cap.unwrap_or(u32::MAX));
@@ -206,11 +217,12 @@ impl World {
         let waiting: Vec<_> = self.live.iter().filter(|live| live.on.is_none()).collect();
         assert_eq!(router.queued(), waiting.len());
         assert!(waiting.iter().filter(|live| !live.retried).count() <= MAX_QUEUED);
-        assert!(waiting.iter().all(|live| self.rig.now - live.waiting_since < 3.1));
-        for &id in &self.rig.ids {
-            let state = router.status(id, ().into(), self.rig.now).map(|status| status.state);
-            let could_go =
-                |live: &&Live| !live.retried && live.pin.map_or(live.is_plain, |pin| pin == id);
+        assert!(waiting.iter().all(|live| self.harness.now - live.waiting_since < 3.1));
+        for &id in &self.harness.ids {
+            let state = router.status(id, ().into(), self.harness.now).map(|status| status.state);
+            let could_go = |live: &&LiveRequest| {
+                !live.retried && live.pin.map_or(live.is_plain, |pin| pin == id)
+            };
             assert!(state != Some(UpstreamState::Ready) || !waiting.iter().any(could_go));
         }
     }
@@ -221,16 +233,16 @@ proptest! {
 
     #[test]
     fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..3usize, actions in prop::collection::vec((0..29u8, 0..10_000usize, 0..10_000usize), 0..400)) {
-        let mut world = World { rig: Rig::ready_with(settings(policy), fleet(usize::MAX)), live: Vec::new(), arrivals: 1, caps: Vec::new() };
+        let mut world = RandomRun { harness: RouterHarness::ready_with(settings(policy), fleet(usize::MAX)), live: Vec::new(), arrivals: 1, caps: Vec::new() };
         world.reload(usize::MAX);
         for (action, pick, bits) in actions {
             world.act(action, pick, bits);
             world.check();
         }
         while let Some(live) = world.live.pop() {
-            world.rig.end(live.id, Outcome::Cancelled);
+            world.harness.end(live.id, Outcome::Cancelled);
             world.check();
         }
-        prop_assert_eq!((world.rig.router.in_flight(), world.rig.router.queued()), (0, 0));
+        prop_assert_eq!((world.harness.router.in_flight(), world.harness.router.queued()), (0, 0));
     }
 }

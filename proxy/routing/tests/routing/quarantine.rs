@@ -1,37 +1,37 @@
-//! Requests that kill replicas, and their bystanders.
+//! Requests that kill upstreams, and their bystanders.
 
 use plimsoll_routing::*;
 use rand::prelude::*;
 
 use crate::harness::*;
 
-/// Unstreamed requests that take 0.5 to 4 s each, on replicas that may be killed.
-struct Traffic {
-    rig: Rig,
+/// Unstreamed requests that take 0.5 to 4 s each, on upstreams that may be killed.
+struct CrashSimulation {
+    harness: RouterHarness,
     random: StdRng,
-    /// With how long each has run in its present attempt, and how long it needs.
+    /// Each open request, with how long it has run in its present attempt and how long it needs.
     open: Vec<(RequestId, Seconds, Seconds)>,
-    /// The request that kills its replica, and how long it takes to.
-    killer: Option<(RequestId, Seconds)>,
+    /// The request that kills its upstream, and how long it takes to.
+    poison: Option<(RequestId, Seconds)>,
     dead: Vec<usize>,
     refused: Vec<(bool, Refusal)>,
 }
 
 const STEP: Seconds = 0.02;
 
-impl Traffic {
-    fn new(replicas: usize, seed: u64) -> Self {
-        let (rig, random) = (Rig::ready(replicas), StdRng::seed_from_u64(seed));
-        Self { rig, random, open: vec![], killer: None, dead: vec![], refused: vec![] }
+impl CrashSimulation {
+    fn new(upstreams: usize, seed: u64) -> Self {
+        let (harness, random) = (RouterHarness::ready(upstreams), StdRng::seed_from_u64(seed));
+        Self { harness, random, open: vec![], poison: None, dead: vec![], refused: vec![] }
     }
 
-    fn kill(&mut self, replica: usize) {
-        self.dead.push(replica);
-        self.rig.probe(replica, ProbeResult::Unreachable("refused".into()));
+    fn kill(&mut self, upstream: usize) {
+        self.dead.push(upstream);
+        self.harness.probe(upstream, ProbeResult::Unreachable("refused".into()));
         for (request, ran, _) in &mut self.open {
-            if self.rig.on(*request) == Some(replica) {
+            if self.harness.on(*request) == Some(upstream) {
                 *ran = 0.0;
-                self.rig.fail(*request, Fault::Disconnected);
+                self.harness.fail(*request, Fault::Disconnected);
             }
         }
     }
@@ -39,77 +39,77 @@ impl Traffic {
     fn run(&mut self, seconds: Seconds, per_second: f64) {
         for _ in 0..(seconds / STEP) as usize {
             if self.random.random_bool(per_second * STEP) {
-                self.open.push((self.rig.send(), 0.0, self.random.random_range(0.5..4.0)));
+                self.open.push((self.harness.send(), 0.0, self.random.random_range(0.5..4.0)));
             }
-            self.rig.pass(STEP);
+            self.harness.pass(STEP);
             let mut victim = None;
             self.open.retain_mut(|(request, ran, needs)| {
-                let kills = self.killer.filter(|killer| killer.0 == *request);
-                if let Some(refusal) = self.rig.refusal(*request) {
+                let kills = self.poison.filter(|poison| poison.0 == *request);
+                if let Some(refusal) = self.harness.refusal(*request) {
                     self.refused.push((kills.is_some(), refusal.clone()));
-                    self.killer.take_if(|_| kills.is_some());
-                    self.rig.end(*request, Outcome::Cancelled);
+                    self.poison.take_if(|_| kills.is_some());
+                    self.harness.end(*request, Outcome::Cancelled);
                     return false;
                 }
-                let Some(replica) = self.rig.on(*request) else { return true };
+                let Some(upstream) = self.harness.on(*request) else { return true };
                 *ran += STEP;
                 if kills.is_some_and(|(_, delay)| *ran >= delay) {
-                    victim = Some(replica);
+                    victim = Some(upstream);
                 } else if ran >= needs {
-                    self.rig.end(*request, Outcome::Success);
+                    self.harness.end(*request, Outcome::Success);
                     return false;
                 }
                 true
             });
-            victim.into_iter().for_each(|replica| self.kill(replica));
+            victim.into_iter().for_each(|upstream| self.kill(upstream));
         }
     }
 
-    fn send_killer(&mut self, delay: Seconds) {
-        let request = self.rig.send();
+    fn send_poison(&mut self, delay: Seconds) {
+        let request = self.harness.send();
         self.open.push((request, 0.0, Seconds::INFINITY));
-        self.killer = Some((request, delay));
+        self.poison = Some((request, delay));
     }
 }
 
 #[test]
-fn no_bystander_is_refused_when_replicas_are_killed_two_seconds_apart_or_at_once() {
+fn no_bystander_is_refused_when_upstreams_are_killed_two_seconds_apart_or_at_once() {
     for seed in 0..20 {
-        for (replicas, kills, gap) in [(3, 2, 2.0), (4, 3, 2.0), (8, 7, 2.0), (4, 2, 0.04)] {
-            let mut traffic = Traffic::new(replicas, seed);
+        for (upstreams, kills, gap) in [(3, 2, 2.0), (4, 3, 2.0), (8, 7, 2.0), (4, 2, 0.04)] {
+            let mut traffic = CrashSimulation::new(upstreams, seed);
             traffic.run(5.0, 40.0);
-            for replica in 0..kills {
-                traffic.kill(replica);
+            for upstream in 0..kills {
+                traffic.kill(upstream);
                 traffic.run(gap, 40.0);
             }
             traffic.run(30.0, 0.0);
             assert_eq!(
                 (traffic.refused, traffic.open.len()),
                 (vec![], 0),
-                "{seed} {replicas} {gap}"
+                "{seed} {upstreams} {gap}"
             );
         }
     }
 }
 
 #[test]
-fn a_lone_bystander_of_two_deaths_gets_the_last_replica() {
-    let mut traffic = Traffic::new(3, 0);
-    let request = traffic.rig.send();
+fn a_lone_bystander_of_two_deaths_gets_the_last_upstream() {
+    let mut traffic = CrashSimulation::new(3, 0);
+    let request = traffic.harness.send();
     traffic.open.push((request, 0.0, 4.0));
     for wait in [1.2, 2.0] {
         traffic.run(wait, 0.0);
-        traffic.kill(traffic.rig.on(request).unwrap());
+        traffic.kill(traffic.harness.on(request).unwrap());
     }
     traffic.run(10.0, 0.0);
     assert_eq!((traffic.refused, traffic.open.len()), (vec![], 0));
 }
 
 #[test]
-fn a_killer_alone_is_refused_and_leaves_a_replica() {
-    for (replicas, delay, deaths) in [(3, 0.02, 2), (8, 0.3, 2), (3, 2.0, 2), (8, 2.0, 3)] {
-        let mut traffic = Traffic::new(replicas, 0);
-        traffic.send_killer(delay);
+fn a_poison_request_alone_is_refused_and_leaves_an_upstream() {
+    for (upstreams, delay, deaths) in [(3, 0.02, 2), (8, 0.3, 2), (3, 2.0, 2), (8, 2.0, 3)] {
+        let mut traffic = CrashSimulation::new(upstreams, 0);
+        traffic.send_poison(delay);
         traffic.run(70.0, 0.0);
         assert_eq!(
             (traffic.refused, traffic.dead.len()),
@@ -119,12 +119,12 @@ fn a_killer_alone_is_refused_and_leaves_a_replica() {
 }
 
 #[test]
-fn a_killer_among_bystanders_is_the_only_one_refused() {
+fn a_poison_request_among_bystanders_is_the_only_one_refused() {
     for seed in 0..20 {
         for delay in [0.02, 0.3, 2.0] {
-            let mut traffic = Traffic::new(6, seed);
+            let mut traffic = CrashSimulation::new(6, seed);
             traffic.run(5.0, 20.0);
-            traffic.send_killer(delay);
+            traffic.send_poison(delay);
             traffic.run(40.0, 20.0);
             assert_eq!(traffic.refused, [(true, Refusal::PoisonRequest)], "{seed} {delay}");
             assert!(traffic.dead.len() <= 3, "{seed} {delay} {:?}", traffic.dead);

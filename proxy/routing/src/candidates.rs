@@ -1,0 +1,131 @@
+//! The upstreams that one request may be sent to. This is all that a policy sees when it chooses.
+
+use crate::Seconds;
+use crate::fleet::FleetState;
+use crate::health::Tier;
+use crate::load::LoadTable;
+use crate::tracked::TrackedRequest;
+use crate::upstream::UpstreamEntry;
+
+/// A further condition on the candidates. It is an enum so that a choice makes no dynamic call for
+/// each upstream.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum CandidateFilter {
+    Any,
+    /// Healthy upstreams whose last request got a response.
+    Proven,
+    /// Upstreams that are not testing a suspected poison request at this time.
+    NotIsolating(Seconds),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Candidates<'a> {
+    fleet: &'a FleetState,
+    pub tracked: &'a TrackedRequest,
+    filter: CandidateFilter,
+    is_urgent: bool,
+}
+
+impl<'a> Candidates<'a> {
+    pub fn new(fleet: &'a FleetState, tracked: &'a TrackedRequest) -> Self {
+        Self { fleet, tracked, filter: CandidateFilter::Any, is_urgent: false }
+    }
+
+    pub fn filtered(self, filter: CandidateFilter) -> Self {
+        Self { filter, ..self }
+    }
+
+    /// An urgent request is never deferred.
+    pub fn urgent(self, is_urgent: bool) -> Self {
+        Self { is_urgent, ..self }
+    }
+
+    pub fn loads(&self) -> &'a LoadTable {
+        &self.fleet.loads
+    }
+
+    /// Every upstream that serves the request's model, whether or not the request may use it.
+    pub fn pool(&self) -> impl Iterator<Item = usize> + use<'a> {
+        self.fleet.pools.slots(self.tracked.model)
+    }
+
+    /// The candidate in the best tier, then with the least cost, then with the earliest turn.
+    pub fn cheapest(&self, cost: impl Fn(usize) -> f32) -> Option<usize> {
+        self.loads().best(self.pool(), cost, |slot| self.allows(slot))
+    }
+
+    /// Whether a policy may leave the request in the queue although an upstream has room. A retry is
+    /// never deferred, and nor is any request while an upstream of its model is idle.
+    pub fn may_defer(&self) -> bool {
+        let is_idle = |slot| self.fleet.tier(slot).is_healthy() && self.loads().load(slot) == 0.0;
+        !self.is_urgent && self.tracked.is_new() && !self.pool().any(is_idle)
+    }
+
+    /// The upstream that the request is pinned to, unless that is down or has failed the request.
+    /// A draining upstream still counts, since no other has the state that the request needs.
+    pub fn pinned(&self) -> Option<&'a UpstreamEntry> {
+        let upstream = &self.fleet.upstreams[self.fleet.slot_of(self.tracked.request.pin?)?];
+        let is_usable =
+            !self.tracked.attempts.avoids(upstream) && !upstream.health.liveness.is_down();
+        is_usable.then_some(upstream)
+    }
+
+    /// The least loaded candidate, counting the requests in flight that are not load as well.
+    pub fn least_busy(&self) -> Option<usize> {
+        self.cheapest(|slot| {
+            let upstream = &self.fleet.upstreams[slot];
+            (self.loads().load(slot) + upstream.uncounted as f32) / upstream.spec.weight as f32
+        })
+    }
+
+    pub fn healthy(&self) -> impl Iterator<Item = usize> {
+        self.pool().filter(|&slot| self.fleet.tier(slot).is_healthy() && self.allows(slot))
+    }
+
+    pub fn has_healthy(&self) -> bool {
+        self.healthy().next().is_some()
+    }
+
+    /// Whether some upstream of the model is closed to this request, and so may have room for others.
+    pub fn is_restricted(&self) -> bool {
+        self.pool().any(|slot| !self.is_compatible(&self.fleet.upstreams[slot]))
+    }
+
+    /// Whether a request that has failed has no upstream left to try, and none to wait for.
+    pub fn is_exhausted(&self) -> bool {
+        let attempts = &self.tracked.attempts;
+        let mut slots = self.pool().peekable();
+        if slots.peek().is_none() {
+            return !attempts.awaits_return;
+        }
+        !slots.any(|slot| {
+            let upstream = &self.fleet.upstreams[slot];
+            let is_left = self.fleet.tier(slot) != Tier::Out
+                && !attempts.rules_out(upstream)
+                && !upstream.is_frozen;
+            let liveness = &upstream.health.liveness;
+            let may_return = liveness.is_absent() || liveness.is_restarting();
+            self.is_compatible(upstream) && (is_left || (attempts.awaits_return && may_return))
+        })
+    }
+
+    fn allows(&self, slot: usize) -> bool {
+        let upstream = &self.fleet.upstreams[slot];
+        let passes_filter = match self.filter {
+            CandidateFilter::Any => true,
+            CandidateFilter::Proven => {
+                upstream.health.is_proven && self.fleet.tier(slot).is_healthy()
+            }
+            CandidateFilter::NotIsolating(now) => !upstream.is_isolating(now),
+        };
+        passes_filter && self.is_compatible(upstream) && !self.tracked.attempts.avoids(upstream)
+    }
+
+    /// Whether the upstream could serve the request if it were healthy.
+    fn is_compatible(&self, upstream: &UpstreamEntry) -> bool {
+        let tracked = self.tracked;
+        (upstream.continues || !tracked.continuing)
+            && !upstream.exclusions.excludes(tracked.route_key(), tracked.request.key)
+            && !tracked.attempts.rules_out_engine(upstream)
+    }
+}

@@ -1,0 +1,203 @@
+//! Keeps a forecast and a prefix index for every upstream, and finds the cheapest one for a
+//! request.
+
+mod attempts;
+mod observe;
+
+pub(super) use attempts::AttemptForecast;
+
+use super::cost::{CostInputs, Demand, Forecast, context_steps, prefill_bytes};
+use super::estimates::{HardwareEstimates, TrafficEstimates};
+use super::simd::ForecastColumns;
+use super::upstream::{INITIAL_PREFILL, UpstreamEstimator};
+use crate::candidates::Candidates;
+use crate::policy::UpstreamChoice;
+use crate::prefix::{PrefixIndex, PrefixMatch};
+use crate::{Fingerprint, PlacementReason, Seconds, UpstreamEstimates};
+
+/// Seconds added to a request's arrival for each second of its work. The wait under overload then
+/// falls on the few largest requests, and the queue's timeout bounds it.
+const PENALTY_PER_WORK: f32 = 1000.0;
+/// If others send more than this share of the load, they are taken to be proxies like this one.
+const SHARED_FROM: f32 = 0.2;
+/// The shares of a conversation's unseen turns, and of a first turn, that count as cached at its
+/// home.
+const HOME_TRUST: f32 = 0.9;
+const FIRST_TURN_TRUST: f32 = 0.5;
+
+/// The best upstream for a request.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Offer {
+    pub choice: UpstreamChoice,
+    /// Whether the upstream could start the request about now.
+    pub can_start: bool,
+    demand: Demand,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Planner {
+    index: PrefixIndex,
+    fleet: HardwareEstimates,
+    traffic: TrafficEstimates,
+    upstreams: Vec<UpstreamEstimator>,
+    forecasts: Vec<Forecast>,
+    /// A copy of `forecasts`, laid out for SIMD.
+    columns: ForecastColumns,
+    /// A hash of each upstream's identity, which is the same in every proxy.
+    identity_hashes: Vec<u64>,
+    /// When all forecasts were last made. They count time from here, so that `f32` is precise
+    /// enough. `epoch_speeds` are the fleet's prefill and step times then.
+    epoch: Seconds,
+    epoch_speeds: [Option<f32>; 2],
+    ticked_at: Seconds,
+    /// What each upstream has of the prompt that was last looked up.
+    matches: Vec<PrefixMatch>,
+    /// What the deferred requests ahead in the queue are waiting to send to each upstream.
+    reserved: Vec<Demand>,
+    has_reservations: bool,
+}
+
+impl Planner {
+    fn look_up(&mut self, prompt: &Fingerprint, max_tokens: Option<u32>) -> CostInputs {
+        let common = self.index.look_up(prompt, &mut self.matches);
+        self.matches.iter_mut().for_each(|found| found.cached = prompt.cached_given(found.cached));
+        CostInputs::new(
+            prompt.length(),
+            max_tokens,
+            common,
+            &self.traffic,
+            self.fleet.prefill.get().unwrap_or(INITIAL_PREFILL),
+        )
+    }
+
+    /// Where several proxies share the fleet, each sees only some turns of a conversation. By
+    /// rendezvous hashing they agree on a home upstream for it without communicating, and take the
+    /// unseen turns to be cached there. A first turn is biased to the same home, so that this comes
+    /// true.
+    fn assume_affinity(&mut self, prompt: &Fingerprint, slots: impl Iterator<Item = usize>) {
+        let is_shared = self.traffic.others_share.get().is_some_and(|share| share > SHARED_FROM);
+        let Some(conversation) = prompt.conversation().filter(|_| is_shared) else { return };
+        let affinity = |&slot: &usize| {
+            (conversation ^ self.identity_hashes[slot]).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        let Some(home) = slots.max_by_key(affinity) else { return };
+        let (presumed, trust) = match prompt.history() {
+            0 => (prompt.length(), FIRST_TURN_TRUST * self.traffic.follow_ups().min(1.0)),
+            history => (history, HOME_TRUST),
+        };
+        let cached = &mut self.matches[home].cached;
+        *cached += (presumed.saturating_sub(*cached) as f32 * trust) as u32;
+    }
+
+    fn since_epoch(&self, now: Seconds) -> f32 {
+        (now - self.epoch) as f32
+    }
+
+    /// Looks the prompt up, ready for [`Self::offer`]. Returns `None` while there is nothing to price by:
+    /// no prefill has been timed, and no upstream has any of the prompt.
+    pub fn prepare(
+        &mut self,
+        prompt: &Fingerprint,
+        max_tokens: Option<u32>,
+        candidates: &Candidates,
+    ) -> Option<CostInputs> {
+        let inputs = self.look_up(prompt, max_tokens);
+        let is_healthy = |&slot: &usize| candidates.loads().tier(slot).is_healthy();
+        self.assume_affinity(prompt, candidates.pool().filter(is_healthy));
+        let can_price =
+            self.fleet.prefill.get().is_some() || self.matches.iter().any(|found| found.cached > 0);
+        can_price.then_some(inputs)
+    }
+
+    /// The cheapest candidate for the prompt that was last prepared.
+    pub fn offer(
+        &mut self,
+        inputs: &CostInputs,
+        candidates: &Candidates,
+        now: Seconds,
+    ) -> Option<Offer> {
+        let now = self.since_epoch(now);
+        let costs = self.columns.costs(inputs, &self.matches, now);
+        let cost = |slot: usize| match self.reserved[slot] {
+            Demand { seats: 0.0, .. } => costs[slot],
+            ahead => self.forecasts[slot].cost(inputs, self.matches[slot], ahead, now),
+        };
+        let mut slot = candidates.cheapest(cost)?;
+        if candidates.loads().weights_differ {
+            // Prices within a step of each other are a tie, and ties keep to the weights.
+            let tied = cost(slot) + self.forecasts[slot].step;
+            slot = candidates.cheapest(|slot| cost(slot).max(tied))?;
+        }
+        let (forecast, found, ahead) =
+            (&self.forecasts[slot], self.matches[slot], self.reserved[slot]);
+        let demand = forecast.demand(inputs.length, found);
+        let lacks_room = demand.bytes + ahead.bytes > forecast.room
+            && self.upstreams[slot].is_worth_waiting_for_room(inputs.length, &self.fleet);
+        let reason = PlacementReason::LeastDelay {
+            cached_share: found.cached as f32 / inputs.length,
+            first_token_in: forecast.wait(demand.bytes, ahead, now) + demand.work,
+        };
+        let overtakes = !demand.is_long() && self.is_open_to_short(slot);
+        let can_start = (forecast.is_open(ahead, now) || overtakes) && !lacks_room;
+        Some(Offer { choice: UpstreamChoice { slot, reason }, can_start, demand })
+    }
+
+    /// Reserves a deferred request's demand on its upstream, against the requests behind it in the
+    /// queue.
+    pub fn reserve(&mut self, offer: &Offer) {
+        let reserved = &mut self.reserved[offer.choice.slot];
+        reserved.work += offer.demand.work;
+        reserved.short_work += offer.demand.short_work;
+        reserved.bytes += offer.demand.bytes;
+        reserved.seats += offer.demand.seats;
+        self.has_reservations = true;
+    }
+
+    pub fn clear_reservations(&mut self) {
+        if std::mem::take(&mut self.has_reservations) {
+            self.reserved.fill(Demand::default());
+        }
+    }
+
+    /// Whether the upstream could start some request now.
+    pub fn is_open(&self, slot: usize, now: Seconds) -> bool {
+        self.forecasts[slot].is_open(self.reserved[slot], self.since_epoch(now))
+            || self.is_open_to_short(slot)
+    }
+
+    /// Whether only long prompts keep the upstream closed, and it would run a short one beside
+    /// them.
+    fn is_open_to_short(&self, slot: usize) -> bool {
+        let (upstream, forecast) = (&self.upstreams[slot], &self.forecasts[slot]);
+        let (ahead, short_work) = (self.reserved[slot], upstream.backlog.work_beside_long());
+        upstream.shares_steps
+            && short_work.is_some_and(|work| work + ahead.short_work <= forecast.lookahead)
+            && ahead.seats <= forecast.openings
+    }
+
+    /// When some upstream's backlog next falls below its lookahead.
+    pub fn next_opening(&self, now: Seconds) -> Seconds {
+        let openings = self.forecasts.iter().map(|forecast| forecast.free_at - forecast.lookahead);
+        self.epoch
+            + f64::from(
+                openings.filter(|&time| time > self.since_epoch(now)).fold(f32::INFINITY, f32::min),
+            )
+    }
+
+    /// The seconds to add to a request's arrival time, so that requests with less work go first.
+    pub fn queue_penalty(&mut self, prompt: &Fingerprint, max_tokens: Option<u32>) -> Seconds {
+        let Some(prefill) = self.fleet.prefill.get() else { return 0.0 };
+        let inputs = self.look_up(prompt, max_tokens);
+        let cached = self.matches.iter().map(|found| found.cached).max().unwrap_or(0);
+        let decoding = inputs.output_tokens
+            * self.fleet.step.get().unwrap_or(0.0)
+            * context_steps(inputs.length);
+        f64::from(
+            PENALTY_PER_WORK * (prefill * prefill_bytes(inputs.length, cached as f32) + decoding),
+        )
+    }
+
+    pub fn estimates(&self, slot: usize) -> Option<UpstreamEstimates> {
+        self.upstreams[slot].estimates(&self.fleet)
+    }
+}

@@ -1,0 +1,191 @@
+//! Events in a request's life: admission, first token, failure and end.
+
+use super::Router;
+use crate::health::Tier;
+use crate::policy::AttemptEnd;
+use crate::retry::RetryLimits;
+use crate::tracked::{OpenAttempt, RequestStage, TrackedRequest};
+use crate::{Failure, Fault, Outcome, Refusal, RequestId, RoutingRequest, Seconds, TokenUsage};
+
+impl Router {
+    /// A [`Decision`] follows, now or later. Every id must be passed to [`end`](Self::end) once.
+    pub fn admit(&mut self, request: RoutingRequest, now: Seconds) -> RequestId {
+        let id = RequestId(self.requests.insert(TrackedRequest::new(request, now)));
+        self.budget.admitted();
+        self.submit(id, now);
+        id
+    }
+
+    pub fn first_token(&mut self, id: RequestId, now: Seconds) {
+        let tracked = &mut self.requests[id.0];
+        let route = tracked.route_key();
+        let RequestStage::Placed(attempt) = &mut tracked.stage else { return };
+        if std::mem::replace(&mut attempt.responded, true) || !tracked.request.counted {
+            return;
+        }
+        self.policy.first_token(id, now);
+        let slot = attempt.slot;
+        let upstream = &mut self.fleet.upstreams[slot];
+        upstream.stop_awaiting(attempt.is_trial, tracked.request.body_bytes);
+        upstream.made_progress();
+        upstream.exclusions.served(route);
+        upstream.silence.responded(tracked.request.body_bytes);
+        upstream.health.responded(attempt.placed_at, now);
+        self.end_isolation(id, slot);
+        self.confirm_attribution(id, now);
+        self.refresh(slot, now);
+        self.dispatch(now);
+    }
+
+    /// Called before a successful request ends, with the number of events streamed and the
+    /// response's usage.
+    pub fn measured(
+        &mut self,
+        id: RequestId,
+        events: u32,
+        usage: Option<TokenUsage>,
+        now: Seconds,
+    ) {
+        self.policy.response_measured(id, events, usage, now);
+    }
+
+    pub fn end(&mut self, id: RequestId, outcome: &Outcome, now: Seconds) {
+        if *outcome == Outcome::Success {
+            self.first_token(id, now);
+            self.confirm_attribution(id, now);
+        } else if *outcome != Outcome::Rejected {
+            self.leave_untested(id, now);
+        }
+        self.clear_pending(id, now);
+        let released = self.release(id, outcome, now);
+        if let Some(attempt) = &released {
+            self.end_isolation(id, attempt.slot);
+            if let Outcome::Failed(failure) = outcome {
+                self.attribute_unretried(id, attempt, failure, now);
+            }
+        }
+        self.requests.remove(id.0);
+        self.decisions.retain(|(request, _)| *request != id);
+        if let Some(attempt) = released {
+            self.refresh(attempt.slot, now);
+            self.dispatch(now);
+        }
+    }
+
+    /// Ends the current attempt and seeks another upstream; a [`Decision`] follows. A request that is
+    /// `continuing` a broken stream goes only to engines that can do so.
+    pub fn retry(&mut self, id: RequestId, failure: Failure, continuing: bool, now: Seconds) {
+        let mut fault = failure.fault;
+        let adds_load = matches!(fault, Fault::Error | Fault::Timeout);
+        let Some(attempt) = self.release(id, &Outcome::Failed(failure.clone()), now) else {
+            return;
+        };
+        self.defer_attribution(id, &attempt, failure, now);
+        // A request cannot have crashed an upstream that was already broken when it was placed.
+        let health = &self.fleet.upstreams[attempt.slot].health;
+        if fault == Fault::Disconnected
+            && !attempt.responded
+            && health.liveness.had_disconnected_before(attempt.placed_at)
+        {
+            fault = Fault::Error;
+        }
+        let was_isolated = self.end_isolation(id, attempt.slot);
+        let mut result = match fault {
+            Fault::Disconnected if !attempt.responded => {
+                self.note_crash(id, &attempt, was_isolated, now)
+            }
+            _ => Ok(()),
+        };
+        let upstream = &self.fleet.upstreams[attempt.slot];
+        let is_outlier =
+            upstream.health.tier(0, now) >= Tier::LastResort || upstream.health.streak.may_eject();
+        let tracked = &mut self.requests[id.0];
+        tracked.continuing |= continuing;
+        if attempt.responded {
+            tracked.crashes = Default::default();
+        }
+        result = result.and(tracked.attempts.record(
+            upstream,
+            attempt.incarnation,
+            fault,
+            attempt.responded,
+            RetryLimits {
+                max_attempts: self.settings.max_attempts,
+                max_busy_wait: self.settings.queue_timeout.as_secs_f64(),
+            },
+            now,
+        ));
+        // A pinned request is not retried while its upstream lives, since any other would respond
+        // with 404.
+        if tracked.request.pin == Some(upstream.id)
+            && !matches!(fault, Fault::Connect | Fault::Disconnected | Fault::Frozen)
+        {
+            result = Err(Refusal::RetriesExhausted);
+        }
+        self.refresh(attempt.slot, now);
+
+        // Moving from one bad upstream to a healthy one does not multiply the fleet's load, so it
+        // spends no retry budget.
+        let free = !adds_load || (is_outlier && self.candidates(id).has_healthy());
+        if result.is_ok() && (self.candidates(id).is_exhausted() || !(free || self.budget.spend()))
+        {
+            result = Err(Refusal::RetriesExhausted);
+        }
+        match result {
+            Ok(()) => self.submit(id, now),
+            Err(refusal) => self.refuse(id, refusal),
+        }
+        self.dispatch(now);
+    }
+
+    /// Takes the request out of the queue, or off its upstream, which the caller must then refresh.
+    fn release(&mut self, id: RequestId, outcome: &Outcome, now: Seconds) -> Option<OpenAttempt> {
+        let tracked = &mut self.requests[id.0];
+        let attempt = match std::mem::replace(&mut tracked.stage, RequestStage::Idle) {
+            RequestStage::Placed(attempt) => attempt,
+            RequestStage::Queued { .. } => {
+                self.queue.remove(tracked.request.key, id, false);
+                return None;
+            }
+            RequestStage::Idle => return None,
+        };
+        let upstream = &mut self.fleet.upstreams[attempt.slot];
+        let counted = tracked.request.counted;
+        if counted {
+            let end = match outcome {
+                _ if attempt.responded => AttemptEnd::Responded,
+                Outcome::Cancelled => AttemptEnd::Abandoned,
+                _ => AttemptEnd::Refused,
+            };
+            self.policy.attempt_ended(id, &tracked.request, end, now);
+            self.in_flight -= 1;
+            upstream.counts.ended += 1;
+            if !attempt.responded {
+                upstream.stop_awaiting(attempt.is_trial, tracked.request.body_bytes);
+            }
+            upstream.paused -= u32::from(attempt.is_paused);
+            if matches!(
+                outcome,
+                Outcome::Rejected
+                    | Outcome::Failed(Failure {
+                        fault: Fault::Busy | Fault::Error | Fault::Invalid | Fault::Unsupported,
+                        ..
+                    })
+            ) {
+                upstream.responded_with_error(now - attempt.placed_at);
+            }
+        } else {
+            upstream.uncounted -= 1;
+        }
+        match outcome {
+            Outcome::Success if counted => upstream.health.succeeded(),
+            Outcome::Failed(failure) => {
+                let is_refusal = matches!(failure.fault, Fault::Busy | Fault::Unsupported);
+                upstream.failures += u64::from(counted && !is_refusal);
+                upstream.health.failed(failure, now);
+            }
+            _ => {}
+        }
+        Some(attempt)
+    }
+}

@@ -1,0 +1,230 @@
+//! Events about upstreams: membership, probes, load reports and drains.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use plimsoll_protocol::LoadReport;
+use rand::RngExt;
+
+use super::Router;
+use crate::load::OwnLoad;
+use crate::pools::ModelKey;
+use crate::upstream::UpstreamEntry;
+use crate::{
+    EngineGauges, PollStart, ProbeResult, Seconds, UpstreamId, UpstreamSpec, UpstreamStatus,
+};
+
+impl Router {
+    /// Returns the ids in the order given. An upstream that is left out finishes its requests in
+    /// flight.
+    pub fn set_fleet(&mut self, fleet: Vec<UpstreamSpec>, now: Seconds) -> Vec<UpstreamId> {
+        let mut slots: HashMap<_, _> = self
+            .fleet
+            .upstreams
+            .iter()
+            .map(|(slot, upstream)| (upstream.spec.identity.clone(), slot))
+            .collect();
+        let mut leaving: Vec<_> = (0..self.fleet.upstreams.capacity())
+            .map(|slot| self.fleet.upstreams.get(slot).is_some_and(|upstream| !upstream.removed))
+            .collect();
+        if !fleet.is_empty() {
+            self.fleet.mean_weight =
+                (fleet.iter().map(|spec| spec.weight).sum::<f64>() / fleet.len() as f64) as f32;
+        }
+        self.fleet.loads.weights_differ =
+            fleet.windows(2).any(|pair| pair[0].weight != pair[1].weight);
+        let mut ids = Vec::with_capacity(fleet.len());
+        for spec in fleet {
+            let slot =
+                *slots.entry(spec.identity.clone()).or_insert_with(|| self.add(spec.clone()));
+            let upstream = &mut self.fleet.upstreams[slot];
+            if std::mem::take(&mut upstream.removed) {
+                upstream.models = self.fleet.pools.join(slot, None);
+                upstream.health.liveness.await_probe();
+            }
+            upstream.spec = spec;
+            ids.push(upstream.id);
+            if let Some(leaves) = leaving.get_mut(slot) {
+                *leaves = false;
+            }
+            self.refresh(slot, now);
+        }
+        for slot in (0..leaving.len()).filter(|&slot| leaving[slot]) {
+            let upstream = &mut self.fleet.upstreams[slot];
+            upstream.removed = true;
+            self.fleet.pools.leave(slot, upstream.models.as_deref(), Some(now));
+            self.refresh(slot, now);
+        }
+        self.dispatch(now);
+        ids
+    }
+
+    fn add(&mut self, spec: UpstreamSpec) -> usize {
+        let id = UpstreamId { serial: self.next_serial, slot: self.fleet.upstreams.vacant_key() };
+        self.next_serial += 1;
+        self.fleet.loads.add(id.slot, self.random.random());
+        self.fleet.pools.join(id.slot, None);
+        self.policy.upstream_added(id.slot, &spec.identity);
+        self.fleet.upstreams.insert(UpstreamEntry::new(id, spec))
+    }
+
+    /// An upstream whose models are `None`, as they are at first, takes any model.
+    pub fn set_models(&mut self, id: UpstreamId, models: Option<&[String]>, now: Seconds) {
+        let Some(slot) = self.fleet.slot_of(id) else { return };
+        let upstream = &mut self.fleet.upstreams[slot];
+        let keys = models.map(|names| names.iter().map(|name| ModelKey::of(name)).collect());
+        if !upstream.removed && upstream.models != keys {
+            self.fleet.pools.leave(slot, upstream.models.as_deref(), None);
+            upstream.models = self.fleet.pools.join(slot, models);
+            self.dispatch(now);
+        }
+    }
+
+    /// Sets whether the upstream serves any name with its one model.
+    pub fn set_ignores_name(&mut self, id: UpstreamId, ignores: bool, now: Seconds) {
+        let slot = self.fleet.slot_of(id).filter(|&slot| !self.fleet.upstreams[slot].removed);
+        if slot.is_some_and(|slot| self.fleet.pools.set_ignores_name(slot, ignores)) {
+            self.dispatch(now);
+        }
+    }
+
+    /// Whether `model` is in no list and would go to only some upstreams, so that reading the
+    /// others' lists again could change where it goes.
+    pub fn takes_by_default(&self, model: &str) -> bool {
+        self.fleet.pools.takes_by_default(ModelKey::of(model))
+    }
+
+    /// Sets whether the upstream's engine can continue a stream that broke on another.
+    pub fn set_continues(&mut self, id: UpstreamId, continues: bool, now: Seconds) {
+        self.change(id, now, |upstream| upstream.continues = continues);
+    }
+
+    /// `engine` is the same for upstreams that run the same program, and `None` if that is unknown.
+    pub fn set_engine(&mut self, id: UpstreamId, engine: Option<u8>) {
+        if let Some(slot) = self.fleet.slot_of(id) {
+            self.fleet.upstreams[slot].engine = engine;
+        }
+    }
+
+    pub fn set_draining(&mut self, id: UpstreamId, draining: bool, now: Seconds) {
+        self.change(id, now, |upstream| upstream.draining = draining);
+    }
+
+    pub fn probed(&mut self, id: UpstreamId, probe: ProbeResult, now: Seconds) {
+        let returns = self
+            .fleet
+            .slot_of(id)
+            .is_some_and(|slot| self.fleet.upstreams[slot].health.liveness.is_restarting())
+            && probe == ProbeResult::Ready;
+        let at_work = |(slot, upstream): (usize, &UpstreamEntry)| {
+            upstream.counts.ended > 0 && self.fleet.tier(slot).is_healthy()
+        };
+        let fleet_at_work = returns && self.fleet.upstreams.iter().any(at_work);
+        self.change(id, now, |upstream| {
+            let incarnation = upstream.health.liveness.incarnation;
+            let stalled = upstream.health.liveness.probes_stall();
+            upstream.health.probed(probe, fleet_at_work, now);
+            // After a restart, or when probes begin or cease to stall, silence is timed afresh.
+            if upstream.health.liveness.incarnation != incarnation
+                || upstream.health.liveness.probes_stall() != stalled
+            {
+                upstream.made_progress();
+            }
+        });
+    }
+
+    /// Call just before asking for `/load` or `/metrics`.
+    pub fn begin_poll(&self, id: UpstreamId) -> PollStart {
+        PollStart {
+            upstream: id,
+            before: self
+                .fleet
+                .slot_of(id)
+                .map(|slot| self.fleet.upstreams[slot].counts)
+                .unwrap_or_default(),
+        }
+    }
+
+    /// The error tells the operator why there is no report.
+    pub fn load_polled(
+        &mut self,
+        poll: PollStart,
+        report: Result<LoadReport, String>,
+        now: Seconds,
+    ) {
+        if let (Some(slot), Ok(report)) = (self.fleet.slot_of(poll.upstream), &report) {
+            self.policy.load_reported(slot, report, now);
+        }
+        self.change(poll.upstream, now, |upstream| match report {
+            Ok(report) => {
+                let ours = OwnLoad::between(poll.before, upstream.counts);
+                let ours = report.own_load.map_or(ours, |count| ours.exactly(count));
+                upstream.reports.reported(&report, ours, now);
+            }
+            Err(why) => upstream.reports.failed(why),
+        });
+        if let Some(slot) = self.fleet.slot_of(poll.upstream) {
+            self.fleet.loads.reported(slot, self.random.random());
+        }
+    }
+
+    pub fn load_pushed(&mut self, id: UpstreamId, report: LoadReport, now: Seconds) {
+        self.load_polled(self.begin_poll(id), Ok(report), now);
+    }
+
+    pub fn gauges_polled(&mut self, poll: PollStart, gauges: EngineGauges, now: Seconds) {
+        if let Some(slot) = self.fleet.slot_of(poll.upstream) {
+            self.policy.gauges_read(slot, gauges, now);
+        }
+        self.change(poll.upstream, now, |upstream| {
+            upstream.gauges_read(gauges, OwnLoad::between(poll.before, upstream.counts), now)
+        });
+    }
+
+    /// Bytes of some response have come from the upstream. One call in each tick is enough.
+    pub fn progressed(&mut self, id: UpstreamId) {
+        if let Some(slot) = self.fleet.slot_of(id) {
+            self.fleet.upstreams[slot].made_progress();
+        }
+    }
+
+    /// `None` once the upstream has left the fleet and is idle. `attached` is returned in the
+    /// status.
+    pub fn status<T>(
+        &self,
+        id: UpstreamId,
+        attached: Arc<T>,
+        now: Seconds,
+    ) -> Option<UpstreamStatus<T>> {
+        let upstream = &self.fleet.upstreams[self.fleet.slot_of(id)?];
+        let (state, reason) = upstream.describe(now);
+        Some(UpstreamStatus {
+            id,
+            upstream: attached,
+            state,
+            reason,
+            undrained: upstream.draining.then(|| upstream.health.describe(now)),
+            in_flight: upstream.in_flight(),
+            reported_load: upstream.reports.reported_load(),
+            report_note: upstream.reports.note(),
+            others: self.fleet.loads.others(id.slot).into(),
+            requests: upstream.counts.placed,
+            failures: upstream.failures,
+            learned: self.policy.estimates(id.slot),
+        })
+    }
+
+    pub(crate) fn knows(&self, id: UpstreamId) -> bool {
+        self.fleet.slot_of(id).is_some()
+    }
+
+    fn change(&mut self, id: UpstreamId, now: Seconds, change: impl FnOnce(&mut UpstreamEntry)) {
+        let Some(slot) = self.fleet.slot_of(id) else { return };
+        let tier = self.fleet.tier(slot);
+        change(&mut self.fleet.upstreams[slot]);
+        self.refresh(slot, now);
+        if self.fleet.tier(slot) != tier {
+            self.dispatch(now);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What the router keeps of a request, from its admission to its end.
+
+use crate::crashes::CrashHistory;
+use crate::health::{RouteKey, StreakId};
+use crate::pools::ModelKey;
+use crate::retry::FailedAttempts;
+use crate::{Failure, RoutingRequest, Seconds, UpstreamId};
+
+#[derive(Debug)]
+pub(crate) struct TrackedRequest {
+    /// Its `model` has been taken out, and hashed into the field below.
+    pub request: RoutingRequest,
+    pub model: Option<ModelKey>,
+    pub arrived_at: Seconds,
+    pub stage: RequestStage,
+    pub attempts: FailedAttempts,
+    /// The request continues a broken stream, which only some engines can do.
+    pub continuing: bool,
+    pub unconfirmed: Vec<UnconfirmedFailure>,
+    pub crashes: CrashHistory,
+}
+
+impl TrackedRequest {
+    pub fn new(mut request: RoutingRequest, now: Seconds) -> Self {
+        Self {
+            model: request.model.take().map(|name| ModelKey::of(&name)),
+            request,
+            arrived_at: now,
+            stage: RequestStage::Idle,
+            attempts: FailedAttempts::default(),
+            continuing: false,
+            unconfirmed: Vec::new(),
+            crashes: CrashHistory::default(),
+        }
+    }
+
+    /// Whether no attempt has failed yet.
+    pub fn is_new(&self) -> bool {
+        self.attempts.failed() == 0
+    }
+
+    pub fn route_key(&self) -> RouteKey {
+        (self.request.route, self.model)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum RequestStage {
+    /// Refused, or between two other stages.
+    Idle,
+    Queued {
+        since: Seconds,
+    },
+    Placed(OpenAttempt),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct OpenAttempt {
+    pub slot: usize,
+    /// The upstream's incarnation at placement. It may restart before the attempt is known to have failed.
+    pub incarnation: u32,
+    pub placed_at: Seconds,
+    /// The first token has arrived, or the head of a successful response that is not streamed.
+    pub responded: bool,
+    /// The attempt tests an upstream that was ejected.
+    pub is_trial: bool,
+    /// The client is not reading the response.
+    pub is_paused: bool,
+    /// The client has stopped reading at some point.
+    pub has_paused: bool,
+}
+
+/// A failed attempt that may be the upstream's fault or the request's. A later attempt will tell.
+#[derive(Debug)]
+pub(crate) struct UnconfirmedFailure {
+    pub upstream: UpstreamId,
+    pub streak: StreakId,
+    pub failure: Failure,
+    /// The failure is counted among the streak's pending ones.
+    pub is_pending: bool,
+}
