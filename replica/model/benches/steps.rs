@@ -10,7 +10,8 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use plimsoll_model::{
-    BLOCK_TOKENS, Checkpoint, Decoder, Device, Input, Model, Options, Sampling, Sequence,
+    BLOCK_TOKENS, Checkpoint, Decoder, Device, InputTokens, LoadedModel, ModelOptions, Sampling,
+    SequenceInput,
 };
 
 const DEFAULT_TESTS: [&str; 6] =
@@ -53,10 +54,11 @@ fn main() -> Result<()> {
 }
 
 fn open(checkpoint: &Checkpoint) -> Result<Box<dyn Decoder>> {
-    let options = Options { device: Device::Cpu, wait_for_packing: true, ..Options::default() };
-    match Model::open(checkpoint, &options)? {
-        Model::Decoder(decoder) => Ok(decoder),
-        Model::Encoder(_) => bail!("this benchmark needs a language model"),
+    let options =
+        ModelOptions { device: Device::Cpu, wait_for_packing: true, ..ModelOptions::default() };
+    match LoadedModel::open(checkpoint, &options)? {
+        LoadedModel::Decoder(decoder) => Ok(decoder),
+        LoadedModel::Encoder(_) => bail!("this benchmark needs a language model"),
     }
 }
 
@@ -84,8 +86,8 @@ fn prefill(model: &mut dyn Decoder, stream: usize, length: usize) -> Result<()> 
         (0..).step_by(limits.max_step_tokens).zip(tokens.chunks(limits.max_step_tokens))
     {
         let sampling = (position + chunk.len() == length).then(Sampling::default);
-        model.submit(&[Sequence {
-            input: Input::Tokens(chunk),
+        model.submit(&[SequenceInput {
+            input: InputTokens::Tokens(chunk),
             position,
             blocks: &blocks(stream, length),
             sampling,
@@ -101,8 +103,8 @@ fn decode(model: &mut dyn Decoder, streams: usize, context: usize) -> Result<f64
     (0..streams).try_for_each(|stream| prefill(model, stream, context))?;
     let tables: Vec<_> = (0..streams).map(|stream| blocks(stream, context)).collect();
     median_seconds(|| {
-        let sequences = tables.iter().map(|blocks| Sequence {
-            input: Input::Tokens(&[7]),
+        let sequences = tables.iter().map(|blocks| SequenceInput {
+            input: InputTokens::Tokens(&[7]),
             position: context,
             blocks,
             sampling: Some(Sampling::default()),

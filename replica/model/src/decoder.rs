@@ -3,24 +3,24 @@
 use anyhow::{Result, ensure};
 
 use crate::backend::{Activation, Backend, HeadNorms, Role};
-use crate::config::{Config, DecoderConfig};
+use crate::config::{DecoderConfig, ModelConfig};
 use crate::sampling::MAX_TOP_LOGPROBS;
-use crate::{BLOCK_TOKENS, Input, Limits, Sequence, SequenceOutput, Weights};
+use crate::{BLOCK_TOKENS, InputTokens, ModelLimits, SequenceInput, SequenceOutput, TensorStore};
 
 /// A loaded language model, driven from the thread that opened it.
 pub trait Decoder {
-    fn limits(&self) -> Limits;
+    fn limits(&self) -> ModelLimits;
     /// Block ids run from 0 to this, exclusive. Each holds [`BLOCK_TOKENS`] tokens.
     fn kv_blocks(&self) -> usize;
     /// 2 where `submit` returns while the device works; 1 where it does the work itself, so that
     /// a second step would only delay the first one's tokens. Two are allowed either way.
     fn steps_in_flight(&self) -> usize;
     /// Starts a step's forward pass. Token ids must be within the vocabulary. An error is fatal.
-    fn forward(&mut self, step: &[Sequence]) -> Result<()>;
+    fn forward(&mut self, step: &[SequenceInput]) -> Result<()>;
     /// Completes the step that `forward` started. The step before may be collected in between, so
     /// each [`Sampling`](crate::Sampling) is read only now, when its mask and history can be known.
-    fn sample(&mut self, step: &[Sequence]) -> Result<()>;
-    fn submit(&mut self, step: &[Sequence]) -> Result<()> {
+    fn sample(&mut self, step: &[SequenceInput]) -> Result<()>;
+    fn submit(&mut self, step: &[SequenceInput]) -> Result<()> {
         self.forward(step)?;
         self.sample(step)
     }
@@ -55,7 +55,7 @@ pub(crate) struct Llama<B: Backend> {
     head: Option<B::Matrix>,
     buffers: Buffers<B>,
     backend: B,
-    limits: Limits,
+    limits: ModelLimits,
     kv_blocks: usize,
     /// Which sequences of the latest step sampled a token.
     sampled_last: Vec<bool>,
@@ -65,7 +65,7 @@ pub(crate) struct Llama<B: Backend> {
 }
 
 /// What decides a sequence's rows and picks.
-fn outline(sequence: &Sequence) -> [usize; 4] {
+fn outline(sequence: &SequenceInput) -> [usize; 4] {
     let targets = sequence.prompt_logprobs.map_or(0, |asked| asked.targets.len());
     [sequence.position, sequence.new_tokens(), targets, sequence.sampling.is_some().into()]
 }
@@ -73,8 +73,8 @@ fn outline(sequence: &Sequence) -> [usize; 4] {
 impl<B: Backend> Layer<B> {
     fn load(
         backend: &mut B,
-        weights: &Weights,
-        config: &Config,
+        weights: &TensorStore,
+        config: &ModelConfig,
         decoder: &DecoderConfig,
         index: usize,
     ) -> Result<Self> {
@@ -131,10 +131,10 @@ impl<B: Backend> Layer<B> {
 impl<B: Backend> Llama<B> {
     pub(crate) fn load(
         mut backend: B,
-        weights: &Weights,
-        config: &Config,
+        weights: &TensorStore,
+        config: &ModelConfig,
         decoder: &DecoderConfig,
-        limits: Limits,
+        limits: ModelLimits,
         kv_blocks: Option<usize>,
     ) -> Result<Self> {
         let hidden = config.hidden_size;
@@ -158,7 +158,7 @@ impl<B: Backend> Llama<B> {
         };
         let kv_blocks = backend.allocate_kv_cache(kv_blocks)?;
         let max_model_len = limits.max_model_len.min(kv_blocks * BLOCK_TOKENS);
-        let limits = Limits { max_model_len, ..limits };
+        let limits = ModelLimits { max_model_len, ..limits };
         Ok(Self {
             embeddings,
             layers,
@@ -175,7 +175,7 @@ impl<B: Backend> Llama<B> {
     }
 
     /// Back ends index memory with a step's numbers, so none reaches them unchecked.
-    fn validate(&self, step: &[Sequence]) -> Result<()> {
+    fn validate(&self, step: &[SequenceInput]) -> Result<()> {
         let limits = self.limits;
         ensure!(self.in_flight < 2, "two steps are already in flight");
         ensure!(
@@ -184,7 +184,7 @@ impl<B: Backend> Llama<B> {
             step.len(),
             limits.max_sequences
         );
-        let tokens: usize = step.iter().map(Sequence::new_tokens).sum();
+        let tokens: usize = step.iter().map(SequenceInput::new_tokens).sum();
         ensure!(
             tokens <= limits.max_step_tokens,
             "a step has {tokens} tokens; the limit is {}",
@@ -193,7 +193,7 @@ impl<B: Backend> Llama<B> {
         step.iter().try_for_each(|sequence| self.validate_sequence(sequence))
     }
 
-    fn validate_sequence(&self, sequence: &Sequence) -> Result<()> {
+    fn validate_sequence(&self, sequence: &SequenceInput) -> Result<()> {
         let limits = self.limits;
         let check_tokens = |tokens: &[u32]| {
             let largest = tokens.iter().copied().max().unwrap_or(0) as usize;
@@ -219,8 +219,8 @@ impl<B: Backend> Llama<B> {
             "a block table is too short or names a block outside the cache"
         );
         match sequence.input {
-            Input::Tokens(tokens) => check_tokens(tokens)?,
-            Input::Previous(index) => {
+            InputTokens::Tokens(tokens) => check_tokens(tokens)?,
+            InputTokens::Previous(index) => {
                 ensure!(
                     self.sampled_last.get(index) == Some(&true),
                     "the previous step sampled nothing for sequence {index}"
@@ -254,7 +254,7 @@ impl<B: Backend> Llama<B> {
 }
 
 impl<B: Backend> Decoder for Llama<B> {
-    fn limits(&self) -> Limits {
+    fn limits(&self) -> ModelLimits {
         self.limits
     }
 
@@ -266,7 +266,7 @@ impl<B: Backend> Decoder for Llama<B> {
         B::STEPS_IN_FLIGHT
     }
 
-    fn forward(&mut self, step: &[Sequence]) -> Result<()> {
+    fn forward(&mut self, step: &[SequenceInput]) -> Result<()> {
         ensure!(self.forwarded.is_empty(), "the step before has not been sampled");
         self.validate(step)?;
         self.forwarded.extend(step.iter().map(outline));
@@ -294,7 +294,7 @@ impl<B: Backend> Decoder for Llama<B> {
         })
     }
 
-    fn sample(&mut self, step: &[Sequence]) -> Result<()> {
+    fn sample(&mut self, step: &[SequenceInput]) -> Result<()> {
         self.validate(step)?;
         let is_same = self.forwarded.drain(..).eq(step.iter().map(outline));
         ensure!(is_same, "the step to sample is not the one that was started");

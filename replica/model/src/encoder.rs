@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 
 use crate::backend::{Activation, Backend, Embeddings, LayerNorm, Role};
 use crate::checkpoint::Scope;
-use crate::config::{Config, EncoderConfig, Pooling, Task};
-use crate::{Limits, Weights};
+use crate::config::{EncoderConfig, ModelConfig, Pooling, Task};
+use crate::{ModelLimits, TensorStore};
 
 /// One text, or a query and document pair, with its special tokens.
 #[derive(Debug, Clone, Copy)]
@@ -17,7 +17,7 @@ pub struct EncoderInput<'a> {
 
 /// A loaded embedding or reranking model, driven from the thread that opened it.
 pub trait Encoder {
-    fn limits(&self) -> Limits;
+    fn limits(&self) -> ModelLimits;
     fn task(&self) -> Task;
     /// For each input, its embedding (pooled and normalised as the checkpoint says) or, for
     /// [`Task::Score`], one raw logit. A batch over `max_step_tokens` runs in several passes.
@@ -56,7 +56,7 @@ pub(crate) struct Bert<B: Backend> {
     activated: B::Buffer,
     delta: B::Buffer,
     backend: B,
-    limits: Limits,
+    limits: ModelLimits,
     config: EncoderConfig,
     hidden_size: usize,
 }
@@ -74,7 +74,7 @@ fn layer_norm<B: Backend>(
 }
 
 impl<B: Backend> Layer<B> {
-    fn load(backend: &mut B, scope: &Scope, config: &Config) -> Result<Self> {
+    fn load(backend: &mut B, scope: &Scope, config: &ModelConfig) -> Result<Self> {
         let (hidden, inner) = (config.hidden_size, config.intermediate_size);
         let qkv = ["attention.self.query", "attention.self.key", "attention.self.value"]
             .map(|name| (name, hidden));
@@ -108,7 +108,7 @@ impl<B: Backend> Layer<B> {
 }
 
 impl Dense {
-    fn load(weights: &Weights, name: &str, outputs: usize, inputs: usize) -> Result<Self> {
+    fn load(weights: &TensorStore, name: &str, outputs: usize, inputs: usize) -> Result<Self> {
         Ok(Self {
             weights: weights.tensor(&format!("{name}.weight"), &[outputs, inputs])?.to_f32()?,
             bias: weights.tensor(&format!("{name}.bias"), &[outputs])?.to_f32()?,
@@ -154,10 +154,10 @@ impl Head {
 impl<B: Backend> Bert<B> {
     pub(crate) fn load(
         mut backend: B,
-        weights: &Weights,
-        config: &Config,
+        weights: &TensorStore,
+        config: &ModelConfig,
         encoder: &EncoderConfig,
-        limits: Limits,
+        limits: ModelLimits,
     ) -> Result<Self> {
         let hidden = config.hidden_size;
         // Checkpoints saved with a task's head keep the encoder under this name.
@@ -250,7 +250,7 @@ impl<B: Backend> Bert<B> {
 }
 
 impl<B: Backend> Encoder for Bert<B> {
-    fn limits(&self) -> Limits {
+    fn limits(&self) -> ModelLimits {
         self.limits
     }
 

@@ -1,6 +1,6 @@
 //! Checkpoints, the forward pass and its CPU and CUDA back ends.
 //!
-//! [`Checkpoint::fetch`] finds a model's files and [`Model::open`] loads them on a device. The
+//! [`Checkpoint::fetch`] finds a model's files and [`LoadedModel::open`] loads them on a device. The
 //! result is a [`Decoder`] that runs steps of generation, or an [`Encoder`] that embeds or scores.
 
 pub mod backend;
@@ -15,12 +15,14 @@ mod step;
 pub mod testing;
 
 pub use backend::cuda::gpu_count;
-pub use checkpoint::{Checkpoint, Tensor, Weights};
+pub use checkpoint::{Checkpoint, Tensor, TensorStore};
 pub use decoder::Decoder;
 pub use device::Device;
 pub use encoder::{Encoder, EncoderInput};
-pub use model::{Limits, Model, Options};
+pub use model::{LoadedModel, ModelLimits, ModelOptions};
 pub use sampling::Sampling;
 pub use step::{
-    BLOCK_TOKENS, Input, Logprobs, Pick, PromptLogprobs, Sampled, Sequence, SequenceOutput, picks,
+    BLOCK_TOKENS, InputTokens, Logprobs, Pick, PromptLogprobs, Sampled, SequenceInput,
+    SequenceOutput, picks,
 };
+pub use {LoadedModel as Model, ModelOptions as Options}; // RENAME

@@ -4,14 +4,14 @@ use anyhow::{Result, ensure};
 
 use crate::backend::cpu::InstructionSet;
 use crate::backend::{Backend, cuda};
-use crate::config::{Config, Family};
+use crate::config::{Family, ModelConfig};
 use crate::decoder::Llama;
 use crate::encoder::Bert;
-use crate::{BLOCK_TOKENS, Checkpoint, Decoder, Device, Encoder, Weights};
+use crate::{BLOCK_TOKENS, Checkpoint, Decoder, Device, Encoder, TensorStore};
 
 /// How to run a model. `None` takes the device's default.
 #[derive(Debug, Clone, Default)]
-pub struct Options {
+pub struct ModelOptions {
     pub device: Device,
     /// CPU threads; by default the cores available.
     pub threads: Option<usize>,
@@ -27,7 +27,7 @@ pub struct Options {
     pub max_sequences: Option<usize>,
 }
 
-impl Options {
+impl ModelOptions {
     pub(crate) fn cpu_threads(&self) -> Result<usize> {
         let threads = self
             .threads
@@ -39,7 +39,7 @@ impl Options {
 
 /// The sizes that a loaded model was built for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Limits {
+pub struct ModelLimits {
     pub vocab_size: usize,
     /// The most tokens in one sequence.
     pub max_model_len: usize,
@@ -49,9 +49,9 @@ pub struct Limits {
     pub max_sequences: usize,
 }
 
-impl Limits {
+impl ModelLimits {
     /// `options.device` must be resolved.
-    pub fn new(config: &Config, options: &Options) -> Result<Self> {
+    pub fn new(config: &ModelConfig, options: &ModelOptions) -> Result<Self> {
         let max_model_len = options.max_model_len.unwrap_or(config.max_positions);
         ensure!(
             (1..=config.max_positions).contains(&max_model_len),
@@ -77,19 +77,23 @@ impl Limits {
 }
 
 /// A loaded model. It stays on the thread that opened it.
-pub enum Model {
+pub enum LoadedModel {
     Decoder(Box<dyn Decoder>),
     Encoder(Box<dyn Encoder>),
 }
 
-impl Model {
-    pub fn open(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
+impl LoadedModel {
+    pub fn open(checkpoint: &Checkpoint, options: &ModelOptions) -> Result<Self> {
         Self::with_weights(checkpoint.config(), &checkpoint.weights()?, options)
     }
 
-    pub fn with_weights(config: &Config, weights: &Weights, options: &Options) -> Result<Self> {
-        let options = &Options { device: options.device.resolve()?, ..options.clone() };
-        let limits = Limits::new(config, options)?;
+    pub fn with_weights(
+        config: &ModelConfig,
+        weights: &TensorStore,
+        options: &ModelOptions,
+    ) -> Result<Self> {
+        let options = &ModelOptions { device: options.device.resolve()?, ..options.clone() };
+        let limits = ModelLimits::new(config, options)?;
         match options.device {
             Device::Cuda(ordinal) => cuda::open(ordinal, config, weights, limits, options),
             _ => InstructionSet::available()[0].open(config, weights, limits, options),
@@ -99,10 +103,10 @@ impl Model {
     /// Loads the weights on a back end that was opened for the same `config` and `limits`.
     pub fn on_backend<B: Backend + 'static>(
         backend: B,
-        config: &Config,
-        weights: &Weights,
-        limits: Limits,
-        options: &Options,
+        config: &ModelConfig,
+        weights: &TensorStore,
+        limits: ModelLimits,
+        options: &ModelOptions,
     ) -> Result<Self> {
         match &config.family {
             Family::Encoder(encoder) => {

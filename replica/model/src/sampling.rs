@@ -88,7 +88,7 @@ impl Sampling<'_> {
 pub struct Noise(pub [u32; 2]);
 
 impl Noise {
-    /// `position` is [`Sequence::end`](crate::Sequence::end).
+    /// `position` is [`SequenceInput::end`](crate::SequenceInput::end).
     pub fn new(seed: u64, position: usize) -> Self {
         let key = mix64(mix64(seed) ^ position as u64);
         Self([key as u32, (key >> 32) as u32])

@@ -7,7 +7,7 @@ pub const BLOCK_TOKENS: usize = 16;
 
 /// A sequence's new tokens.
 #[derive(Debug, Clone, Copy)]
-pub enum Input<'a> {
+pub enum InputTokens<'a> {
     Tokens(&'a [u32]),
     /// The one token sampled for the sequence at this index in the step submitted just before,
     /// whether or not that step has been collected.
@@ -19,8 +19,8 @@ pub enum Input<'a> {
 /// Each layer writes the keys and values of every sequence before any attends, so a sequence may
 /// read shared blocks that another fills in the same step.
 #[derive(Debug, Clone, Copy)]
-pub struct Sequence<'a> {
-    pub input: Input<'a>,
+pub struct SequenceInput<'a> {
+    pub input: InputTokens<'a>,
     /// The position of the first new token, which is the number of tokens already cached.
     pub position: usize,
     /// KV blocks covering the cached and the new tokens.
@@ -30,11 +30,11 @@ pub struct Sequence<'a> {
     pub prompt_logprobs: Option<PromptLogprobs<'a>>,
 }
 
-impl Sequence<'_> {
+impl SequenceInput<'_> {
     pub fn new_tokens(&self) -> usize {
         match self.input {
-            Input::Tokens(tokens) => tokens.len(),
-            Input::Previous(_) => 1,
+            InputTokens::Tokens(tokens) => tokens.len(),
+            InputTokens::Previous(_) => 1,
         }
     }
 
@@ -70,7 +70,7 @@ pub struct Sampled {
     pub logprobs: Option<Logprobs>,
 }
 
-/// The result for the [`Sequence`] at the same index.
+/// The result for the [`SequenceInput`] at the same index.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct SequenceOutput {
     pub sampled: Option<Sampled>,
@@ -87,7 +87,7 @@ pub enum Pick<'a> {
 
 /// The rows that need logits, as (sequence index, row among the step's tokens, what to do), in
 /// order of rows. There are at most as many as the step has tokens.
-pub fn picks<'a>(step: &'a [Sequence<'a>]) -> impl Iterator<Item = (usize, usize, Pick<'a>)> {
+pub fn picks<'a>(step: &'a [SequenceInput<'a>]) -> impl Iterator<Item = (usize, usize, Pick<'a>)> {
     let mut next_row = 0;
     step.iter().enumerate().flat_map(move |(index, sequence)| {
         let first = next_row;

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 
-use crate::Weights;
+use crate::TensorStore;
 
 /// Tokens 0 to 255 are the bytes, and these follow.
 const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
@@ -61,7 +61,7 @@ pub fn write_tiny_model(folder: &Path) -> Result<()> {
     for (module, shape) in shapes {
         let name = format!("{module}.weight");
         let mut values = vec![bf16::ZERO; shape.iter().product()];
-        Weights::random().tensor(&name, &shape)?.read_bf16(0, &mut values)?;
+        TensorStore::random().tensor(&name, &shape)?.read_bf16(0, &mut values)?;
         tensors.push((name, shape, values));
     }
     let views = tensors.iter().map(|(name, shape, values)| {

@@ -10,5 +10,6 @@ mod sequence;
 
 pub use blocks::BlockId;
 pub use hash::BlockHash;
-pub use scheduler::{Chunk, Limits, Scheduler, Stats, TooLong};
-pub use sequence::{GroupId, Request, Sequence, SequenceId};
+pub use scheduler::{Chunk, Scheduler, SchedulerConfig, Stats, TooLong};
+pub use sequence::{GroupId, Sequence, SequenceId, SequenceSpec};
+pub use {SchedulerConfig as Limits, SequenceSpec as Request}; // RENAME

@@ -14,7 +14,7 @@ pub struct SequenceId {
 pub type GroupId = u64;
 
 #[derive(Debug, Clone)]
-pub struct Request {
+pub struct SequenceSpec {
     /// At least 1.
     pub prompt_tokens: usize,
     /// At least 1.
@@ -48,7 +48,7 @@ pub struct Sequence<T> {
 }
 
 impl<T> Sequence<T> {
-    pub(crate) fn new(serial: u64, group: GroupId, request: Request, data: T) -> Self {
+    pub(crate) fn new(serial: u64, group: GroupId, request: SequenceSpec, data: T) -> Self {
         Self {
             data,
             block_hashes: request.block_hashes,

@@ -10,10 +10,10 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use plimsoll_model::{BLOCK_TOKENS, Decoder};
-use plimsoll_scheduler::{Chunk, Limits, Scheduler, SequenceId};
+use plimsoll_scheduler::{Chunk, Scheduler, SchedulerConfig, SequenceId};
 
 use super::generator::Command;
-use super::sequence::Sequence;
+use super::sequence::ChoiceState;
 use crate::metrics::Metrics;
 
 /// How long slow grammars may hold up each step, beyond the mask that is under way.
@@ -21,7 +21,7 @@ const SLOW_MASKS_PER_STEP: Duration = Duration::from_millis(50);
 
 pub struct Batch {
     decoder: Box<dyn Decoder>,
-    scheduler: Scheduler<Sequence>,
+    scheduler: Scheduler<ChoiceState>,
     /// The scheduler's name for each sequence, by its key.
     ids: BTreeMap<u64, SequenceId>,
     /// Sequences with slow grammars, which are paused until their turn for a mask comes.
@@ -33,7 +33,7 @@ pub struct Batch {
 
 impl Batch {
     pub fn new(decoder: Box<dyn Decoder>, metrics: Arc<Metrics>) -> Self {
-        let scheduler = Scheduler::new(Limits {
+        let scheduler = Scheduler::new(SchedulerConfig {
             block_tokens: BLOCK_TOKENS,
             blocks: decoder.kv_blocks(),
             max_step_tokens: decoder.limits().max_step_tokens,
@@ -188,10 +188,10 @@ impl Batch {
 }
 
 fn parts<'a>(
-    scheduler: &'a Scheduler<Sequence>,
+    scheduler: &'a Scheduler<ChoiceState>,
     step: &[Chunk],
     vocabulary_size: usize,
-) -> Vec<plimsoll_model::Sequence<'a>> {
+) -> Vec<plimsoll_model::SequenceInput<'a>> {
     let part = |&chunk: &Chunk| {
         let scheduled = scheduler.get(chunk.id).expect("it is kept until it is sampled");
         scheduled.data.part(chunk, scheduled.block_table(), vocabulary_size)

@@ -1,16 +1,16 @@
 //! Drives the loop with a decoder that keeps tokens where a real one keeps keys and values, so that
-//! a wrong block, position or `Input::Previous` changes the output. Only a GPU overlaps steps.
+//! a wrong block, position or `InputTokens::Previous` changes the output. Only a GPU overlaps steps.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use plimsoll_model::{Input, Logprobs, Sampled, SequenceOutput};
+use plimsoll_model::{InputTokens, Logprobs, Sampled, SequenceOutput};
 use plimsoll_scheduler::BlockHash;
 
 use super::*;
 use crate::engine::queue::Queue;
-use crate::engine::{Finish, Generation, Generator, Options};
+use crate::engine::{GenerationOptions, Generator, SequenceEnd, TokenStream};
 use crate::text::{Grammars, Shape, Vocabulary};
 
 const BLOCKS: usize = 12;
@@ -33,10 +33,10 @@ struct Recorder {
 }
 
 impl Recorder {
-    fn attend(&mut self, part: &plimsoll_model::Sequence) -> anyhow::Result<Vec<u32>> {
+    fn attend(&mut self, part: &plimsoll_model::SequenceInput) -> anyhow::Result<Vec<u32>> {
         let tokens = match part.input {
-            Input::Tokens(tokens) => tokens.to_vec(),
-            Input::Previous(row) => {
+            InputTokens::Tokens(tokens) => tokens.to_vec(),
+            InputTokens::Previous(row) => {
                 self.overlapped.fetch_add(1, Relaxed);
                 vec![self.latest[row].sampled.as_ref().unwrap().token]
             }
@@ -50,7 +50,7 @@ impl Recorder {
 }
 
 /// Samples the first token from [`next_token`] on that the mask allows.
-fn pick(part: &plimsoll_model::Sequence, context: &[u32]) -> SequenceOutput {
+fn pick(part: &plimsoll_model::SequenceInput, context: &[u32]) -> SequenceOutput {
     assert_eq!(part.end(), context.len());
     let sampled = part.sampling.map(|sampling| {
         assert_eq!([sampling.prompt, sampling.output].concat(), context);
@@ -65,9 +65,9 @@ fn pick(part: &plimsoll_model::Sequence, context: &[u32]) -> SequenceOutput {
 }
 
 impl Decoder for Recorder {
-    fn limits(&self) -> plimsoll_model::Limits {
+    fn limits(&self) -> plimsoll_model::ModelLimits {
         let max_model_len = BLOCKS * BLOCK_TOKENS;
-        plimsoll_model::Limits {
+        plimsoll_model::ModelLimits {
             vocab_size: 1000,
             max_model_len,
             max_step_tokens: 24,
@@ -83,13 +83,13 @@ impl Decoder for Recorder {
         2
     }
 
-    fn forward(&mut self, step: &[plimsoll_model::Sequence]) -> anyhow::Result<()> {
+    fn forward(&mut self, step: &[plimsoll_model::SequenceInput]) -> anyhow::Result<()> {
         assert!(self.in_flight.len() < 2 && self.contexts.is_empty());
         self.contexts = step.iter().map(|part| self.attend(part)).collect::<Result<_, _>>()?;
         Ok(())
     }
 
-    fn sample(&mut self, step: &[plimsoll_model::Sequence]) -> anyhow::Result<()> {
+    fn sample(&mut self, step: &[plimsoll_model::SequenceInput]) -> anyhow::Result<()> {
         assert_eq!(step.len(), self.contexts.len());
         let rows = step.iter().zip(self.contexts.drain(..));
         self.latest = rows.map(|(part, context)| pick(part, &context)).collect();
@@ -102,13 +102,13 @@ impl Decoder for Recorder {
     }
 }
 
-fn generate(generator: &Generator, tokens: Vec<u32>, case: u32) -> Generation {
-    let options = Options {
+fn generate(generator: &Generator, tokens: Vec<u32>, case: u32) -> TokenStream {
+    let options = GenerationOptions {
         repetition_penalty: 1.1,
         prompt_logprobs: case.is_multiple_of(3),
         is_watched: case.is_multiple_of(2),
         stop_tokens: vec![STOP],
-        ..Options::default()
+        ..GenerationOptions::default()
     };
     let prompt = generator.prompt(tokens, 60, BlockHash::default());
     generator.generate(vec![prompt], 1, options, Instant::now()).unwrap()
@@ -137,8 +137,8 @@ async fn overlapped_steps_give_the_tokens_of_a_plain_loop_through_preemption_and
             }
             assert_eq!(token.id, next_token(&context), "case {case}");
             context.push(token.id);
-            let stopped = (token.id == STOP).then_some(Finish::StopToken);
-            assert!(token.finish == stopped.or((count == 60).then_some(Finish::Length)));
+            let stopped = (token.id == STOP).then_some(SequenceEnd::StopToken);
+            assert!(token.finish == stopped.or((count == 60).then_some(SequenceEnd::Length)));
             if token.finish.is_some() {
                 break;
             }
@@ -165,7 +165,8 @@ async fn steps_overlap_under_quick_and_slow_grammars_and_each_token_has_its_own_
     let prompt = |case: u32| vec![case; 25 + case as usize];
     let generations = (0..8).map(|case| {
         let grammar = Some(shapes[usize::from(case % 3 == 0)].clone());
-        let options = Options { grammar, is_watched: true, ..Options::default() };
+        let options =
+            GenerationOptions { grammar, is_watched: true, ..GenerationOptions::default() };
         let prompt = generator.prompt(prompt(case), 12, BlockHash::default());
         generator.generate(vec![prompt], 1, options, Instant::now()).unwrap()
     });
@@ -201,6 +202,6 @@ async fn a_fatal_error_fails_running_waiting_and_later_requests() {
         assert_eq!(generation.next().await.err().unwrap().status, 500);
     }
     let prompt = generator.prompt(vec![1], 1, BlockHash::default());
-    let later = generator.generate(vec![prompt], 1, Options::default(), Instant::now());
+    let later = generator.generate(vec![prompt], 1, GenerationOptions::default(), Instant::now());
     assert_eq!(later.err().unwrap().status, 500);
 }

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::time::Instant;
 
 use plimsoll_model::config::Task;
-use plimsoll_model::{Encoder, EncoderInput, Limits};
+use plimsoll_model::{Encoder, EncoderInput, ModelLimits};
 use plimsoll_protocol::ApiError;
 use plimsoll_scheduler::Stats;
 use tokio::sync::oneshot;
@@ -100,7 +100,7 @@ pub(super) fn run(
 }
 
 /// Takes one input from each request in turn, while they fit.
-fn take_turns(requests: &mut VecDeque<VecDeque<Item>>, limits: Limits) -> Vec<Item> {
+fn take_turns(requests: &mut VecDeque<VecDeque<Item>>, limits: ModelLimits) -> Vec<Item> {
     let (mut batch, mut tokens) = (Vec::new(), 0);
     while batch.len() < limits.max_sequences
         && let Some(mut items) = requests.pop_front_if(|items| {

@@ -11,13 +11,13 @@ use plimsoll_scheduler::BlockHash;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::queue::Queue;
-use super::sequence::{Outlet, Sequence};
+use super::sequence::{ChoiceState, Outlet};
 use super::stopped;
 use crate::text::Grammar;
 
 /// What all of a request's choices share. [`plimsoll_model::Sampling`] explains the numbers.
 #[derive(Default)]
-pub struct Options {
+pub struct GenerationOptions {
     pub temperature: f32,
     pub top_k: u32,
     pub top_p: f32,
@@ -41,7 +41,7 @@ pub struct Options {
 }
 
 #[derive(Clone)]
-pub struct Prompt {
+pub struct HashedPrompt {
     pub(super) tokens: Vec<u32>,
     pub(super) max_tokens: usize,
     /// `None` if the prefix cache is off.
@@ -49,30 +49,30 @@ pub struct Prompt {
     pub(super) block_hashes: Vec<BlockHash>,
 }
 
-impl Prompt {
+impl HashedPrompt {
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 }
 
-pub struct Token {
+pub struct OutputToken {
     pub choice: usize,
     pub id: u32,
     pub logprobs: Option<Logprobs>,
     /// With a choice's first token.
-    pub start: Option<Start>,
+    pub start: Option<PrefillReport>,
     /// With its last.
-    pub finish: Option<Finish>,
+    pub finish: Option<SequenceEnd>,
 }
 
-pub struct Start {
+pub struct PrefillReport {
     pub cached_tokens: usize,
     /// For each token of the prompt but the first, if they were asked for.
     pub prompt_logprobs: Vec<Logprobs>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Finish {
+pub enum SequenceEnd {
     StopToken,
     /// The grammar allows nothing more.
     Complete,
@@ -80,8 +80,8 @@ pub enum Finish {
 }
 
 pub(super) enum Command {
-    Add(Vec<Sequence>),
-    /// By [`Sequence::key`]. Those that have finished are skipped.
+    Add(Vec<ChoiceState>),
+    /// By [`ChoiceState::key`]. Those that have finished are skipped.
     Cancel(Range<u64>),
 }
 
@@ -99,23 +99,23 @@ impl Generator {
     }
 
     /// Hashes the prompt here, to spare the engine thread.
-    pub fn prompt(&self, tokens: Vec<u32>, max_tokens: usize, salt: BlockHash) -> Prompt {
+    pub fn prompt(&self, tokens: Vec<u32>, max_tokens: usize, salt: BlockHash) -> HashedPrompt {
         let salt = self.prefix_cache.then_some(salt);
         let mut block_hashes = Vec::new();
         if let Some(salt) = salt {
             salt.extend_chain(&mut block_hashes, &tokens, BLOCK_TOKENS);
         }
-        Prompt { tokens, max_tokens, salt, block_hashes }
+        HashedPrompt { tokens, max_tokens, salt, block_hashes }
     }
 
     /// Queues `n` choices for each prompt, numbered in that order.
     pub fn generate(
         &self,
-        prompts: Vec<Prompt>,
+        prompts: Vec<HashedPrompt>,
         n: usize,
-        options: Options,
+        options: GenerationOptions,
         arrived: Instant,
-    ) -> Result<Generation, ApiError> {
+    ) -> Result<TokenStream, ApiError> {
         let choices = prompts.len() * n;
         let places = self.queue.enter(choices)?;
         let first_key = self.next_key.fetch_add(choices as u64, Ordering::Relaxed);
@@ -127,10 +127,10 @@ impl Generator {
             let seed = options.seed.map(|seed| seed.wrapping_add((choice % n) as u64));
             let outlet = Outlet::new(sender.clone(), choice, place, arrived);
             let seed = seed.unwrap_or_else(rand::random);
-            Sequence::new(first_key + choice as u64, prompt, options.clone(), seed, outlet)
+            ChoiceState::new(first_key + choice as u64, prompt, options.clone(), seed, outlet)
         });
         self.commands.send(Command::Add(sequences.collect())).map_err(|_| stopped())?;
-        Ok(Generation {
+        Ok(TokenStream {
             tokens,
             commands: self.commands.clone(),
             first_key,
@@ -141,8 +141,8 @@ impl Generator {
 }
 
 /// The tokens of a request's choices. Dropping it frees their KV blocks before the next step.
-pub struct Generation {
-    tokens: UnboundedReceiver<Result<Token, ApiError>>,
+pub struct TokenStream {
+    tokens: UnboundedReceiver<Result<OutputToken, ApiError>>,
     commands: mpsc::Sender<Command>,
     first_key: u64,
     choices: usize,
@@ -150,7 +150,7 @@ pub struct Generation {
     open: usize,
 }
 
-impl Generation {
+impl TokenStream {
     pub fn choices(&self) -> usize {
         self.choices
     }
@@ -159,7 +159,7 @@ impl Generation {
         !self.tokens.is_empty()
     }
 
-    pub async fn next(&mut self) -> Result<Token, ApiError> {
+    pub async fn next(&mut self) -> Result<OutputToken, ApiError> {
         let token = self.tokens.recv().await.ok_or_else(stopped)??;
         self.open -= usize::from(token.finish.is_some());
         Ok(token)
@@ -176,7 +176,7 @@ impl Generation {
     }
 }
 
-impl Drop for Generation {
+impl Drop for TokenStream {
     fn drop(&mut self) {
         if self.open > 0 {
             self.cancel_range(0..self.choices);

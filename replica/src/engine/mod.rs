@@ -9,11 +9,13 @@ mod sequence;
 use std::sync::Arc;
 
 use plimsoll_model::config::Task;
-use plimsoll_model::{Limits, Model};
+use plimsoll_model::{LoadedModel, ModelLimits};
 use plimsoll_protocol::ApiError;
 
 pub use encoder::Pooler;
-pub use generator::{Finish, Generation, Generator, Options, Prompt, Token};
+pub use generator::{
+    GenerationOptions, Generator, HashedPrompt, OutputToken, SequenceEnd, TokenStream,
+};
 pub use plimsoll_model::Logprobs;
 
 use crate::load::Load;
@@ -21,51 +23,51 @@ use crate::metrics::Metrics;
 use crate::settings::Settings;
 use queue::Queue;
 
-pub struct Engine {
+pub struct EngineHandle {
     pub vocabulary_size: usize,
     /// The most tokens in one sequence.
     pub max_tokens: usize,
-    pub work: Work,
+    pub work: Service,
 }
 
 /// The one kind of work that the model does.
-pub enum Work {
+pub enum Service {
     Generate(Generator),
     Embed(Pooler),
     Rerank(Pooler),
 }
 
-/// Hands an [`Engine`] to `ready`, then serves it on this thread until it is dropped.
+/// Hands an [`EngineHandle`] to `ready`, then serves it on this thread until it is dropped.
 ///
 /// An error is fatal. Returning, or a panic, drops every request's channel, which fails them all.
 pub fn run(
-    model: Model,
+    model: LoadedModel,
     settings: &Settings,
     metrics: &Arc<Metrics>,
     load: Option<Arc<Load>>,
-    ready: impl FnOnce(Engine),
+    ready: impl FnOnce(EngineHandle),
 ) -> anyhow::Result<()> {
     let queue =
-        |limits: Limits| Queue::new(limits.max_sequences + settings.max_queue, metrics, load);
-    let engine = |limits: Limits, work| Engine {
+        |limits: ModelLimits| Queue::new(limits.max_sequences + settings.max_queue, metrics, load);
+    let engine = |limits: ModelLimits, work| EngineHandle {
         vocabulary_size: limits.vocab_size,
         max_tokens: limits.max_model_len,
         work,
     };
     match model {
-        Model::Decoder(decoder) => {
+        LoadedModel::Decoder(decoder) => {
             let limits = decoder.limits();
             let (generator, commands) = Generator::new(queue(limits), settings.prefix_cache);
             let batch = batch::Batch::new(decoder, metrics.clone());
-            ready(engine(limits, Work::Generate(generator)));
+            ready(engine(limits, Service::Generate(generator)));
             batch.run(&commands)
         }
-        Model::Encoder(mut encoder) => {
+        LoadedModel::Encoder(mut encoder) => {
             let limits = encoder.limits();
             let (pooler, arrivals) = Pooler::new(queue(limits), encoder.task());
             let work = match encoder.task() {
-                Task::Embed { .. } => Work::Embed(pooler),
-                Task::Score { .. } => Work::Rerank(pooler),
+                Task::Embed { .. } => Service::Embed(pooler),
+                Task::Score { .. } => Service::Rerank(pooler),
             };
             ready(engine(limits, work));
             encoder::run(&mut *encoder, &arrivals, metrics)
@@ -76,3 +78,7 @@ pub fn run(
 fn stopped() -> ApiError {
     ApiError::new(500, "The replica's engine has failed.").with_code("engine_failed")
 }
+
+pub use {EngineHandle as Engine, GenerationOptions as Options, Service as Work}; // RENAME
+pub use {HashedPrompt as Prompt, OutputToken as Token}; // RENAME
+pub use {SequenceEnd as Finish, TokenStream as Generation}; // RENAME

@@ -3,21 +3,21 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use plimsoll_model::{BLOCK_TOKENS, Input, Logprobs, PromptLogprobs, Sampled, Sampling};
+use plimsoll_model::{BLOCK_TOKENS, InputTokens, Logprobs, PromptLogprobs, Sampled, Sampling};
 use plimsoll_protocol::ApiError;
-use plimsoll_scheduler::{BlockHash, Chunk, Request};
+use plimsoll_scheduler::{BlockHash, Chunk, SequenceSpec};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::generator::{Finish, Options, Prompt, Start, Token};
+use super::generator::{GenerationOptions, HashedPrompt, OutputToken, PrefillReport, SequenceEnd};
 use super::queue::Place;
 use crate::metrics::Metrics;
 use crate::text::Grammar;
 
 /// The way back to the request.
 pub struct Outlet {
-    sender: UnboundedSender<Result<Token, ApiError>>,
+    sender: UnboundedSender<Result<OutputToken, ApiError>>,
     choice: usize,
-    held: Vec<Token>,
+    held: Vec<OutputToken>,
     /// When the request arrived, and then when its latest token did.
     latest: Instant,
     /// Freed before the last token is sent, so that a client may follow it with a request at once.
@@ -26,7 +26,7 @@ pub struct Outlet {
 
 impl Outlet {
     pub fn new(
-        sender: UnboundedSender<Result<Token, ApiError>>,
+        sender: UnboundedSender<Result<OutputToken, ApiError>>,
         choice: usize,
         place: Place,
         arrived: Instant,
@@ -35,12 +35,12 @@ impl Outlet {
     }
 
     /// A request that has gone has also sent its cancellation, so a failure needs no handling.
-    fn send(&self, message: Result<Token, ApiError>) {
+    fn send(&self, message: Result<OutputToken, ApiError>) {
         let _ = self.sender.send(message);
     }
 }
 
-pub struct Sequence {
+pub struct ChoiceState {
     /// What its request knows it by.
     pub key: u64,
     /// Until its first step.
@@ -53,15 +53,21 @@ pub struct Sequence {
     max_tokens: usize,
     salt: Option<BlockHash>,
     block_hashes: Vec<BlockHash>,
-    options: Arc<Options>,
+    options: Arc<GenerationOptions>,
     seed: u64,
     grammar: Option<Grammar>,
     prompt_logprobs: Vec<Logprobs>,
     outlet: Outlet,
 }
 
-impl Sequence {
-    pub fn new(key: u64, prompt: Prompt, options: Arc<Options>, seed: u64, outlet: Outlet) -> Self {
+impl ChoiceState {
+    pub fn new(
+        key: u64,
+        prompt: HashedPrompt,
+        options: Arc<GenerationOptions>,
+        seed: u64,
+        outlet: Outlet,
+    ) -> Self {
         Self {
             key,
             queued: Some(Instant::now()),
@@ -80,8 +86,8 @@ impl Sequence {
     }
 
     /// Describes the sequence to the scheduler, which keeps its hashes from here on.
-    pub fn take_request(&mut self) -> Request {
-        Request {
+    pub fn take_request(&mut self) -> SequenceSpec {
+        SequenceSpec {
             prompt_tokens: self.prompt_tokens,
             max_new_tokens: self.max_tokens,
             block_hashes: std::mem::take(&mut self.block_hashes),
@@ -99,17 +105,17 @@ impl Sequence {
         chunk: Chunk,
         blocks: &'a [u32],
         vocabulary_size: usize,
-    ) -> plimsoll_model::Sequence<'a> {
+    ) -> plimsoll_model::SequenceInput<'a> {
         let end = chunk.start + chunk.len;
         let sampling = self.sampling(end.saturating_sub(self.prompt_tokens), vocabulary_size);
         let scores_prompt = self.options.prompt_logprobs && self.tokens.len() == self.prompt_tokens;
         let targets = self.tokens.get(chunk.start + 1..self.prompt_tokens.min(end + 1));
-        plimsoll_model::Sequence {
+        plimsoll_model::SequenceInput {
             // A token that the host lacks is the one that the step in flight is sampling.
             input: self
                 .tokens
                 .get(chunk.start..end)
-                .map_or(Input::Previous(self.row), Input::Tokens),
+                .map_or(InputTokens::Previous(self.row), InputTokens::Tokens),
             position: chunk.start,
             blocks,
             sampling: chunk.samples.then_some(sampling),
@@ -169,11 +175,11 @@ impl Sequence {
             }
         };
         let prompt_logprobs = std::mem::take(&mut self.prompt_logprobs);
-        self.outlet.held.push(Token {
+        self.outlet.held.push(OutputToken {
             choice: self.outlet.choice,
             id: sampled.token,
             logprobs: sampled.logprobs,
-            start: is_first.then_some(Start { cached_tokens, prompt_logprobs }),
+            start: is_first.then_some(PrefillReport { cached_tokens, prompt_logprobs }),
             finish,
         });
         self.outlet.place.take_if(|_| finish.is_some());
@@ -185,15 +191,16 @@ impl Sequence {
         finish.is_some()
     }
 
-    fn finish(&mut self, token: u32) -> Result<Option<Finish>, ApiError> {
+    fn finish(&mut self, token: u32) -> Result<Option<SequenceEnd>, ApiError> {
         if self.options.stop_tokens.contains(&token) {
-            return Ok(Some(Finish::StopToken));
+            return Ok(Some(SequenceEnd::StopToken));
         }
         let advanced = self.grammar.as_mut().map(|grammar| grammar.advance(token)).transpose();
         if advanced.map_err(grammar_failed)? == Some(true) {
-            return Ok(Some(Finish::Complete));
+            return Ok(Some(SequenceEnd::Complete));
         }
-        Ok((self.tokens.len() - self.prompt_tokens == self.max_tokens).then_some(Finish::Length))
+        Ok((self.tokens.len() - self.prompt_tokens == self.max_tokens)
+            .then_some(SequenceEnd::Length))
     }
 
     pub fn has_slow_grammar(&self) -> bool {

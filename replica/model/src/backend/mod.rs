@@ -1,8 +1,8 @@
 //! The operations that the forward passes are written over.
 //!
 //! A back end is opened for one model, so it knows the head counts, rope, window and epsilon from
-//! the [`Config`](crate::config::Config) and the sizes to preallocate from the
-//! [`Limits`](crate::Limits). Operations take only weights and buffers. They work on as many rows
+//! the [`ModelConfig`](crate::config::ModelConfig) and the sizes to preallocate from the
+//! [`ModelLimits`](crate::ModelLimits). Operations take only weights and buffers. They work on as many rows
 //! as the current step has tokens, and may run asynchronously. Any error from a step is fatal.
 
 pub mod cpu;
@@ -10,7 +10,7 @@ pub(crate) mod cuda;
 
 use anyhow::Result;
 
-use crate::{EncoderInput, Sequence, SequenceOutput, Tensor};
+use crate::{EncoderInput, SequenceInput, SequenceOutput, Tensor};
 
 /// What [`Backend::linear`] does with its product, after adding the bias.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,7 +56,7 @@ pub trait Backend: Sized {
     /// Weights of shape [outputs, inputs] in bf16, with their bias and activation.
     type Matrix;
     type Vector;
-    /// Activations: `Limits::max_step_tokens` rows.
+    /// Activations: `ModelLimits::max_step_tokens` rows.
     type Buffer;
 
     /// How many steps are worth submitting before the first is collected: 1 or 2.
@@ -86,7 +86,7 @@ pub trait Backend: Sized {
     /// each time and has no other effect, so a back end may capture it once and replay that.
     fn run_step(
         &mut self,
-        step: &[Sequence],
+        step: &[SequenceInput],
         pass: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()>;
     /// Looks up the step's tokens in `table`.
@@ -119,7 +119,7 @@ pub trait Backend: Sized {
     /// by `head` into f32 logits, and samples or scores each as [`crate::sampling`] describes.
     fn sample(
         &mut self,
-        step: &[Sequence],
+        step: &[SequenceInput],
         hidden: &Self::Buffer,
         head: &Self::Matrix,
     ) -> Result<()>;

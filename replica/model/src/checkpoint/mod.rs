@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use crate::config::{Config, Family, Task};
+use crate::config::{Family, ModelConfig, Task};
 pub use tensor::Tensor;
 pub(crate) use weights::Scope;
-pub use weights::Weights;
+pub use weights::TensorStore;
 
 /// A folder whose `config.json` describes a model that we can run.
 #[derive(Debug, Clone)]
 pub struct Checkpoint {
     folder: PathBuf,
-    config: Config,
+    config: ModelConfig,
     random_weights: bool,
 }
 
@@ -52,18 +52,22 @@ impl Checkpoint {
         &self.folder
     }
 
-    pub fn config(&self) -> &Config {
+    pub fn config(&self) -> &ModelConfig {
         &self.config
     }
 
-    pub fn weights(&self) -> Result<Weights> {
-        if self.random_weights { Ok(Weights::random()) } else { Weights::open(&self.folder) }
+    pub fn weights(&self) -> Result<TensorStore> {
+        if self.random_weights {
+            Ok(TensorStore::random())
+        } else {
+            TensorStore::open(&self.folder)
+        }
     }
 }
 
 /// A model without a tokenizer still takes token ids, but a reranker takes only text.
-fn read_servable(folder: &Path) -> Result<Config> {
-    let config = Config::read(folder)?;
+fn read_servable(folder: &Path) -> Result<ModelConfig> {
+    let config = ModelConfig::read(folder)?;
     let has = |name: &str| folder.join(name).exists();
     let reranks =
         matches!(&config.family, Family::Encoder(e) if matches!(e.task, Task::Score { .. }));

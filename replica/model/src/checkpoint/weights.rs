@@ -26,7 +26,7 @@ struct Entry {
     info: TensorInfo,
 }
 
-pub struct Weights {
+pub struct TensorStore {
     /// `None` for random weights.
     entries: Option<HashMap<String, Entry>>,
 }
@@ -77,7 +77,7 @@ fn read_header(path: &Path) -> Result<Vec<(String, Entry)>> {
         .collect())
 }
 
-impl Weights {
+impl TensorStore {
     /// Repeatable made-up weights of any name and shape, which keep activations near 1.
     pub fn random() -> Self {
         Self { entries: None }
@@ -157,7 +157,7 @@ impl Weights {
 
 /// Loads the tensors under one prefix on a back end.
 pub(crate) struct Scope<'a> {
-    weights: &'a Weights,
+    weights: &'a TensorStore,
     prefix: String,
 }
 

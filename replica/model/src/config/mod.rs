@@ -16,7 +16,7 @@ pub use encoder::{EncoderConfig, Pooling, Task};
 pub use rope::Rope;
 
 #[derive(Debug, Clone)]
-pub struct Config {
+pub struct ModelConfig {
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub intermediate_size: usize,
@@ -112,7 +112,7 @@ pub(crate) fn read_json(path: &Path) -> Result<Value> {
         .with_context(|| format!("{} is not valid JSON", path.display()))
 }
 
-impl Config {
+impl ModelConfig {
     /// Reads `config.json`, and an embedding model's sentence-transformers files beside it.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
@@ -272,3 +272,5 @@ impl DecoderConfig {
         })
     }
 }
+
+pub(crate) use ModelConfig as Config; // RENAME

@@ -1,5 +1,6 @@
 use plimsoll_model::{
-    BLOCK_TOKENS, Checkpoint, Input, Model, Options, Sampling, Sequence, Weights,
+    BLOCK_TOKENS, Checkpoint, InputTokens, LoadedModel, ModelOptions, Sampling, SequenceInput,
+    TensorStore,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -82,7 +83,7 @@ fn checkpoints_match_transformers() {
     let tiny = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/tiny");
     for name in ["v4-llama3-sharded", "v4-mistral-window", "v4-qwen3", "v5-qwen2-yarn"] {
         let checkpoint = Checkpoint::fetch(&format!("{tiny}/{name}")).unwrap();
-        let mut model = decoder(Model::open(&checkpoint, &options));
+        let mut model = decoder(LoadedModel::open(&checkpoint, &options));
         let expected = std::fs::read(checkpoint.folder().join("expected.json")).unwrap();
         let expected = &serde_json::from_slice::<Value>(&expected).unwrap()[0];
         let tokens = Vec::<u32>::deserialize(&expected["tokens"]).unwrap();
@@ -126,7 +127,7 @@ fn a_long_context_is_split_among_short_ones() {
     let (tokens, blocks) = (text(0, 2100), tables(1, 132).remove(0));
     for start in (0..2000).step_by(500) {
         let unscored =
-            Sequence { prompt_logprobs: None, ..scored(&tokens, &blocks, start, start + 490) };
+            SequenceInput { prompt_logprobs: None, ..scored(&tokens, &blocks, start, start + 490) };
         pair.step(&[unscored, scored(&tokens, &blocks, start + 490, start + 500)]);
     }
     for i in 0..2 {
@@ -153,8 +154,8 @@ fn graphs_of_every_size_give_what_plain_launches_give() {
     let options = on(Card::Hopper);
     let config = config(json!({}));
     let mut pair = Pair::random(&config, &options);
-    let plain = Options { no_cuda_graphs: true, ..options };
-    let mut plain = decoder(Model::with_weights(&config, &Weights::random(), &plain));
+    let plain = ModelOptions { no_cuda_graphs: true, ..options };
+    let mut plain = decoder(LoadedModel::with_weights(&config, &TensorStore::random(), &plain));
     let (texts, tables): (Vec<_>, _) =
         ((0..40).map(|seed| text(seed, 20)).collect(), tables(40, 2));
     let mut lengths = [0; 40];
@@ -169,9 +170,9 @@ fn graphs_of_every_size_give_what_plain_launches_give() {
 
 #[test]
 fn no_step_allocates_or_captures() {
-    let options = Options { max_sequences: Some(20), ..on(Card::Ampere) };
+    let options = ModelOptions { max_sequences: Some(20), ..on(Card::Ampere) };
     let config = config(json!({"vocab_size": 2000, "num_hidden_layers": 1}));
-    let mut model = decoder(Model::with_weights(&config, &Weights::random(), &options));
+    let mut model = decoder(LoadedModel::with_weights(&config, &TensorStore::random(), &options));
     let at_start = allocations();
     let (tokens, tables) = (text(0, 20), tables(20, 2));
     let biases: Vec<_> = (0..2000).map(|token| (token, 1.0)).collect();
@@ -183,8 +184,8 @@ fn no_step_allocates_or_captures() {
             allowed: Some(&[!0; 63]),
             ..Sampling::default()
         };
-        let sequence = |blocks| Sequence {
-            input: Input::Tokens(sampling.prompt),
+        let sequence = |blocks| SequenceInput {
+            input: InputTokens::Tokens(sampling.prompt),
             position: 0,
             blocks,
             sampling: Some(sampling),
@@ -207,11 +208,11 @@ fn two_steps_in_flight_feed_tokens_forward() {
     for round in 0..10 {
         // Sequences change places in each step.
         let step: Vec<_> = (0..3)
-            .map(|place| Sequence {
+            .map(|place| SequenceInput {
                 input: if round == 0 {
-                    Input::Tokens(&prompt)
+                    InputTokens::Tokens(&prompt)
                 } else {
-                    Input::Previous((place + 1) % 3)
+                    InputTokens::Previous((place + 1) % 3)
                 },
                 position: if round == 0 { 0 } else { prompt.len() + round - 1 },
                 blocks: &tables[(place + round) % 3],
@@ -226,7 +227,7 @@ fn two_steps_in_flight_feed_tokens_forward() {
         // What to sample is told only once the step before has been collected.
         let sampling = Some(Sampling::default());
         let early: Vec<_> =
-            step.iter().map(|&sequence| Sequence { sampling, ..sequence }).collect();
+            step.iter().map(|&sequence| SequenceInput { sampling, ..sequence }).collect();
         pair.gpu.forward(&early).unwrap();
         if round > 0 {
             pair.collect();
@@ -241,8 +242,10 @@ fn two_steps_in_flight_feed_tokens_forward() {
 fn a_chunk_that_samples_nothing_is_collected_in_its_turn() {
     let mut pair = Pair::random(&config(json!({})), &on(Card::Hopper));
     let (tokens, blocks) = (text(0, 100), tables(1, 7).remove(0));
-    let silent =
-        |start, end| Sequence { prompt_logprobs: None, ..scored(&tokens, &blocks, start, end) };
+    let silent = |start, end| SequenceInput {
+        prompt_logprobs: None,
+        ..scored(&tokens, &blocks, start, end)
+    };
     pair.submit(&[silent(0, 40)]);
     pair.submit(&[silent(40, 70)]);
     pair.collect();
@@ -257,7 +260,7 @@ fn the_last_layer_runs_on_the_picked_rows_alone() {
     let (texts, tables): (Vec<_>, _) = ((0..20).map(|seed| text(seed, 8)).collect(), tables(20, 1));
     let sampling = Sampling { logit_bias: &[(9, 50.0)], logprobs: Some(1), ..Sampling::default() };
     for count in [3, 20] {
-        let sequence = |i: usize| Sequence {
+        let sequence = |i: usize| SequenceInput {
             sampling: (i != 1).then_some(sampling),
             prompt_logprobs: None,
             ..scored(&texts[i], &tables[i], 0, 1 + i % 4)
@@ -274,8 +277,8 @@ fn blocks_past_four_billion_values_are_addressed() {
     let mut pair = Pair::random(&config, &options);
     let block_values = 4 * 2 * BLOCK_TOKENS * 64;
     let wrapping = (1 << 32) / block_values;
-    let huge = Options { kv_cache_tokens: Some((wrapping + 2) * BLOCK_TOKENS), ..options };
-    pair.gpu = decoder(Model::with_weights(&config, &Weights::random(), &huge));
+    let huge = ModelOptions { kv_cache_tokens: Some((wrapping + 2) * BLOCK_TOKENS), ..options };
+    pair.gpu = decoder(LoadedModel::with_weights(&config, &TensorStore::random(), &huge));
     // In 32 bits, these would all be the same two blocks.
     let far = [0, wrapping, wrapping / 2, wrapping + 1, 1].map(|block| block as u32);
     let tokens = text(0, 80);

@@ -1,5 +1,5 @@
 use plimsoll_model::config::{Family, Pooling, Task};
-use plimsoll_model::{Device, EncoderInput, Model, Options, Weights};
+use plimsoll_model::{Device, EncoderInput, LoadedModel, ModelOptions, TensorStore};
 use serde_json::json;
 
 use crate::support::{Card, assert_close, config, on, text};
@@ -13,15 +13,15 @@ fn compare(head_size: usize, task: Task) {
     let Family::Encoder(encoder) = &mut config.family else { panic!("not an encoder") };
     encoder.task = task;
     let mut models = [options.device, Device::Cpu].map(|device| {
-        match Model::with_weights(
+        match LoadedModel::with_weights(
             &config,
-            &Weights::random(),
-            &Options { device, ..options.clone() },
+            &TensorStore::random(),
+            &ModelOptions { device, ..options.clone() },
         )
         .unwrap()
         {
-            Model::Encoder(encoder) => encoder,
-            Model::Decoder(_) => panic!("not an encoder"),
+            LoadedModel::Encoder(encoder) => encoder,
+            LoadedModel::Decoder(_) => panic!("not an encoder"),
         }
     });
     let (tokens, types) = (text(0, 520), (0..520).map(|i| u32::from(i > 4)).collect::<Vec<_>>());

@@ -1,11 +1,13 @@
-use plimsoll_model::{BLOCK_TOKENS, Device, Model, Options, Weights, gpu_count};
+use plimsoll_model::{BLOCK_TOKENS, Device, LoadedModel, ModelOptions, TensorStore, gpu_count};
 use serde_json::{Value, json};
 
 use crate::support::{Card, config, decoder, on, scored, text};
 
 #[track_caller]
-fn assert_refused(options: Options, changes: Value, expected: &[&str]) {
-    let error = Model::with_weights(&config(changes), &Weights::random(), &options).err().unwrap();
+fn assert_refused(options: ModelOptions, changes: Value, expected: &[&str]) {
+    let error = LoadedModel::with_weights(&config(changes), &TensorStore::random(), &options)
+        .err()
+        .unwrap();
     let message = format!("{error:#}");
     assert!(expected.iter().all(|words| message.contains(words)), "{message}");
 }
@@ -17,7 +19,7 @@ fn a_gpu_that_cannot_be_used_is_named() {
         json!({}),
         &["emulated turing", "capability 7.5", "--device cpu"],
     );
-    let absent = Options { device: Device::Cuda(9), ..on(Card::Hopper) };
+    let absent = ModelOptions { device: Device::Cuda(9), ..on(Card::Hopper) };
     assert_refused(absent, json!({}), &["there is no cuda:9", "cuda:4"]);
     assert_eq!(gpu_count().unwrap(), 5);
     assert_eq!(Device::Auto.resolve().unwrap(), Device::Cuda(0));
@@ -45,17 +47,18 @@ fn what_does_not_fit_is_refused_with_its_size() {
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
     });
     assert_refused(on(Card::Ampere), llama_8b.clone(), &["weights take 16.1 GB", "of 8.6 GB"]);
-    let slice = Options { gpu_memory_fraction: Some(0.125), ..on(Card::Hopper) };
+    let slice = ModelOptions { gpu_memory_fraction: Some(0.125), ..on(Card::Hopper) };
     assert_refused(slice, llama_8b, &["--gpu-memory-fraction 0.125 allows 10.7 GB"]);
-    let cache = Options { kv_cache_tokens: Some(100_000_000), ..on(Card::Hopper) };
+    let cache = ModelOptions { kv_cache_tokens: Some(100_000_000), ..on(Card::Hopper) };
     assert_refused(cache, json!({}), &["KV cache of 100000000 tokens takes 102.8 GB"]);
 }
 
 #[test]
 fn the_cache_takes_what_is_left_of_the_share() {
     let options =
-        Options { kv_cache_tokens: None, gpu_memory_fraction: Some(0.05), ..on(Card::Hopper) };
-    let model = decoder(Model::with_weights(&config(json!({})), &Weights::random(), &options));
+        ModelOptions { kv_cache_tokens: None, gpu_memory_fraction: Some(0.05), ..on(Card::Hopper) };
+    let model =
+        decoder(LoadedModel::with_weights(&config(json!({})), &TensorStore::random(), &options));
     let megabytes = (model.kv_blocks() * BLOCK_TOKENS * 1028) >> 20;
     // 4 GiB, less 1 for the driver and a little for the model.
     assert!((3000..3072).contains(&megabytes), "{megabytes}");
@@ -64,7 +67,8 @@ fn the_cache_takes_what_is_left_of_the_share() {
 #[test]
 fn a_fault_reaches_the_caller_and_stays() {
     let options = on(Card::Dying);
-    let mut model = decoder(Model::with_weights(&config(json!({})), &Weights::random(), &options));
+    let mut model =
+        decoder(LoadedModel::with_weights(&config(json!({})), &TensorStore::random(), &options));
     let tokens = text(0, 17);
     let mut step =
         |i| model.submit(&[scored(&tokens, &[0], i, i + 1)]).and_then(|()| model.collect());

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use plimsoll_model::{BLOCK_TOKENS, Input, Options, Sampling, Sequence};
+use plimsoll_model::{BLOCK_TOKENS, InputTokens, ModelOptions, Sampling, SequenceInput};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
@@ -13,16 +13,16 @@ use crate::support::{Card, Pair, config, on, tables};
 const SCALE: f32 = 1e5;
 
 fn open(vocab_size: usize) -> Pair {
-    let options = Options { max_sequences: Some(8), ..on(Card::Hopper) };
+    let options = ModelOptions { max_sequences: Some(8), ..on(Card::Hopper) };
     Pair::random(
         &config(json!({"vocab_size": vocab_size, "hidden_size": 16, "num_hidden_layers": 1})),
         &options,
     )
 }
 
-fn greedy<'a>(tokens: &'a [u32], position: usize, blocks: &'a [u32]) -> Sequence<'a> {
-    let (input, sampling) = (Input::Tokens(tokens), Some(Sampling::default()));
-    Sequence { input, position, blocks, sampling, prompt_logprobs: None }
+fn greedy<'a>(tokens: &'a [u32], position: usize, blocks: &'a [u32]) -> SequenceInput<'a> {
+    let (input, sampling) = (InputTokens::Tokens(tokens), Some(Sampling::default()));
+    SequenceInput { input, position, blocks, sampling, prompt_logprobs: None }
 }
 
 fn sample(pair: &mut Pair, rows: &[Sampling]) -> Vec<u32> {
@@ -33,7 +33,7 @@ fn sample(pair: &mut Pair, rows: &[Sampling]) -> Vec<u32> {
     let step: Vec<_> = rows
         .iter()
         .zip(tables.iter().zip(&texts))
-        .map(|(&sampling, (blocks, text))| Sequence {
+        .map(|(&sampling, (blocks, text))| SequenceInput {
             sampling: Some(sampling),
             ..greedy(if text.is_empty() { &[5] } else { text }, 0, blocks)
         })
@@ -122,13 +122,13 @@ fn cuts_fall_exactly_between_close_logits() {
 
 #[test]
 fn penalties_count_shared_blocks_and_tokens_fed_back_on_the_gpu() {
-    let options = Options { max_sequences: Some(30), ..on(Card::Ampere) };
+    let options = ModelOptions { max_sequences: Some(30), ..on(Card::Ampere) };
     let mut pair = Pair::random(&config(json!({"num_hidden_layers": 1})), &options);
     // More sequences than this card samples in one launch. They share their first block.
     let mut tables = tables(30, 3);
     tables.iter_mut().for_each(|table| table[0] = 100);
     let shared = [7; BLOCK_TOKENS];
-    pair.step(&[Sequence { sampling: None, ..greedy(&shared, 0, &[100]) }]);
+    pair.step(&[SequenceInput { sampling: None, ..greedy(&shared, 0, &[100]) }]);
 
     let bias: Vec<_> = (0..10).map(|token| (token, 1000.0 - 37.0 * token as f32)).collect();
     let mut texts: Vec<_> = (0..30).map(|i| [&shared[..], &[i % 10; 13]].concat()).collect();
@@ -148,10 +148,12 @@ fn penalties_count_shared_blocks_and_tokens_fed_back_on_the_gpu() {
                     ..Sampling::default()
                 };
                 let start = if round == 0 { BLOCK_TOKENS } else { text.len() - 1 };
-                let known =
-                    Sequence { sampling: Some(sampling), ..greedy(&text[start..], start, blocks) };
-                let input = if round == 0 { known.input } else { Input::Previous(index) };
-                (known, Sequence { input, ..known })
+                let known = SequenceInput {
+                    sampling: Some(sampling),
+                    ..greedy(&text[start..], start, blocks)
+                };
+                let input = if round == 0 { known.input } else { InputTokens::Previous(index) };
+                (known, SequenceInput { input, ..known })
             })
             .unzip();
         pair.cpu.submit(&known).unwrap();
@@ -186,7 +188,7 @@ fn extreme_options_choose_the_token_that_they_must() {
 fn the_likeliest_tokens_are_listed_with_their_own_scores() {
     let mut pair = open(5000);
     let mut first_token = |sampling| {
-        let step = [Sequence { sampling: Some(sampling), ..greedy(&[5], 0, &[0]) }];
+        let step = [SequenceInput { sampling: Some(sampling), ..greedy(&[5], 0, &[0]) }];
         pair.gpu.submit(&step).unwrap();
         let sampled = pair.gpu.collect().unwrap().remove(0).sampled.unwrap();
         (sampled.token, sampled.logprobs.unwrap())

@@ -1,6 +1,6 @@
 //! Attention whose keys are shared between blocks.
 
-use plimsoll_model::{BLOCK_TOKENS, Sequence};
+use plimsoll_model::{BLOCK_TOKENS, SequenceInput};
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -28,12 +28,16 @@ fn after<'a>(
     blocks: &'a [u32],
     start: usize,
     end: usize,
-) -> Sequence<'a> {
-    Sequence { position: cached + start, ..scored(tokens, blocks, start, end) }
+) -> SequenceInput<'a> {
+    SequenceInput { position: cached + start, ..scored(tokens, blocks, start, end) }
 }
 
 /// Runs a step on both back ends, and returns the blocks of each kernel's first launch, or 0.
-fn grids<const N: usize>(pair: &mut Pair, step: &[Sequence], kernels: [&str; N]) -> [usize; N] {
+fn grids<const N: usize>(
+    pair: &mut Pair,
+    step: &[SequenceInput],
+    kernels: [&str; N],
+) -> [usize; N] {
     launches();
     pair.step(step);
     let launched = launches();

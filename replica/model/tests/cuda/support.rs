@@ -4,10 +4,10 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use libloading::Library;
-use plimsoll_model::config::Config;
+use plimsoll_model::config::ModelConfig;
 use plimsoll_model::{
-    Decoder, Device, Input, Logprobs, Model, Options, PromptLogprobs, Sequence, SequenceOutput,
-    Weights,
+    Decoder, Device, InputTokens, LoadedModel, Logprobs, ModelOptions, PromptLogprobs,
+    SequenceInput, SequenceOutput, TensorStore,
 };
 use serde_json::{Value, json};
 
@@ -47,15 +47,15 @@ static LIBRARIES: LazyLock<[Library; 3]> = LazyLock::new(|| {
     }
 });
 
-pub fn on(card: Card) -> Options {
+pub fn on(card: Card) -> ModelOptions {
     LazyLock::force(&LIBRARIES);
-    Options {
+    ModelOptions {
         device: Device::Cuda(card as usize),
         threads: Some(1),
         kv_cache_tokens: Some(4096),
         max_step_tokens: Some(512),
         max_sequences: Some(40),
-        ..Options::default()
+        ..ModelOptions::default()
     }
 }
 
@@ -99,18 +99,18 @@ pub fn set_variable(name: &str, value: impl AsRef<std::ffi::OsStr>) {
 }
 
 /// A small Llama, with `changes` to its `config.json`.
-pub fn config(changes: Value) -> Config {
+pub fn config(changes: Value) -> ModelConfig {
     let mut json = json!({
         "architectures": ["LlamaForCausalLM"], "vocab_size": 301, "hidden_size": 80, "intermediate_size": 112,
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
         "max_position_embeddings": 4096,
     });
     json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    Config::from_json(&json).unwrap()
+    ModelConfig::from_json(&json).unwrap()
 }
 
-pub fn decoder(model: anyhow::Result<Model>) -> Box<dyn Decoder> {
-    let Model::Decoder(decoder) = model.unwrap() else { panic!("not a decoder") };
+pub fn decoder(model: anyhow::Result<LoadedModel>) -> Box<dyn Decoder> {
+    let LoadedModel::Decoder(decoder) = model.unwrap() else { panic!("not a decoder") };
     decoder
 }
 
@@ -127,9 +127,14 @@ pub fn tables(sequences: u32, blocks: u32) -> Vec<Vec<u32>> {
 }
 
 /// `tokens[start..end]`, with each next token scored.
-pub fn scored<'a>(tokens: &'a [u32], blocks: &'a [u32], start: usize, end: usize) -> Sequence<'a> {
-    Sequence {
-        input: Input::Tokens(&tokens[start..end]),
+pub fn scored<'a>(
+    tokens: &'a [u32],
+    blocks: &'a [u32],
+    start: usize,
+    end: usize,
+) -> SequenceInput<'a> {
+    SequenceInput {
+        input: InputTokens::Tokens(&tokens[start..end]),
         position: start,
         blocks,
         sampling: None,
@@ -144,16 +149,21 @@ pub struct Pair {
 }
 
 impl Pair {
-    pub fn random(config: &Config, options: &Options) -> Self {
-        Self::open(options, |options| Model::with_weights(config, &Weights::random(), options))
+    pub fn random(config: &ModelConfig, options: &ModelOptions) -> Self {
+        Self::open(options, |options| {
+            LoadedModel::with_weights(config, &TensorStore::random(), options)
+        })
     }
 
-    pub fn open(options: &Options, open: impl Fn(&Options) -> anyhow::Result<Model>) -> Self {
-        let cpu = Options { device: Device::Cpu, ..options.clone() };
+    pub fn open(
+        options: &ModelOptions,
+        open: impl Fn(&ModelOptions) -> anyhow::Result<LoadedModel>,
+    ) -> Self {
+        let cpu = ModelOptions { device: Device::Cpu, ..options.clone() };
         Self { gpu: decoder(open(options)), cpu: decoder(open(&cpu)) }
     }
 
-    pub fn submit(&mut self, step: &[Sequence]) {
+    pub fn submit(&mut self, step: &[SequenceInput]) {
         self.gpu.submit(step).unwrap();
         self.cpu.submit(step).unwrap();
     }
@@ -167,7 +177,7 @@ impl Pair {
     }
 
     #[track_caller]
-    pub fn step(&mut self, step: &[Sequence]) -> Vec<SequenceOutput> {
+    pub fn step(&mut self, step: &[SequenceInput]) -> Vec<SequenceOutput> {
         self.submit(step);
         self.collect()
     }

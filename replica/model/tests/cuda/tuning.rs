@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use plimsoll_model::{EncoderInput, Model, Options, Weights};
+use plimsoll_model::{EncoderInput, LoadedModel, ModelOptions, TensorStore};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -18,8 +18,8 @@ use crate::support::{
 const FASTEST: [&str; 3] = ["matvec8", "cublasLt-narrow", "cublasLt-wide"];
 const DEFAULTS: [&str; 3] = ["matvec8", "matvec16", "cublasLt-first"];
 
-fn options() -> Options {
-    Options { max_step_tokens: Some(32), max_sequences: Some(17), ..on(Card::Hopper) }
+fn options() -> ModelOptions {
+    ModelOptions { max_step_tokens: Some(32), max_sequences: Some(17), ..on(Card::Hopper) }
 }
 
 /// Turns tuning on, with a cache that holds only the kernels that other tests have compiled.
@@ -146,10 +146,12 @@ fn an_encoder_is_tuned_too() {
     }));
     let start = |_| {
         launches();
-        let model = Model::with_weights(&bert, &Weights::random(), &options()).unwrap();
+        let model = LoadedModel::with_weights(&bert, &TensorStore::random(), &options()).unwrap();
         (!has_timed()).then_some(model)
     };
-    let Some(Model::Encoder(mut model)) = (0..=24).find_map(start) else { panic!("never tuned") };
+    let Some(LoadedModel::Encoder(mut model)) = (0..=24).find_map(start) else {
+        panic!("never tuned")
+    };
     for (length, method) in [3, 16, 17].into_iter().zip(FASTEST) {
         let input = EncoderInput { tokens: &text(0, length), token_types: &[0; 17][..length] };
         model.encode(&[input]).unwrap();

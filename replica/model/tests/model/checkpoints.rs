@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use plimsoll_model::config::{Config, Family, Pooling, Task};
-use plimsoll_model::{Checkpoint, Model, SequenceOutput};
+use plimsoll_model::config::{Family, ModelConfig, Pooling, Task};
+use plimsoll_model::{Checkpoint, LoadedModel, SequenceOutput};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -32,7 +32,7 @@ fn configure(folder: &TempDir, changes: &Value) {
 
 fn run(folder: &Path) -> Result<Vec<SequenceOutput>, String> {
     let model = Checkpoint::fetch(folder.to_str().unwrap())
-        .and_then(|checkpoint| Model::open(&checkpoint, &options(1)));
+        .and_then(|checkpoint| LoadedModel::open(&checkpoint, &options(1)));
     Ok(score(&mut *decoder(model.map_err(|error| format!("{error:#}"))?), &[&[9, 8, 7, 6]], &[4]))
 }
 
@@ -155,10 +155,11 @@ fn an_encoders_files_decide_its_pooling() {
     let folder = tempfile::tempdir().unwrap();
     let write =
         |name: &str, json: Value| fs::write(folder.path().join(name), json.to_string()).unwrap();
-    let task = || match Config::read(folder.path()).map_err(|error| format!("{error:#}"))?.family {
-        Family::Encoder(encoder) => Ok::<_, String>(encoder.task),
-        Family::Decoder(_) => panic!("not an encoder"),
-    };
+    let task =
+        || match ModelConfig::read(folder.path()).map_err(|error| format!("{error:#}"))?.family {
+            Family::Encoder(encoder) => Ok::<_, String>(encoder.task),
+            Family::Decoder(_) => panic!("not an encoder"),
+        };
     write(
         "config.json",
         json!({"model_type": "bert", "vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}),
@@ -202,7 +203,7 @@ fn weights_overwritten_during_the_load_are_refused_and_deleted_ones_are_not() {
         } else {
             fs::remove_file(&path).unwrap();
         }
-        let error = Model::with_weights(checkpoint.config(), &weights, &options(1)).err();
+        let error = LoadedModel::with_weights(checkpoint.config(), &weights, &options(1)).err();
         let said = error.map(|error| error.to_string().contains("overwritten"));
         assert_eq!(said, is_overwritten.then_some(true));
     }

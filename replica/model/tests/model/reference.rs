@@ -4,7 +4,7 @@ use std::path::Path;
 
 use plimsoll_model::backend::cpu::InstructionSet;
 use plimsoll_model::config::{Pooling, Task};
-use plimsoll_model::{Checkpoint, EncoderInput, Model, SequenceOutput};
+use plimsoll_model::{Checkpoint, EncoderInput, LoadedModel, SequenceOutput};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -129,7 +129,7 @@ fn check_encoder(id: &str, task: Task, allowed: f32) {
         .map(|case| EncoderInput { tokens: &case.tokens, token_types: &case.token_types })
         .collect();
     for set in InstructionSet::available() {
-        let Model::Encoder(mut encoder) = open_with(set, &checkpoint, 2) else {
+        let LoadedModel::Encoder(mut encoder) = open_with(set, &checkpoint, 2) else {
             panic!("not an encoder")
         };
         assert_eq!(encoder.task(), task);

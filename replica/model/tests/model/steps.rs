@@ -1,18 +1,19 @@
 //! The contract between the engine and a decoder.
 
 use plimsoll_model::{
-    Checkpoint, Input, Model, Options, PromptLogprobs, Sampling, Sequence, testing,
+    Checkpoint, InputTokens, LoadedModel, ModelOptions, PromptLogprobs, Sampling, SequenceInput,
+    testing,
 };
 
 use crate::support::{decoder, open, options, score, tiny};
 
 fn sequence<'a>(
-    input: Input<'a>,
+    input: InputTokens<'a>,
     position: usize,
     blocks: &'a [u32],
     sampling: Sampling<'a>,
-) -> Sequence<'a> {
-    Sequence { input, position, blocks, sampling: Some(sampling), prompt_logprobs: None }
+) -> SequenceInput<'a> {
+    SequenceInput { input, position, blocks, sampling: Some(sampling), prompt_logprobs: None }
 }
 
 fn seeded(seed: u64) -> Sampling<'static> {
@@ -26,7 +27,7 @@ fn overlapped_steps_and_a_recomputed_prompt_sample_the_same_tokens() {
     let mut texts = [vec![5, 6, 7], vec![5, 6, 7]];
     model
         .submit(&[0, 1].map(|seed| {
-            sequence(Input::Tokens(&texts[seed]), 0, &tables[seed], seeded(seed as u64))
+            sequence(InputTokens::Tokens(&texts[seed]), 0, &tables[seed], seeded(seed as u64))
         }))
         .unwrap();
     let mut order = [0, 1];
@@ -34,7 +35,7 @@ fn overlapped_steps_and_a_recomputed_prompt_sample_the_same_tokens() {
         // The two swap places at every step.
         let next = [1, 0].map(|index| {
             sequence(
-                Input::Previous(index),
+                InputTokens::Previous(index),
                 position,
                 &tables[order[index]],
                 seeded(order[index] as u64),
@@ -51,7 +52,7 @@ fn overlapped_steps_and_a_recomputed_prompt_sample_the_same_tokens() {
     for (seed, text) in (0..).zip(&texts) {
         for end in 3..text.len() {
             model
-                .submit(&[sequence(Input::Tokens(&text[..end]), 0, &[8, 9], seeded(seed))])
+                .submit(&[sequence(InputTokens::Tokens(&text[..end]), 0, &[8, 9], seeded(seed))])
                 .unwrap();
             assert_eq!(model.collect().unwrap()[0].sampled.as_ref().unwrap().token, text[end]);
         }
@@ -63,10 +64,12 @@ fn a_sequence_reads_a_block_that_another_fills_in_the_same_step() {
     let mut model = open(&tiny("v4-qwen3"), 2);
     let prompt: Vec<u32> = (0..40).collect();
     let sampling = Sampling { logprobs: Some(5), ..Sampling::default() };
-    let filler =
-        Sequence { sampling: None, ..sequence(Input::Tokens(&prompt[..32]), 0, &[0, 1], sampling) };
+    let filler = SequenceInput {
+        sampling: None,
+        ..sequence(InputTokens::Tokens(&prompt[..32]), 0, &[0, 1], sampling)
+    };
     model
-        .submit(&[sequence(Input::Tokens(&prompt[32..]), 32, &[0, 1, 2], sampling), filler])
+        .submit(&[sequence(InputTokens::Tokens(&prompt[32..]), 32, &[0, 1, 2], sampling), filler])
         .unwrap();
     let outputs = model.collect().unwrap();
     assert_eq!(outputs[1].sampled, None);
@@ -79,12 +82,12 @@ fn a_step_that_samples_nothing_still_fills_the_cache() {
     let prompt: Vec<u32> = (0..20).collect();
     let sampling = Sampling { logprobs: Some(5), ..Sampling::default() };
     model
-        .submit(&[Sequence {
+        .submit(&[SequenceInput {
             sampling: None,
-            ..sequence(Input::Tokens(&prompt[..9]), 0, &[0], sampling)
+            ..sequence(InputTokens::Tokens(&prompt[..9]), 0, &[0], sampling)
         }])
         .unwrap();
-    model.submit(&[sequence(Input::Tokens(&prompt[9..]), 9, &[0, 1], sampling)]).unwrap();
+    model.submit(&[sequence(InputTokens::Tokens(&prompt[9..]), 9, &[0, 1], sampling)]).unwrap();
     assert_eq!(model.collect().unwrap()[0].sampled, None);
     assert_eq!(
         model.collect().unwrap()[0].sampled,
@@ -96,18 +99,21 @@ fn a_step_that_samples_nothing_still_fills_the_cache() {
 fn a_malformed_step_is_refused_before_it_touches_memory() {
     let mut model = open(&tiny("v4-qwen3"), 1);
     let plain = Sampling::default();
-    let good = sequence(Input::Tokens(&[1, 2]), 0, &[0], plain);
-    let with = |sampling| Sequence { sampling: Some(sampling), ..good };
+    let good = sequence(InputTokens::Tokens(&[1, 2]), 0, &[0], plain);
+    let with = |sampling| SequenceInput { sampling: Some(sampling), ..good };
     let cases = [
-        (Sequence { input: Input::Tokens(&[70]), ..good }, "outside the vocabulary"),
-        (Sequence { input: Input::Tokens(&[]), ..good }, "no new tokens"),
-        (Sequence { input: Input::Tokens(&[0; 513]), ..good }, "513 tokens"),
-        (Sequence { input: Input::Previous(0), ..good }, "sampled nothing"),
-        (Sequence { position: 511, ..good }, "the limit is 512"),
-        (Sequence { position: 15, ..good }, "block table"),
-        (Sequence { blocks: &[256], ..good }, "block table"),
+        (SequenceInput { input: InputTokens::Tokens(&[70]), ..good }, "outside the vocabulary"),
+        (SequenceInput { input: InputTokens::Tokens(&[]), ..good }, "no new tokens"),
+        (SequenceInput { input: InputTokens::Tokens(&[0; 513]), ..good }, "513 tokens"),
+        (SequenceInput { input: InputTokens::Previous(0), ..good }, "sampled nothing"),
+        (SequenceInput { position: 511, ..good }, "the limit is 512"),
+        (SequenceInput { position: 15, ..good }, "block table"),
+        (SequenceInput { blocks: &[256], ..good }, "block table"),
         (
-            Sequence { prompt_logprobs: Some(PromptLogprobs { targets: &[1, 2], top: 0 }), ..good },
+            SequenceInput {
+                prompt_logprobs: Some(PromptLogprobs { targets: &[1, 2], top: 0 }),
+                ..good
+            },
             "2 targets",
         ),
         (with(Sampling { logit_bias: &[(70, 1.0)], ..plain }), "outside the vocabulary"),
@@ -135,22 +141,23 @@ fn a_malformed_step_is_refused_before_it_touches_memory() {
 fn options_that_cannot_work_name_their_flag() {
     let checkpoint = tiny("v4-qwen3");
     let cases = [
-        (Options { threads: Some(0), ..options(1) }, "--threads"),
-        (Options { max_model_len: Some(513), ..options(1) }, "1 to 512"),
-        (Options { kv_cache_tokens: Some(0), ..options(1) }, "--kv-cache-tokens"),
-        (Options { kv_cache_tokens: Some(usize::MAX), ..options(1) }, "--kv-cache-tokens"),
+        (ModelOptions { threads: Some(0), ..options(1) }, "--threads"),
+        (ModelOptions { max_model_len: Some(513), ..options(1) }, "1 to 512"),
+        (ModelOptions { kv_cache_tokens: Some(0), ..options(1) }, "--kv-cache-tokens"),
+        (ModelOptions { kv_cache_tokens: Some(usize::MAX), ..options(1) }, "--kv-cache-tokens"),
         (
-            Options { kv_cache_tokens: Some(64), max_model_len: Some(65), ..options(1) },
+            ModelOptions { kv_cache_tokens: Some(64), max_model_len: Some(65), ..options(1) },
             "holds 64 tokens",
         ),
-        (Options { max_step_tokens: Some(usize::MAX), ..options(1) }, "--max-step-tokens"),
+        (ModelOptions { max_step_tokens: Some(usize::MAX), ..options(1) }, "--max-step-tokens"),
     ];
     for (options, expected) in cases {
-        let message = Model::open(&checkpoint, &options).err().unwrap().to_string();
+        let message = LoadedModel::open(&checkpoint, &options).err().unwrap().to_string();
         assert!(message.contains(expected), "{message}");
     }
     let small = decoder(
-        Model::open(&checkpoint, &Options { kv_cache_tokens: Some(60), ..options(1) }).unwrap(),
+        LoadedModel::open(&checkpoint, &ModelOptions { kv_cache_tokens: Some(60), ..options(1) })
+            .unwrap(),
     );
     assert_eq!((small.kv_blocks(), small.limits().max_model_len), (4, 64));
 }

@@ -2,8 +2,8 @@ use std::path::{Path, PathBuf};
 
 use plimsoll_model::backend::cpu::InstructionSet;
 use plimsoll_model::{
-    BLOCK_TOKENS, Checkpoint, Decoder, Device, Input, Limits, Model, Options, PromptLogprobs,
-    Sampling, Sequence, SequenceOutput,
+    BLOCK_TOKENS, Checkpoint, Decoder, Device, InputTokens, LoadedModel, ModelLimits, ModelOptions,
+    PromptLogprobs, Sampling, SequenceInput, SequenceOutput,
 };
 
 pub fn reference_path(name: &str) -> PathBuf {
@@ -14,33 +14,33 @@ pub fn tiny(name: &str) -> Checkpoint {
     Checkpoint::fetch(reference_path("tiny").join(name).to_str().unwrap()).unwrap()
 }
 
-pub fn options(threads: usize) -> Options {
-    Options {
+pub fn options(threads: usize) -> ModelOptions {
+    ModelOptions {
         device: Device::Cpu,
         threads: Some(threads),
         kv_cache_tokens: Some(4096),
-        ..Options::default()
+        ..ModelOptions::default()
     }
 }
 
-pub fn open_with(set: InstructionSet, checkpoint: &Checkpoint, threads: usize) -> Model {
+pub fn open_with(set: InstructionSet, checkpoint: &Checkpoint, threads: usize) -> LoadedModel {
     let (config, options) = (checkpoint.config(), options(threads));
     set.open(
         config,
         &checkpoint.weights().unwrap(),
-        Limits::new(config, &options).unwrap(),
+        ModelLimits::new(config, &options).unwrap(),
         &options,
     )
     .unwrap()
 }
 
-pub fn decoder(model: Model) -> Box<dyn Decoder> {
-    let Model::Decoder(decoder) = model else { panic!("not a decoder") };
+pub fn decoder(model: LoadedModel) -> Box<dyn Decoder> {
+    let LoadedModel::Decoder(decoder) = model else { panic!("not a decoder") };
     decoder
 }
 
 pub fn open(checkpoint: &Checkpoint, threads: usize) -> Box<dyn Decoder> {
-    decoder(Model::open(checkpoint, &options(threads)).unwrap())
+    decoder(LoadedModel::open(checkpoint, &options(threads)).unwrap())
 }
 
 /// Runs the prompts side by side, each `chunks[i]` tokens at a time, on interleaved blocks.
@@ -66,8 +66,8 @@ pub fn score(
         }
         let sequence = |&index: &usize| {
             let (prompt, start, end) = (prompts[index], done[index], end(index));
-            Sequence {
-                input: Input::Tokens(&prompt[start..end]),
+            SequenceInput {
+                input: InputTokens::Tokens(&prompt[start..end]),
                 position: start,
                 blocks: &tables[index],
                 sampling: (end == prompt.len())

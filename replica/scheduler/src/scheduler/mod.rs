@@ -11,20 +11,20 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use crate::blocks::BlockPool;
-use crate::{GroupId, Request, Sequence, SequenceId};
+use crate::{GroupId, Sequence, SequenceId, SequenceSpec};
 
 /// A group's share is one in this many of a step's places and tokens. It has more while they are spare.
 const SHARES: usize = 8;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Limits {
+pub struct SchedulerConfig {
     pub block_tokens: usize,
     pub blocks: usize,
     pub max_step_tokens: usize,
     pub max_running: usize,
 }
 
-impl Limits {
+impl SchedulerConfig {
     pub fn kv_tokens(&self) -> usize {
         self.blocks * self.block_tokens
     }
@@ -88,7 +88,7 @@ struct Group {
 /// must therefore run in order and without fail. The caller removes a sequence when it ends.
 #[derive(Debug)]
 pub struct Scheduler<T> {
-    limits: Limits,
+    limits: SchedulerConfig,
     pool: BlockPool,
     sequences: Slab<Sequence<T>>,
     /// Those that have a sequence.
@@ -103,7 +103,7 @@ pub struct Scheduler<T> {
 }
 
 impl<T> Scheduler<T> {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: SchedulerConfig) -> Self {
         assert!(limits.block_tokens > 0 && limits.max_step_tokens > 0 && limits.max_running > 0);
         Self {
             limits,
@@ -117,7 +117,7 @@ impl<T> Scheduler<T> {
         }
     }
 
-    pub fn limits(&self) -> Limits {
+    pub fn limits(&self) -> SchedulerConfig {
         self.limits
     }
 
@@ -129,7 +129,7 @@ impl<T> Scheduler<T> {
     pub fn add(
         &mut self,
         group: GroupId,
-        request: Request,
+        request: SequenceSpec,
         data: T,
     ) -> Result<SequenceId, TooLong> {
         assert!(request.prompt_tokens > 0 && request.max_new_tokens > 0);

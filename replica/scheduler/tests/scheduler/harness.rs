@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use plimsoll_scheduler::{
-    BlockHash, Chunk, GroupId, Limits, Request, Scheduler, SequenceId, TooLong,
+    BlockHash, Chunk, GroupId, Scheduler, SchedulerConfig, SequenceId, SequenceSpec, TooLong,
 };
 
 pub struct Generation {
@@ -25,7 +25,7 @@ pub struct Harness {
 }
 
 impl Harness {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: SchedulerConfig) -> Self {
         let kv = vec![0; limits.kv_tokens()];
         Self {
             scheduler: Scheduler::new(limits),
@@ -45,7 +45,8 @@ impl Harness {
         let (salt, prompt_tokens) = (BlockHash::salt([key.as_bytes()]), tokens.len());
         let mut block_hashes = Vec::new();
         salt.extend_chain(&mut block_hashes, &tokens, self.scheduler.limits().block_tokens);
-        let request = Request { prompt_tokens, max_new_tokens, block_hashes, reads_cache: true };
+        let request =
+            SequenceSpec { prompt_tokens, max_new_tokens, block_hashes, reads_cache: true };
         let final_len = prompt_tokens + max_new_tokens;
         self.scheduler.add(
             self.group,

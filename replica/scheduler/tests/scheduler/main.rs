@@ -3,20 +3,21 @@
 mod harness;
 mod sharing;
 
-use plimsoll_scheduler::{Limits, TooLong};
+use plimsoll_scheduler::{SchedulerConfig, TooLong};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use harness::Harness;
 
-const ROOMY: Limits = Limits { block_tokens: 4, blocks: 64, max_step_tokens: 16, max_running: 8 };
+const ROOMY: SchedulerConfig =
+    SchedulerConfig { block_tokens: 4, blocks: 64, max_step_tokens: 16, max_running: 8 };
 
 #[test]
 fn random_arrivals_and_cancellations_never_corrupt_leak_or_starve() {
     let (mut preemptions, mut cached) = (0, 0);
     for seed in 0..900 {
         let mut random = StdRng::seed_from_u64(seed);
-        let mut harness = Harness::new(Limits {
+        let mut harness = Harness::new(SchedulerConfig {
             block_tokens: random.random_range(1..6),
             blocks: random.random_range(4..30),
             max_step_tokens: random.random_range(1..40),
@@ -99,7 +100,7 @@ fn equal_prompts_that_arrive_together_are_computed_once() {
 
 #[test]
 fn the_cache_loses_the_end_of_its_oldest_prompt_first() {
-    let mut harness = Harness::new(Limits { blocks: 6, ..ROOMY });
+    let mut harness = Harness::new(SchedulerConfig { blocks: 6, ..ROOMY });
     for token in [1, 2, 1] {
         harness.add("", vec![token; 13], 1).unwrap();
         harness.drain(0);

@@ -1,14 +1,14 @@
 //! How requests share the steps. Time is counted in steps, and in the tokens that they compute.
 
-use plimsoll_scheduler::{Limits, SequenceId, Stats};
+use plimsoll_scheduler::{SchedulerConfig, SequenceId, Stats};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::harness::Harness;
 
 /// A CPU replica's defaults.
-const CPU: Limits =
-    Limits { block_tokens: 16, blocks: 4096, max_step_tokens: 512, max_running: 64 };
+const CPU: SchedulerConfig =
+    SchedulerConfig { block_tokens: 16, blocks: 4096, max_step_tokens: 512, max_running: 64 };
 
 impl Harness {
     /// `n` choices of a prompt that no other request has.
@@ -84,7 +84,7 @@ fn many_prompts_in_one_request_count_as_one_long_prompt() {
 #[test]
 fn choices_that_fill_the_cache_do_not_keep_a_small_request_out() {
     for n in [4, 128] {
-        let mut harness = Harness::new(Limits { blocks: 64, ..CPU });
+        let mut harness = Harness::new(SchedulerConfig { blocks: 64, ..CPU });
         harness.request(20, 900, n);
         harness.run(230);
         for _ in 0..20 {
@@ -96,7 +96,7 @@ fn choices_that_fill_the_cache_do_not_keep_a_small_request_out() {
 
 #[test]
 fn small_requests_pass_long_prompts_that_wait_for_room_but_not_for_ever() {
-    let mut harness = Harness::new(Limits { blocks: 2900, ..CPU });
+    let mut harness = Harness::new(SchedulerConfig { blocks: 2900, ..CPU });
     let long: Vec<_> = (0..10).flat_map(|_| harness.request(7000, 1, 1)).collect();
     harness.run(1);
     assert_eq!(harness.scheduler.stats().waiting, 4);
@@ -153,7 +153,13 @@ fn requests_within_their_share_preempt_nothing() {
 }
 
 /// The time that `clients` take for 60 requests, in tokens, where a step costs 16 on top of its own.
-fn makespan(limits: Limits, clients: usize, longest: usize, most_n: usize, shares: bool) -> usize {
+fn makespan(
+    limits: SchedulerConfig,
+    clients: usize,
+    longest: usize,
+    most_n: usize,
+    shares: bool,
+) -> usize {
     let (mut harness, mut random) = (Harness::new(limits), StdRng::seed_from_u64(1));
     let (mut open, mut sent, mut time) = (Vec::<Vec<SequenceId>>::new(), 0, 0);
     while sent < 60 || !harness.scheduler.is_empty() {
@@ -180,8 +186,9 @@ fn sharing_costs_little_throughput_against_first_come_first_served() {
         (256, 32, 400, 8, 102),
         (128, 16, 200, 12, 110),
     ] {
-        let [shared, in_order] = [true, false]
-            .map(|shares| makespan(Limits { blocks, ..CPU }, clients, longest, most_n, shares));
+        let [shared, in_order] = [true, false].map(|shares| {
+            makespan(SchedulerConfig { blocks, ..CPU }, clients, longest, most_n, shares)
+        });
         assert!(shared * 100 <= in_order * most_percent, "{shared} against {in_order}");
     }
 }

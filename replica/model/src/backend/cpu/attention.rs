@@ -20,7 +20,7 @@ use super::product::PANEL;
 use super::simd::{Element, Simd};
 use crate::BLOCK_TOKENS;
 use crate::backend::HeadNorms;
-use crate::config::Config;
+use crate::config::ModelConfig;
 
 /// Query `q` of a span is head `q % group` of the group, for row `q / group`.
 struct Task {
@@ -31,7 +31,7 @@ struct Task {
 
 pub struct Attention<S: Simd> {
     simd: S,
-    config: Config,
+    config: ModelConfig,
     tasks: Vec<Task>,
     scratch: Vec<Mutex<Scratch<S::Element>>>,
 }
@@ -44,7 +44,7 @@ pub struct Layer<'a> {
 }
 
 impl<S: Simd> Attention<S> {
-    pub fn new(simd: S, config: &Config, threads: usize) -> Result<Self> {
+    pub fn new(simd: S, config: &ModelConfig, threads: usize) -> Result<Self> {
         let scratch = |_| Scratch::new(config.head_size).map(Mutex::new);
         Ok(Self {
             simd,
@@ -62,7 +62,7 @@ impl<S: Simd> Attention<S> {
         qkv: &mut Grid<f32>,
         norms: Option<&HeadNorms<Vec<f32>>>,
     ) {
-        let Config { heads, kv_heads, head_size, norm_epsilon, .. } = self.config;
+        let ModelConfig { heads, kv_heads, head_size, norm_epsilon, .. } = self.config;
         let (simd, batch, qkv) = (self.simd, layer.batch, &*qkv);
         pool.run(batch.slots.len().div_ceil(BLOCK_TOKENS), &|task, _| {
             simd.enable(
@@ -113,7 +113,7 @@ impl<S: Simd> Attention<S> {
         output: &mut Grid<S::Element>,
         picked_only: bool,
     ) {
-        let Config { heads, kv_heads, .. } = self.config;
+        let ModelConfig { heads, kv_heads, .. } = self.config;
         let group = heads / kv_heads;
         // With few rows and many threads, a group is split so that every thread has work.
         let task_queries =

@@ -11,7 +11,7 @@ use super::pool::Pool;
 use super::product::{GROUP, PANEL, Pair};
 use super::simd::Element;
 use crate::BLOCK_TOKENS;
-use crate::config::Config;
+use crate::config::ModelConfig;
 
 const _: () = assert!(BLOCK_TOKENS == GROUP, "a block's keys are one group of columns");
 
@@ -28,16 +28,16 @@ pub struct KvCache {
     provided: Vec<bool>,
 }
 
-fn head_pairs(config: &Config) -> usize {
+fn head_pairs(config: &ModelConfig) -> usize {
     (config.head_size + config.head_size.next_multiple_of(PANEL)) * BLOCK_TOKENS / 2
 }
 
 impl KvCache {
-    pub fn block_bytes(config: &Config) -> usize {
+    pub fn block_bytes(config: &ModelConfig) -> usize {
         config.layers * config.kv_heads * head_pairs(config) * size_of::<Pair>()
     }
 
-    pub fn new(config: &Config, layers: usize, blocks: usize) -> Result<Self> {
+    pub fn new(config: &ModelConfig, layers: usize, blocks: usize) -> Result<Self> {
         let heads = Grid::dense(
             blocks.next_multiple_of(SLAB_BLOCKS).saturating_mul(layers * config.kv_heads),
             head_pairs(config),

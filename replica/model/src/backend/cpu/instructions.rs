@@ -4,10 +4,10 @@ use anyhow::{Context, Result};
 
 use super::Cpu;
 use super::simd::{self, Simd};
-use crate::config::Config;
-use crate::{Limits, Model, Options, Weights};
+use crate::config::ModelConfig;
+use crate::{LoadedModel, ModelLimits, ModelOptions, TensorStore};
 
-type Open = fn(&Config, &Weights, Limits, &Options) -> Result<Model>;
+type Open = fn(&ModelConfig, &TensorStore, ModelLimits, &ModelOptions) -> Result<LoadedModel>;
 
 /// A build of the CPU back end for one instruction set.
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ impl InstructionSet {
     fn of<S: Simd>(name: &'static str) -> Option<Self> {
         let open: Open = |config, weights, limits, options| {
             let simd = S::detect().context("the CPU lacks these instructions")?;
-            Model::on_backend(
+            LoadedModel::on_backend(
                 Cpu::new(simd, config, limits, options)?,
                 config,
                 weights,
@@ -49,11 +49,11 @@ impl InstructionSet {
 
     pub fn open(
         self,
-        config: &Config,
-        weights: &Weights,
-        limits: Limits,
-        options: &Options,
-    ) -> Result<Model> {
+        config: &ModelConfig,
+        weights: &TensorStore,
+        limits: ModelLimits,
+        options: &ModelOptions,
+    ) -> Result<LoadedModel> {
         tracing::info!(
             "running on the CPU with {}; threads: {}",
             self.name,

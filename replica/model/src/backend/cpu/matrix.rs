@@ -189,13 +189,13 @@ mod tests {
     use super::super::panels::read_stacked;
     use super::super::simd::Portable;
     use super::*;
-    use crate::Weights;
+    use crate::TensorStore;
 
     /// Larger than a block in every direction, and a multiple of nothing.
     #[test]
     fn a_large_ragged_projection_matches_plain_sums_and_packing_changes_no_bit() {
         let (rows, inputs, half) = (BLOCK_ROWS + 3, 4 * BLOCK_PAIRS + 6, 21);
-        let random = |name, shape: &[usize]| Weights::random().tensor(name, shape).unwrap();
+        let random = |name, shape: &[usize]| TensorStore::random().tensor(name, shape).unwrap();
         let parts = ["gate", "up"].map(|name| random(name, &[half, inputs]));
         let mut weights = vec![bf16::ZERO; 2 * half * inputs];
         read_stacked(&parts, 0..2 * half, &mut weights).unwrap();

@@ -36,9 +36,10 @@ use self::picker::Picker;
 use self::pool::Pool;
 use self::simd::Simd;
 use super::{Activation, Backend, Embeddings, HeadNorms, LayerNorm, Role};
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::{
-    BLOCK_TOKENS, EncoderInput, Input, Limits, Options, Sequence, SequenceOutput, Tensor, picks,
+    BLOCK_TOKENS, EncoderInput, InputTokens, ModelLimits, ModelOptions, SequenceInput,
+    SequenceOutput, Tensor, picks,
 };
 
 /// Rows in one task of a norm.
@@ -67,8 +68,8 @@ struct Cpu<S: Simd> {
     weights: Arena,
     /// `None` where matrices are packed as they are loaded.
     packer: Option<Packer>,
-    config: Config,
-    limits: Limits,
+    config: ModelConfig,
+    limits: ModelLimits,
     attention: Attention<S>,
     /// Until a decoder's is allocated, one layer that holds one step, as an encoder needs.
     cache: KvCache,
@@ -82,7 +83,12 @@ struct Cpu<S: Simd> {
 }
 
 impl<S: Simd> Cpu<S> {
-    fn new(simd: S, config: &Config, limits: Limits, options: &Options) -> Result<Self> {
+    fn new(
+        simd: S,
+        config: &ModelConfig,
+        limits: ModelLimits,
+        options: &ModelOptions,
+    ) -> Result<Self> {
         let threads = options.cpu_threads()?;
         let (weights, total) = (2 * config.parameters(), memory::total_bytes() as u64);
         ensure!(
@@ -238,7 +244,7 @@ impl<S: Simd> Backend for Cpu<S> {
 
     fn run_step(
         &mut self,
-        step: &[Sequence],
+        step: &[SequenceInput],
         mut pass: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let rope = &self.config.decoder().context("an encoder cannot generate")?.rope;
@@ -246,8 +252,8 @@ impl<S: Simd> Backend for Cpu<S> {
         batch.clear();
         for sequence in step {
             let tokens = match sequence.input {
-                Input::Tokens(tokens) => tokens,
-                Input::Previous(index) => &self.sampled[index..=index],
+                InputTokens::Tokens(tokens) => tokens,
+                InputTokens::Previous(index) => &self.sampled[index..=index],
             };
             batch.push(tokens, sequence.position, sequence.blocks.iter().copied());
         }
@@ -309,7 +315,12 @@ impl<S: Simd> Backend for Cpu<S> {
         Ok(())
     }
 
-    fn sample(&mut self, step: &[Sequence], hidden: &Self::Buffer, head: &Matrix) -> Result<()> {
+    fn sample(
+        &mut self,
+        step: &[SequenceInput],
+        hidden: &Self::Buffer,
+        head: &Matrix,
+    ) -> Result<()> {
         let outputs = self.picker.pick(
             &mut self.pool,
             step,

@@ -9,7 +9,7 @@ use super::memory::Grid;
 use super::pool::Pool;
 use super::sampler::Sampler;
 use super::simd::Simd;
-use crate::{Pick, Sequence, SequenceOutput, picks};
+use crate::{Pick, SequenceInput, SequenceOutput, picks};
 
 /// Rows of logits held at once.
 const LOGIT_ROWS: usize = 64;
@@ -31,7 +31,7 @@ impl<S: Simd> Picker<S> {
     pub fn pick(
         &mut self,
         pool: &mut Pool,
-        step: &[Sequence],
+        step: &[SequenceInput],
         batch: &Batch,
         hidden: &Grid<S::Element>,
         head: &Matrix,

@@ -9,8 +9,8 @@ use super::kernels::{Kernels, TILE_QUERIES};
 use super::memory::Memory;
 use super::plan::Plan;
 use crate::backend::HeadNorms;
-use crate::config::Config;
-use crate::{BLOCK_TOKENS, Limits};
+use crate::config::ModelConfig;
+use crate::{BLOCK_TOKENS, ModelLimits};
 
 /// Blocks of `decode` to aim at for each multiprocessor: two rounds of the three that fit.
 const DECODE_BLOCKS_PER_MULTIPROCESSOR: usize = 6;
@@ -32,12 +32,12 @@ pub struct Lists {
 
 const HISTORY_BLOCK_BYTES: usize = BLOCK_TOKENS * size_of::<u32>();
 
-fn layer_block_bytes(config: &Config) -> usize {
+fn layer_block_bytes(config: &ModelConfig) -> usize {
     config.kv_heads * 2 * BLOCK_TOKENS * config.head_size * 2
 }
 
 /// Bytes of one KV block over all layers, with its tokens.
-pub fn block_bytes(config: &Config) -> usize {
+pub fn block_bytes(config: &ModelConfig) -> usize {
     config.layers * layer_block_bytes(config) + HISTORY_BLOCK_BYTES
 }
 
@@ -53,7 +53,7 @@ pub struct Attention {
     /// The records of partial.cuh. A step's prefill is done with them before its decodes start.
     partials: Memory,
     arrivals: Memory,
-    config: Config,
+    config: ModelConfig,
     window: usize,
     kernels: Rc<Kernels>,
     gpu: Rc<Gpu>,
@@ -63,8 +63,8 @@ impl Attention {
     pub fn new(
         gpu: &Rc<Gpu>,
         kernels: &Rc<Kernels>,
-        config: &Config,
-        limits: Limits,
+        config: &ModelConfig,
+        limits: ModelLimits,
     ) -> Result<Self> {
         let decoder = config.decoder();
         let window = decoder.and_then(|decoder| decoder.sliding_window).unwrap_or(NO_WINDOW);
@@ -118,7 +118,7 @@ impl Attention {
         qkv: &Memory,
         norms: Option<&HeadNorms<Memory>>,
     ) -> Result<()> {
-        let Config { heads, kv_heads, head_size, norm_epsilon, .. } = self.config;
+        let ModelConfig { heads, kv_heads, head_size, norm_epsilon, .. } = self.config;
         let kernel = &self.kernels.rope;
         let tokens = self.plan.rows.len();
         let threads = tokens * (heads + 2 * kv_heads) * (head_size / 16).next_power_of_two();
@@ -139,7 +139,7 @@ impl Attention {
 
     /// Over a layer's cache, or for an encoder over `qkv` itself.
     pub fn attend(&self, layer: Option<usize>, qkv: &Memory, output: &Memory) -> Result<()> {
-        let Config { heads, kv_heads, head_size, .. } = self.config;
+        let ModelConfig { heads, kv_heads, head_size, .. } = self.config;
         let Lists { splits, tiles, merges, pages, .. } = self.lists;
         let (output, qkv, partials) = (output.address, qkv.address, self.partials.address);
         let cache = layer.map_or(0, |layer| self.cache[layer].address);

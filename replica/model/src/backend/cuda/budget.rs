@@ -7,7 +7,7 @@ use super::attention::block_bytes;
 use super::gpu::Gpu;
 use super::memory::size;
 use crate::BLOCK_TOKENS;
-use crate::config::Config;
+use crate::config::ModelConfig;
 
 const DEFAULT_FRACTION: f64 = 0.9;
 /// What the driver holds for a process beside its allocations: the context, library code, graphs.
@@ -18,8 +18,8 @@ const LATE_DRIVER_BYTES: usize = 1 << 29;
 const MAX_BLOCKS: usize = 1 << 20;
 
 /// Refuses the shapes that the kernels were not written for.
-pub fn check_shape(config: &Config) -> Result<()> {
-    let &Config { hidden_size, intermediate_size, head_size, heads, kv_heads, .. } = config;
+pub fn check_shape(config: &ModelConfig) -> Result<()> {
+    let &ModelConfig { hidden_size, intermediate_size, head_size, heads, kv_heads, .. } = config;
     // The matrix-vector kernel takes 16 rows at a time, which for a gate are 8 and their 8 up rows.
     let (unit, multiple) = match config.decoder() {
         Some(_) => (8, "a multiple of 8"),
@@ -55,7 +55,7 @@ pub fn check_shape(config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn weight_bytes(config: &Config) -> usize {
+fn weight_bytes(config: &ModelConfig) -> usize {
     let (tables, mlp_matrices) = match config.decoder() {
         Some(decoder) => (if decoder.tied_embeddings { 1 } else { 2 }, 3),
         None => (1, 2),
@@ -102,7 +102,7 @@ impl Budget {
     }
 
     /// Answers before any weight is read.
-    pub fn check_weights(self, gpu: &Gpu, config: &Config) -> Result<()> {
+    pub fn check_weights(self, gpu: &Gpu, config: &ModelConfig) -> Result<()> {
         let (needed, (room, figures)) = (weight_bytes(config), self.room(gpu)?);
         ensure!(
             needed <= room,
@@ -114,7 +114,12 @@ impl Budget {
     }
 
     /// The blocks that were asked for, or all that fit.
-    pub fn kv_blocks(self, gpu: &Gpu, config: &Config, wanted: Option<usize>) -> Result<usize> {
+    pub fn kv_blocks(
+        self,
+        gpu: &Gpu,
+        config: &ModelConfig,
+        wanted: Option<usize>,
+    ) -> Result<usize> {
         let (room, figures) = self.room(gpu)?;
         let fitting = room / block_bytes(config);
         let blocks = wanted.unwrap_or(fitting.clamp(1, MAX_BLOCKS));

@@ -4,10 +4,11 @@
 use anyhow::{Context, Result, bail, ensure};
 use tracing::subscriber::NoSubscriber;
 
-use crate::config::{Config, Family, Pooling, Task};
+use crate::config::{Family, ModelConfig, Pooling, Task};
 use crate::{
-    BLOCK_TOKENS, Decoder, Device, Encoder, EncoderInput, Input, Limits, Logprobs, Model, Options,
-    PromptLogprobs, Sampling, Sequence, SequenceOutput, Weights,
+    BLOCK_TOKENS, Decoder, Device, Encoder, EncoderInput, InputTokens, LoadedModel, Logprobs,
+    ModelLimits, ModelOptions, PromptLogprobs, Sampling, SequenceInput, SequenceOutput,
+    TensorStore,
 };
 
 /// Several times what rounding to bf16 does to this model, whose logits spread by about 1.
@@ -22,12 +23,12 @@ const PROMPT: usize = 170;
 const CROWD: usize = 17;
 
 pub fn against_cpu(
-    config: &Config,
-    options: &Options,
-    on_gpu: impl Fn(&Config, &Weights, Limits, &Options) -> Result<Model>,
+    config: &ModelConfig,
+    options: &ModelOptions,
+    on_gpu: impl Fn(&ModelConfig, &TensorStore, ModelLimits, &ModelOptions) -> Result<LoadedModel>,
 ) -> Result<()> {
-    let (config, weights) = (shrink(config), Weights::random());
-    let options = Options {
+    let (config, weights) = (shrink(config), TensorStore::random());
+    let options = ModelOptions {
         device: Device::Cpu,
         threads: Some(1),
         kv_cache_tokens: Some(PREFIX + MAX_LENGTH),
@@ -36,24 +37,28 @@ pub fn against_cpu(
         max_sequences: Some(CROWD),
         ..options.clone()
     };
-    let gpu = on_gpu(&config, &weights, Limits::new(&config, &options)?, &options)?;
+    let gpu = on_gpu(&config, &weights, ModelLimits::new(&config, &options)?, &options)?;
     let tokens: Vec<u32> =
         (0..MAX_LENGTH).map(|i| ((i * i + 7 * i + 3) % VOCABULARY) as u32).collect();
     // Unlogged, since its lines would read as if the replica had fallen back to the CPU.
     let cpu = tracing::subscriber::with_default(NoSubscriber::new(), || {
-        Model::with_weights(&config, &weights, &options)
+        LoadedModel::with_weights(&config, &weights, &options)
     })?;
     let verdict = match (gpu, cpu) {
-        (Model::Decoder(gpu), Model::Decoder(cpu)) => check_decoder([gpu, cpu], &tokens),
-        (Model::Encoder(gpu), Model::Encoder(cpu)) => check_encoder([gpu, cpu], &tokens),
+        (LoadedModel::Decoder(gpu), LoadedModel::Decoder(cpu)) => {
+            check_decoder([gpu, cpu], &tokens)
+        }
+        (LoadedModel::Encoder(gpu), LoadedModel::Encoder(cpu)) => {
+            check_encoder([gpu, cpu], &tokens)
+        }
         _ => bail!("one config gave two kinds of model"),
     };
     verdict.context("the GPU failed its start-up check against the CPU, so it will not serve; PLIMSOLL_CUDA_DEBUG=sync names a kernel that faults")
 }
 
-fn shrink(config: &Config) -> Config {
+fn shrink(config: &ModelConfig) -> ModelConfig {
     let kv_heads = config.kv_heads.min(2);
-    let mut small = Config {
+    let mut small = ModelConfig {
         vocab_size: VOCABULARY,
         hidden_size: 64,
         // More than one round of the matrix-vector kernel's loop.
@@ -82,13 +87,13 @@ fn check_decoder(mut models: [Box<dyn Decoder>; 2], tokens: &[u32]) -> Result<()
     let per_sequence = (MAX_LENGTH / BLOCK_TOKENS) as u32;
     let blocks: Vec<u32> = (0..2 * per_sequence).rev().collect();
     let (blocks, other_blocks) = blocks.split_at(per_sequence as usize);
-    let mut stage = |name: &str, step: &[Sequence]| {
+    let mut stage = |name: &str, step: &[SequenceInput]| {
         let [gpu, cpu] =
             models.each_mut().map(|model| model.submit(step).and_then(|()| model.collect()));
         gpu.and_then(|gpu| compare_steps(&gpu, &cpu?)).with_context(|| format!("at {name}"))
     };
-    let scored = |start: usize, end: usize| Sequence {
-        input: Input::Tokens(&tokens[start..end]),
+    let scored = |start: usize, end: usize| SequenceInput {
+        input: InputTokens::Tokens(&tokens[start..end]),
         position: start,
         blocks,
         sampling: None,
@@ -99,7 +104,7 @@ fn check_decoder(mut models: [Box<dyn Decoder>; 2], tokens: &[u32]) -> Result<()
         &[scored(0, 1)],
     )?;
     stage("a short prompt (rope, prefill, matvec16)", &[scored(1, 13)])?;
-    let unscored = Sequence { prompt_logprobs: None, ..scored(13, PROMPT - 20) };
+    let unscored = SequenceInput { prompt_logprobs: None, ..scored(13, PROMPT - 20) };
     stage(
         "a long prompt (cuBLASLt, activate, prefill over several tiles)",
         &[unscored, scored(PROMPT - 20, PROMPT)],
@@ -115,14 +120,17 @@ fn check_decoder(mut models: [Box<dyn Decoder>; 2], tokens: &[u32]) -> Result<()
     // halves differ, so that a part that is lost or misweighted shows.
     let half = PREFIX / BLOCK_TOKENS / 2;
     let repeated = [vec![blocks[1]; half], vec![blocks[7]; half], vec![other_blocks[0]]].concat();
-    let after_prefix =
-        |start, end| Sequence { position: PREFIX + start, blocks: &repeated, ..scored(start, end) };
+    let after_prefix = |start, end| SequenceInput {
+        position: PREFIX + start,
+        blocks: &repeated,
+        ..scored(start, end)
+    };
     stage("a follow-up to a long prefix (prefill over parts, merge_tiles)", &[after_prefix(0, 9)])?;
     stage("a graph with a larger grid (decode over a long prefix)", &[after_prefix(9, 10)])?;
 
     // The biases are far enough apart for rounding not to matter. Token 2 has the best that counts.
     let biases = [(0, 90.0), (1, 60.0), (2, 30.0), (tokens[0], 60.0)];
-    let sampled = |start: usize, end: usize| Sequence {
+    let sampled = |start: usize, end: usize| SequenceInput {
         sampling: Some(Sampling {
             temperature: 0.8,
             top_k: 5,
@@ -140,9 +148,9 @@ fn check_decoder(mut models: [Box<dyn Decoder>; 2], tokens: &[u32]) -> Result<()
     };
     stage(
         "a mixed batch (compact, sample with a mask, biases, a penalty, top_k and top_p)",
-        &[Sequence { blocks: other_blocks, ..sampled(0, 5) }, sampled(PROMPT + 1, PROMPT + 2)],
+        &[SequenceInput { blocks: other_blocks, ..sampled(0, 5) }, sampled(PROMPT + 1, PROMPT + 2)],
     )?;
-    let fed = Sequence { input: Input::Previous(1), ..scored(PROMPT + 2, PROMPT + 3) };
+    let fed = SequenceInput { input: InputTokens::Previous(1), ..scored(PROMPT + 2, PROMPT + 3) };
     stage("a token fed back on the GPU (embed)", &[fed])
 }
 

@@ -36,17 +36,17 @@ use self::gpu::Gpu;
 use self::kernels::Kernels;
 use self::linear::Choices;
 use self::operations::Cuda;
-use crate::config::Config;
-use crate::{Limits, Model, Options, Weights};
+use crate::config::ModelConfig;
+use crate::{LoadedModel, ModelLimits, ModelOptions, TensorStore};
 
 /// Loads a model on `cuda:ordinal`, once that GPU has agreed with the CPU on a small one.
 pub(crate) fn open(
     ordinal: usize,
-    config: &Config,
-    weights: &Weights,
-    limits: Limits,
-    options: &Options,
-) -> Result<Model> {
+    config: &ModelConfig,
+    weights: &TensorStore,
+    limits: ModelLimits,
+    options: &ModelOptions,
+) -> Result<LoadedModel> {
     budget::check_shape(config)?;
     let start = Instant::now();
     let gpu = Gpu::open(ordinal)?;
@@ -54,10 +54,11 @@ pub(crate) fn open(
     let opened = start.elapsed();
     let kernels = Kernels::load(&gpu, config.head_size, config.decoder().is_none())?;
     let compiled = start.elapsed();
-    let load = |config: &Config, weights: &Weights, limits, options: &Options, choices| {
-        let backend = Cuda::new(&gpu, &kernels, config, limits, options, choices)?;
-        Model::on_backend(backend, config, weights, limits, options)
-    };
+    let load =
+        |config: &ModelConfig, weights: &TensorStore, limits, options: &ModelOptions, choices| {
+            let backend = Cuda::new(&gpu, &kernels, config, limits, options, choices)?;
+            LoadedModel::on_backend(backend, config, weights, limits, options)
+        };
     check::against_cpu(config, options, |config, weights, limits, options| {
         load(config, weights, limits, options, Choices::new())
     })?;
@@ -67,7 +68,7 @@ pub(crate) fn open(
     let mut model = load(config, weights, limits, options, choices)?;
     gpu.synchronize()?;
     let loaded = start.elapsed();
-    if let Model::Decoder(decoder) = &mut model {
+    if let LoadedModel::Decoder(decoder) = &mut model {
         warm::every_size(decoder.as_mut())?;
     }
     tracing::info!(

@@ -16,8 +16,8 @@ use super::memory::{Memory, Upload};
 use super::plan::{MAX_GRAPH_ROWS, padded};
 use super::sampler::Sampler;
 use crate::backend::{Activation, Backend, Embeddings, HeadNorms, LayerNorm, Role};
-use crate::config::Config;
-use crate::{EncoderInput, Limits, Options, Sequence, SequenceOutput, Tensor};
+use crate::config::ModelConfig;
+use crate::{EncoderInput, ModelLimits, ModelOptions, SequenceInput, SequenceOutput, Tensor};
 
 /// The residual is f32, and every other buffer bf16.
 pub struct Cuda {
@@ -30,7 +30,7 @@ pub struct Cuda {
     sampler: Option<Sampler>,
     loader: Loader,
     budget: Budget,
-    config: Config,
+    config: ModelConfig,
     /// The padded rows that operations work on.
     rows: usize,
     max_rows: usize,
@@ -42,9 +42,9 @@ impl Cuda {
     pub fn new(
         gpu: &Rc<Gpu>,
         kernels: &Rc<Kernels>,
-        config: &Config,
-        limits: Limits,
-        options: &Options,
+        config: &ModelConfig,
+        limits: ModelLimits,
+        options: &ModelOptions,
         choices: Choices,
     ) -> Result<Self> {
         let max_rows = padded(limits.max_step_tokens);
@@ -118,7 +118,7 @@ impl Cuda {
         weight: &Memory,
         bias: u64,
     ) -> Result<()> {
-        let Config { hidden_size, norm_epsilon, .. } = self.config;
+        let ModelConfig { hidden_size, norm_epsilon, .. } = self.config;
         let kernel =
             Kernel { threads: (hidden_size / 16).next_multiple_of(32), ..self.kernels.add_norm };
         let delta = delta.map_or(0, |delta| delta.address);
@@ -183,7 +183,7 @@ impl Backend for Cuda {
 
     fn run_step(
         &mut self,
-        step: &[Sequence],
+        step: &[SequenceInput],
         mut pass: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {
         ensure!(
@@ -254,7 +254,7 @@ impl Backend for Cuda {
         Ok(())
     }
 
-    fn sample(&mut self, step: &[Sequence], hidden: &Memory, head: &Matrix) -> Result<()> {
+    fn sample(&mut self, step: &[SequenceInput], hidden: &Memory, head: &Matrix) -> Result<()> {
         self.sampler.as_mut().context(NO_SAMPLER)?.submit(
             step,
             &self.attention,

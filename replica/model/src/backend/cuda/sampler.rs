@@ -16,7 +16,7 @@ use super::matrix::{BLOCK_ROWS, Matrix};
 use super::memory::{Memory, Pinned, Upload};
 use super::plan::{Plan, padded};
 use crate::sampling::{MAX_TOP_LOGPROBS, Noise};
-use crate::{Limits, Logprobs, Pick, Sampled, Sampling, Sequence, SequenceOutput, picks};
+use crate::{Logprobs, ModelLimits, Pick, Sampled, Sampling, SequenceInput, SequenceOutput, picks};
 
 /// The fewest rows of logits kept at once. Scoring a prompt reads the head once for this many.
 const MIN_LOGIT_ROWS: usize = 128;
@@ -115,9 +115,10 @@ impl Sampler {
         gpu: &Rc<Gpu>,
         kernels: &Rc<Kernels>,
         hidden_size: usize,
-        limits: Limits,
+        limits: ModelLimits,
     ) -> Result<Self> {
-        let Limits { vocab_size, max_step_tokens: tokens, max_sequences: sequences, .. } = limits;
+        let ModelLimits { vocab_size, max_step_tokens: tokens, max_sequences: sequences, .. } =
+            limits;
         let logit_rows = padded(sequences.max(MIN_LOGIT_ROWS));
         let blocks = logit_rows.min(gpu.multiprocessors);
         let row_bytes = vocab_size.next_multiple_of(BLOCK_ROWS) * 4;
@@ -157,7 +158,7 @@ impl Sampler {
     /// Follows the pass that `attention` has planned.
     pub fn submit(
         &mut self,
-        step: &[Sequence],
+        step: &[SequenceInput],
         attention: &Attention,
         hidden: &Memory,
         head: &Matrix,
@@ -183,7 +184,7 @@ impl Sampler {
     }
 
     /// Lists the step's draws, and returns the size of their results in words.
-    fn describe(&mut self, step: &[Sequence], plan: &Plan, pending: &mut Pending) -> usize {
+    fn describe(&mut self, step: &[SequenceInput], plan: &Plan, pending: &mut Pending) -> usize {
         let compacted = !plan.kept.is_empty();
         pending.sequences = step.len();
         pending.draws.clear();

@@ -4,15 +4,15 @@
 use anyhow::{Context, Result};
 
 use super::plan::{MAX_GRAPH_ROWS, padded};
-use crate::{Decoder, Input, Sampling, Sequence};
+use crate::{Decoder, InputTokens, Sampling, SequenceInput};
 
 pub fn every_size(decoder: &mut dyn Decoder) -> Result<()> {
     let most = decoder.limits().max_sequences.min(MAX_GRAPH_ROWS);
     // The cache holds nothing yet, so they can all write to its first slot.
-    let input = Input::Tokens(&[0]);
+    let input = InputTokens::Tokens(&[0]);
     let silent =
-        Sequence { input, position: 0, blocks: &[0], sampling: None, prompt_logprobs: None };
-    let sampled = Sequence { sampling: Some(Sampling::default()), ..silent };
+        SequenceInput { input, position: 0, blocks: &[0], sampling: None, prompt_logprobs: None };
+    let sampled = SequenceInput { sampling: Some(Sampling::default()), ..silent };
     for size in (1..=most).filter(|&size| size == padded(size) || size == most) {
         // The first step captures the size's graphs, and the second replays one.
         for sequence in [sampled, silent] {

@@ -6,7 +6,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::kernels::TILE_QUERIES;
-use crate::{BLOCK_TOKENS, EncoderInput, Input, Sequence, picks};
+use crate::{BLOCK_TOKENS, EncoderInput, InputTokens, SequenceInput, picks};
 
 /// The shortest split: two pages for each of its warps, which are fetched at once.
 const MIN_SPLIT_KEYS: usize = 8 * BLOCK_TOKENS;
@@ -140,7 +140,7 @@ impl Plan {
         ]
     }
 
-    pub fn for_decoder(&mut self, step: &[Sequence]) {
+    pub fn for_decoder(&mut self, step: &[SequenceInput]) {
         self.clear();
         for sequence in step {
             let span = self.next_span(sequence.new_tokens(), sequence.end());
@@ -148,8 +148,8 @@ impl Plan {
             self.pages.extend(&sequence.blocks[..sequence.end().div_ceil(BLOCK_TOKENS)]);
             self.rows.extend((sequence.position..sequence.end()).map(|position| Row {
                 token: match sequence.input {
-                    Input::Tokens(tokens) => tokens[position - sequence.position] as i32,
-                    Input::Previous(index) => !(index as i32),
+                    InputTokens::Tokens(tokens) => tokens[position - sequence.position] as i32,
+                    InputTokens::Previous(index) => !(index as i32),
                 },
                 position: position as u32,
                 page: sequence.blocks[position / BLOCK_TOKENS] as i32,

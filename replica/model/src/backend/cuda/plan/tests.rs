@@ -14,8 +14,8 @@ fn any_step_fits_the_capacity_and_keeps_every_split() {
         let mut plan = Plan::new(group, window, random.random_range(1..200), slots);
         let longest = 1 << random.random_range(1..17);
         let step: Vec<_> = (0..1 << random.random_range(0..=6))
-            .map(|_| Sequence {
-                input: Input::Tokens(
+            .map(|_| SequenceInput {
+                input: InputTokens::Tokens(
                     &tokens[..[1, 1, random.random_range(1..=512)][random.random_range(0..3)]],
                 ),
                 position: random.random_range(0..longest),
@@ -26,7 +26,7 @@ fn any_step_fits_the_capacity_and_keeps_every_split() {
             .collect();
         plan.for_decoder(&step);
 
-        let length = step.iter().map(Sequence::end).max().unwrap();
+        let length = step.iter().map(SequenceInput::end).max().unwrap();
         let capacity = plan.capacity(plan.tokens, step.len(), length);
         assert!(plan.lists().iter().zip(capacity).all(|(list, room)| list.len() <= room));
         let last_parts = plan.splits.iter().filter(|split| split.part + 1 == split.parts);
@@ -49,8 +49,8 @@ fn tiles_are_split_only_to_fill_the_card() {
     // Llama 3 8B on an H100.
     let tiles = |cached: usize, new: usize, window: usize| {
         let mut plan = Plan::new(4, window, 99, 33);
-        plan.for_decoder(&[Sequence {
-            input: Input::Tokens(&tokens[..new]),
+        plan.for_decoder(&[SequenceInput {
+            input: InputTokens::Tokens(&tokens[..new]),
             position: cached,
             blocks: &blocks,
             sampling: None,

@@ -20,8 +20,8 @@ use super::kernels::Kernels;
 use super::linear::{Choices, Method};
 use super::switches::Switches;
 use super::{cache, compile};
-use crate::config::Config;
-use crate::{Limits, Options};
+use crate::config::ModelConfig;
+use crate::{ModelLimits, ModelOptions};
 
 /// After this long a start begins timing no further shape, and leaves the rest to the next start.
 const TIME_LIMIT: Duration = Duration::from_millis(1500);
@@ -30,9 +30,9 @@ const TIME_LIMIT: Duration = Duration::from_millis(1500);
 pub fn choose(
     gpu: &Rc<Gpu>,
     kernels: &Rc<Kernels>,
-    config: &Config,
-    limits: Limits,
-    options: &Options,
+    config: &ModelConfig,
+    limits: ModelLimits,
+    options: &ModelOptions,
 ) -> Result<Choices> {
     let Switches { no_tuning, sync, no_overlap, no_matvec, .. } = gpu.switches;
     if no_tuning {

@@ -2,12 +2,12 @@
 //!
 //! A projection that is missing here still runs, by its default method.
 
-use crate::Limits;
+use crate::ModelLimits;
 use crate::backend::Activation;
 use crate::backend::cuda::blas::Shape;
 use crate::backend::cuda::matrix::BLOCK_ROWS;
 use crate::backend::cuda::plan::{MAX_GRAPH_ROWS, padded};
-use crate::config::Config;
+use crate::config::ModelConfig;
 
 /// A larger product would take too much of a start to time.
 const MAX_TOKENS: usize = 8192;
@@ -24,7 +24,7 @@ pub struct Projection {
     pub count: usize,
 }
 
-fn of(config: &Config) -> Vec<Projection> {
+fn of(config: &ModelConfig) -> Vec<Projection> {
     let (hidden, inner) = (config.hidden_size, config.intermediate_size);
     let in_layer = |height, width, has_bias, activation| Projection {
         height,
@@ -72,7 +72,7 @@ impl Trial {
 
 /// Every size of decode step, and of larger steps the powers of two and the full one. Powers of
 /// two come first, so that a start that runs out of time has covered the whole range.
-pub fn trials(config: &Config, limits: Limits) -> Vec<Trial> {
+pub fn trials(config: &ModelConfig, limits: ModelLimits) -> Vec<Trial> {
     let (sequences, full) = (padded(limits.max_sequences), padded(limits.max_step_tokens));
     let decodes = sequences.min(MAX_GRAPH_ROWS);
     let mut sizes: Vec<_> = (1..=full.min(MAX_TOKENS))

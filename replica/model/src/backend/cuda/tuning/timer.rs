@@ -6,7 +6,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 
 use super::projections::{Projection, Trial};
-use crate::Weights;
+use crate::TensorStore;
 use crate::backend::Activation;
 use crate::backend::cuda::event::Event;
 use crate::backend::cuda::gpu::Gpu;
@@ -37,7 +37,7 @@ impl Timer {
     pub fn new(gpu: &Rc<Gpu>, kernels: &Rc<Kernels>, trials: &[Trial]) -> Result<Self> {
         // Zeros would draw less power than real values, and so run faster.
         let random = |height, width, has_bias: bool, activation| {
-            let tensor = Weights::random().tensor("tuning.weight", &[height, width])?;
+            let tensor = TensorStore::random().tensor("tuning.weight", &[height, width])?;
             let bias = has_bias.then(|| vec![0.0; height]);
             Loader::default().load(gpu, kernels, &[tensor], bias.as_deref(), activation)
         };
