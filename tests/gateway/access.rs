@@ -24,7 +24,7 @@ const UNLISTED: [&str; 9] = [
 ];
 
 async fn status_of(proxy: &Proxy, line: &str) -> u16 {
-    Raw::send(proxy, format!("{line} HTTP/1.1\r\nhost: proxy\r\n\r\n")).await.status().await
+    RawClient::send(proxy, format!("{line} HTTP/1.1\r\nhost: proxy\r\n\r\n")).await.status().await
 }
 
 #[tokio::test]
@@ -55,7 +55,7 @@ async fn without_a_key_only_the_probes_are_answered() {
 
     assert_eq!(fetch(proxy.chat(false).bearer_auth("sk-bob-secret")).await.0, 200);
     let malformed = chat_head("authorization: Bearer sk-bob-secret\r\nno colon\r\n");
-    let malformed = Raw::send(&proxy, malformed).await.read_through("}}").await;
+    let malformed = RawClient::send(&proxy, malformed).await.read_through("}}").await;
     eventually("it is logged", async || proxy.process.log().contains("not valid HTTP")).await;
     let everything =
         [error, malformed, proxy.process.log(), proxy.admin_text("/metrics").await].concat();
@@ -71,7 +71,7 @@ async fn a_checked_key_is_replaced_by_a_tenant() {
         chat().bearer_auth("sk-alice-secret"),
         chat().header("x-api-key", "sk-alice-secret"),
         chat().bearer_auth("sk-bob-secret"),
-        // As another client of a proxy in front would arrive.
+        // A proxy in front of this one would send the same key with a tenant for its own client.
         proxy.chat(false).bearer_auth("sk-bob-secret").header("x-plimsoll-tenant", "other"),
     ] {
         assert_eq!(fetch(request).await.0, 200);
@@ -99,7 +99,7 @@ async fn an_unchecked_key_is_passed_on_unless_the_upstream_has_its_own() {
 }
 
 /// Writes a new self-signed certificate for `name`, and gives its PEM.
-fn issue(folder: &Path, name: &str) -> String {
+fn issue_certificate(folder: &Path, name: &str) -> String {
     let issued = rcgen::generate_simple_self_signed([name.to_owned()]).unwrap();
     std::fs::write(folder.join("key.pem"), issued.signing_key.serialize_pem()).unwrap();
     std::fs::write(folder.join("cert.pem"), issued.cert.pem()).unwrap();
@@ -111,7 +111,7 @@ async fn tls_proxy(folder: &Path, mock: &Mock) -> Proxy {
     Proxy::start(&format!("[tls]\ncert = {cert:?}\nkey = {key:?}"), &[mock]).await
 }
 
-fn trusting(pem: &str) -> reqwest::Client {
+fn client_trusting(pem: &str) -> reqwest::Client {
     let root = reqwest::Certificate::from_pem(pem.as_bytes()).unwrap();
     reqwest::Client::builder().no_proxy().tls_certs_only([root]).build().unwrap()
 }
@@ -119,13 +119,13 @@ fn trusting(pem: &str) -> reqwest::Client {
 #[tokio::test]
 async fn the_listener_speaks_tls_and_a_reload_renews_its_certificate() {
     let (folder, mock) = (tempfile::tempdir().unwrap(), Mock::start().await);
-    let first = issue(folder.path(), "127.0.0.1");
+    let first = issue_certificate(folder.path(), "127.0.0.1");
     let mut proxy = tls_proxy(folder.path(), &mock).await;
-    proxy.client = trusting(&first);
+    proxy.client = client_trusting(&first);
     assert_whole(open_streams(&proxy, 2).await).await;
     assert_eq!(fetch(proxy.post("/v1/completions").body(vec![b' '; 1 << 20])).await.0, 200);
 
-    proxy.client = trusting(&issue(folder.path(), "127.0.0.1"));
+    proxy.client = client_trusting(&issue_certificate(folder.path(), "127.0.0.1"));
     assert!(proxy.chat(false).send().await.is_err());
     proxy.process.signal(Signal::SIGHUP);
     eventually("the new one is served", async || proxy.chat(false).send().await.is_ok()).await;
@@ -134,7 +134,7 @@ async fn the_listener_speaks_tls_and_a_reload_renews_its_certificate() {
 #[tokio::test]
 async fn the_listener_agrees_to_a_post_quantum_key_exchange() {
     let (folder, mock) = (tempfile::tempdir().unwrap(), Mock::start().await);
-    let pem = issue(folder.path(), "127.0.0.1");
+    let pem = issue_certificate(folder.path(), "127.0.0.1");
     let mut proxy = tls_proxy(folder.path(), &mock).await;
     let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()).unwrap();
@@ -154,7 +154,7 @@ async fn an_upstreams_certificate_is_verified() {
         [("127.0.0.1", true, 200), ("127.0.0.1", false, 503), ("other.test", true, 503)]
     {
         let (folder, mock) = (tempfile::tempdir().unwrap(), Mock::start().await);
-        issue(folder.path(), name);
+        issue_certificate(folder.path(), name);
         let inner = tls_proxy(folder.path(), &mock).await;
         let authority = format!("ca_file = {:?}", folder.path().join("cert.pem"));
         let upstream = format!(

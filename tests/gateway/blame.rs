@@ -5,16 +5,16 @@ use std::time::Duration;
 use futures::future::join_all;
 use serde_json::json;
 
-use crate::engine_words::*;
+use crate::engine_samples::*;
 use crate::helpers::*;
 use crate::support::wire::chat_chunk;
 use crate::support::{Mock, Proxy, eventually};
 
 #[tokio::test]
 async fn bad_requests_eject_nobody() {
-    type Script = fn(&Mock);
-    // With the status that the client gets, and the most attempts.
-    let cases: [(&str, Script, u16, usize); 5] = [
+    type MockSetup = fn(&Mock);
+    // Each case ends with the status that the client gets, and the most attempts allowed.
+    let cases: [(&str, MockSetup, u16, usize); 5] = [
         ("/v1/embeddings", |it| it.set("/v1/embeddings", 500, LLAMA_TOO_LARGE), 500, 1),
         ("/v1/embeddings", |it| it.set("/v1/embeddings", 500, "{}"), 500, 2),
         ("/v1/messages", |it| answer_events(it, typed_events(&[MESSAGE_BAD_SCHEMA]), true), 200, 1),
@@ -78,7 +78,7 @@ async fn junk_of_unknown_length_is_no_chat_answer() {
         &bad,
         "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nOK\r\n0\r\n\r\n".into(),
     );
-    let proxy = preferring("", &bad, &good).await;
+    let proxy = proxy_preferring("", &bad, &good).await;
     assert!(fetch(proxy.chat(false)).await.1.contains("Hi"));
 }
 
@@ -97,7 +97,7 @@ async fn a_401_is_the_clients_only_where_its_own_key_was_sent() {
 async fn a_full_queue_told_in_an_event_is_busy() {
     let [full, other] = mocks().await;
     answer_events(&full, typed_events(&[SGLANG_QUEUE_FULL]) + "data: [DONE]\n\n", true);
-    let proxy = preferring("", &full, &other).await;
+    let proxy = proxy_preferring("", &full, &other).await;
     for _ in 0..5 {
         assert_whole(open_streams(&proxy, 1).await).await;
         eventually("it is used again", async || proxy.column("state").await[0] == "ready").await;

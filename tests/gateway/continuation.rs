@@ -20,7 +20,7 @@ fn render(body: &Value) -> String {
     let (opening, reopening) = match body["x_template"].as_str() {
         // The generation prompt opens the reasoning, and an earlier message is written without it.
         Some("thinks") => ("<t>", ""),
-        // The system prompt goes only into a user's message that is the last.
+        // The system prompt is written only if the last message is a user's.
         Some("late system") => ("sys", ""),
         _ => ("", ""),
     };
@@ -64,7 +64,8 @@ async fn generate(
     let written = prompt[PROMPT.len()..].trim_start_matches("<t>").trim_start_matches("sys");
     let limit = body["max_completion_tokens"].as_f64().or(body["max_tokens"].as_f64());
     let limit = limit.unwrap_or(if is_chat { 1000.0 } else { 16.0 }) as usize;
-    // To this model ":\n\n" and each word are one token, so a part of one sends it another way.
+    // To this model ":\n\n" and each word are one token. After a prompt that ends inside one, it
+    // writes something else.
     let rest = ANSWER.strip_prefix(written).unwrap();
     let is_mid_word =
         written.ends_with(char::is_alphabetic) && rest.starts_with(char::is_alphabetic);
@@ -130,8 +131,8 @@ fn request_with(options: Value) -> (&'static str, Value) {
     ("/v1/chat/completions", body)
 }
 
-/// All that a client can make of a stream, however it was cut into events.
-fn reading(stream: &str) -> Value {
+/// What a client learns from a stream, in a form that does not depend on its division into events.
+fn client_view(stream: &str) -> Value {
     let events = events(stream);
     let all = |pointer: &str| -> Vec<Value> {
         events
@@ -166,7 +167,11 @@ async fn assert_continues(options: Value) {
     for lifetimes in
         (2..=length).map(|cut| cut.to_string()).chain(["3,2".into(), "4,1".into(), "2,0".into()])
     {
-        assert_eq!(reading(&run(&lifetimes).await), reading(&undisturbed), "cut at {lifetimes}");
+        assert_eq!(
+            client_view(&run(&lifetimes).await),
+            client_view(&undisturbed),
+            "cut at {lifetimes}"
+        );
     }
     proxy.wait_for_load(0).await;
 }
@@ -178,7 +183,7 @@ async fn a_chat_reads_the_same_wherever_it_is_cut() {
 }
 
 #[tokio::test]
-async fn its_limit_holds() {
+async fn the_token_limit_holds_across_the_cut() {
     assert_continues(json!({"max_completion_tokens": 14})).await;
     assert_continues(json!({"max_tokens": 18.0, "stream_options": null})).await;
 }
@@ -271,14 +276,14 @@ async fn a_finished_answer_ends_well_although_it_could_not_be_continued() {
     let proxy = Proxy::start("", &fleet.each_ref()).await;
     let (path, body) = request_with(json!({"seed": 7, "max_tokens": 3}));
     let (_, stream) = fetch(proxy.post(path).header("x-lifetimes", "3").json(&body)).await;
-    let read = reading(&stream);
+    let read = client_view(&stream);
     let seen = json!([read["text"], read["reasons"], read["errors"], read["done"]]);
     assert_eq!((seen, attempts.load(SeqCst)), (json!(["One", ["length"], [], 1]), 1));
 }
 
 #[tokio::test]
 async fn an_engine_that_says_it_has_stopped_or_gives_no_finish_reason_counts_as_a_break() {
-    for last_words in LAST_WORDS.map(|(_, words)| words).into_iter().chain(["[DONE]"]) {
+    for final_event in ENGINE_STOPPED.map(|(_, words)| words).into_iter().chain(["[DONE]"]) {
         let fleet = mocks::<2>().await;
         for mock in &fleet {
             add_tokenizer(mock);
@@ -288,15 +293,15 @@ async fn an_engine_that_says_it_has_stopped_or_gives_no_finish_reason_counts_as_
                 }
                 reply.start_events().await;
                 reply.token("Hi").await;
-                reply.event(last_words).await;
+                reply.event(final_event).await;
                 reply.event("[DONE]").await;
                 reply.end_chunks().await
             });
         }
         let proxy = Proxy::start("", &fleet.each_ref()).await;
-        let read = reading(&fetch(proxy.chat(true)).await.1);
+        let read = client_view(&fetch(proxy.chat(true)).await.1);
         let seen = json!([read["text"], read["reasons"], read["errors"], read["done"]]);
-        assert_eq!(seen, json!(["Hi there", ["stop"], [], 1]), "{last_words}");
+        assert_eq!(seen, json!(["Hi there", ["stop"], [], 1]), "{final_event}");
         let (path, body) = request_with(json!({"seed": 7}));
         assert_broken(&fetch(proxy.post(path).json(&body)).await.1);
     }

@@ -1,4 +1,4 @@
-//! Counting and choosing.
+//! How requests are counted as load, and how that load decides where the next one goes.
 
 use std::time::Duration;
 
@@ -14,12 +14,12 @@ async fn a_client_that_leaves_at_any_stage_is_forgotten() {
     mock.hold();
     let proxy = Proxy::with_config(&format!("{}max_in_flight = 2", mock.table())).await;
 
-    let uploading = Raw::send(&proxy, chat_head("content-length: 100\r\n") + "{").await;
-    let before_head = Raw::send(&proxy, chat_bytes("{}")).await;
-    let mut mid_stream = Raw::send(&proxy, chat_bytes(r#"{"stream":true}"#)).await;
+    let uploading = RawClient::send(&proxy, chat_head("content-length: 100\r\n") + "{").await;
+    let before_head = RawClient::send(&proxy, chat_bytes("{}")).await;
+    let mut mid_stream = RawClient::send(&proxy, chat_bytes(r#"{"stream":true}"#)).await;
     assert_eq!(mid_stream.status().await, 200);
     eventually("both are placed", async || mock.in_flight() == 2).await;
-    let queued = Raw::send(&proxy, chat_bytes("{}")).await;
+    let queued = RawClient::send(&proxy, chat_bytes("{}")).await;
     proxy.wait_for_load(3).await;
 
     drop((uploading, queued));
@@ -36,7 +36,7 @@ async fn a_client_that_leaves_at_any_stage_is_forgotten() {
 async fn a_client_that_leaves_during_a_later_request_on_its_connection_is_forgotten() {
     let mock = Mock::start().await;
     let proxy = Proxy::start("", &[&mock]).await;
-    let mut client = Raw::send(&proxy, chat_bytes(r#"{"stream":true}"#)).await;
+    let mut client = RawClient::send(&proxy, chat_bytes(r#"{"stream":true}"#)).await;
     client.read_through("\r\n0\r\n\r\n").await;
     proxy.wait_for_load(0).await;
     mock.hold();
@@ -169,7 +169,7 @@ async fn work_from_others_counts_and_our_own_counts_once() {
     reports([20, 0]).await;
     let _first = open_streams(&proxy, 10).await;
     assert_eq!([shared.in_flight(), free.in_flight()], [0, 10]);
-    // Counted twice, these ten would make the two look level.
+    // If these ten requests were counted twice, the two replicas would look equally loaded.
     reports([20, 10]).await;
     let _second = open_streams(&proxy, 9).await;
     assert_eq!([shared.in_flight(), free.in_flight()], [0, 19]);

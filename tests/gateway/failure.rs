@@ -58,7 +58,7 @@ async fn a_frozen_replica_loses_its_requests_and_a_slow_one_does_not() {
     eventually("each holds one", async || fleet.iter().all(|mock| mock.in_flight() == 1)).await;
     spare.release();
 
-    // The default time to be found frozen.
+    // A replica is found frozen after 20 s by default.
     sleep(Duration::from_secs(20)).await;
     eventually("its request moves", async || spare.posts().len() == 2).await;
     assert_eq!(proxy.column("state").await, ["ejected", "ready", "ready", "ready"]);
@@ -76,7 +76,7 @@ async fn a_death_after_the_head_is_retried_unseen() {
     ] {
         let [dying, working] = mocks().await;
         answer_raw(&dying, format!("HTTP/1.1 200 OK\r\ncontent-type: {start}"));
-        let proxy = preferring("", &dying, &working).await;
+        let proxy = proxy_preferring("", &dying, &working).await;
         let (status, stream) = fetch(proxy.chat(true)).await;
         assert_eq!((status, text_of(&stream), dying.posts().len()), (200, "Hi".into(), 1));
     }
@@ -85,8 +85,8 @@ async fn a_death_after_the_head_is_retried_unseen() {
 #[tokio::test]
 async fn an_aborted_answer_is_asked_for_again_and_never_relayed() {
     let [stopping, mut working] = mocks().await;
-    stopping.set("/v1/chat/completions", 200, LAST_WORDS[0].1);
-    let proxy = preferring("[queue]\ntimeout = \"1s\"", &stopping, &working).await;
+    stopping.set("/v1/chat/completions", 200, ENGINE_STOPPED[0].1);
+    let proxy = proxy_preferring("[queue]\ntimeout = \"1s\"", &stopping, &working).await;
     let (status, body) = fetch(proxy.chat(false)).await;
     assert!(status == 200 && body.contains("Hi") && stopping.posts().len() == 1, "{body}");
     working.kill().await;
@@ -127,10 +127,14 @@ async fn a_400_does_not_clear_a_failure_streak() {
         reply.json(if toggle.fetch_not(SeqCst) { 400 } else { 500 }, json!({}))
     });
     let proxy = Proxy::start("", &[&bad, &good]).await;
+    // The first ejection lasts only a second, so the state is read after each request.
     for _ in 0..40 {
         fetch(proxy.chat(false)).await;
+        if proxy.column("state").await[0] == "ejected" {
+            return;
+        }
     }
-    assert_eq!(proxy.column("state").await[0], "ejected");
+    panic!("the replica was not ejected");
 }
 
 #[tokio::test]
@@ -173,7 +177,7 @@ async fn stalled_probes_do_not_empty_the_pool() {
 #[tokio::test]
 async fn a_connection_that_the_replica_closes_as_idle_costs_nothing() {
     let mock = Mock::start().await;
-    // Every second request finds its kept connection closing under it.
+    // The replica closes its pooled connection as every second request arrives.
     let toggle = Arc::new(AtomicBool::new(false));
     mock.on_post(move |request, reply| {
         let closes = toggle.fetch_not(SeqCst);
@@ -213,12 +217,12 @@ async fn when_every_replica_fails_the_real_cause_comes_back_after_few_attempts()
 
 #[tokio::test]
 async fn a_request_that_kills_replicas_is_refused_after_the_second() {
-    let said = LAST_WORDS.map(Some).into_iter().chain([None]);
-    for (last_words, streamed) in said.flat_map(|words| [(words, false), (words, true)]) {
+    let said = ENGINE_STOPPED.map(Some).into_iter().chain([None]);
+    for (final_events, streamed) in said.flat_map(|words| [(words, false), (words, true)]) {
         let fleet = mocks::<4>().await;
         for mock in &fleet {
             mock.on_post(move |_, mut reply| async move {
-                let (status, body) = last_words?;
+                let (status, body) = final_events?;
                 if !streamed {
                     return reply.send(status, "application/json", body).await;
                 }

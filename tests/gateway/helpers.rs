@@ -9,8 +9,9 @@ use tokio::time::timeout;
 
 use crate::support::{Mock, PATIENCE, Proxy, event_data};
 
-/// How a replica says that its engine has stopped, and the status where that is the whole answer.
-pub const LAST_WORDS: [(u16, &str); 4] = [
+/// The ways in which a replica says that its engine has stopped. Each has the status under which it
+/// comes when it is a whole response and not an event.
+pub const ENGINE_STOPPED: [(u16, &str); 4] = [
     (200, r#"{"choices":[{"index":0,"delta":{"content":"x"},"finish_reason":"abort"}]}"#),
     (500, r#"{"error": {"message": "The server had an error while processing your request."}}"#),
     (500, r#"{"error": {"message": "EngineCore encountered an issue.", "code": 400}}"#),
@@ -40,7 +41,8 @@ pub fn answer_raw(mock: &Mock, bytes: String) {
     });
 }
 
-/// Answers each `POST` with these events, each in a piece of its own, and then ends or is cut.
+/// Answers each `POST` with these events, each in a chunk of its own. Unless the stream `ends`,
+/// the connection is then cut.
 pub fn answer_events(mock: &Mock, events: String, ends: bool) {
     mock.on_post(move |_, mut reply| {
         let events = events.clone();
@@ -55,7 +57,7 @@ pub fn answer_events(mock: &Mock, events: String, ends: bool) {
 }
 
 /// A proxy that tries `first` before `second`, which seems to be loaded.
-pub async fn preferring(settings: &str, first: &Mock, second: &Mock) -> Proxy {
+pub async fn proxy_preferring(settings: &str, first: &Mock, second: &Mock) -> Proxy {
     second.set_other_load(5);
     let proxy = Proxy::start(settings, &[first, second]).await;
     proxy.wait_for_report(0, 0).await;
@@ -123,7 +125,7 @@ pub fn assert_broken(stream: &str) {
     assert!(!stream.contains("[DONE]"), "{stream}");
 }
 
-/// The requests that the metrics give with this outcome.
+/// How many requests the metrics count with this outcome.
 pub async fn recorded(proxy: &Proxy, outcome: &str) -> u64 {
     let text = proxy.admin_text("/metrics").await;
     let series = text
@@ -133,9 +135,9 @@ pub async fn recorded(proxy: &Proxy, outcome: &str) -> u64 {
 }
 
 /// A client that writes its own bytes.
-pub struct Raw(pub TcpStream);
+pub struct RawClient(pub TcpStream);
 
-impl Raw {
+impl RawClient {
     pub async fn send(proxy: &Proxy, bytes: impl AsRef<[u8]>) -> Self {
         let mut raw = Self(TcpStream::connect(proxy.address()).await.unwrap());
         raw.write(bytes).await;

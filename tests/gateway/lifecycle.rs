@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use nix::sys::signal::Signal;
 
 use crate::helpers::*;
-use crate::responses::{create, follow_up, stores};
+use crate::responses::{create, follow_up, storing_replicas};
 use crate::support::{Mock, Process, Proxy, client, eventually};
 
 #[tokio::test]
@@ -69,7 +69,7 @@ async fn a_stream_that_outlasts_the_drain_is_visibly_cut() {
 }
 
 /// A second proxy on the first one's ports.
-fn rival(proxy: &Proxy, upgrade: Option<u32>) -> Process {
+fn second_proxy(proxy: &Proxy, upgrade: Option<u32>) -> Process {
     let mut command = Process::command();
     command.args([
         "proxy",
@@ -94,12 +94,12 @@ async fn an_upgrade_loses_no_request() {
     let traffic = async {
         while !done.load(SeqCst) {
             chat_in_turn(&proxy, 1).await;
-            assert_eq!(Raw::send(&proxy, chat_bytes("{}")).await.status().await, 200);
+            assert_eq!(RawClient::send(&proxy, chat_bytes("{}")).await.status().await, 200);
             tokio::time::sleep(std::time::Duration::from_millis(5)).await;
         }
     };
     let upgrade = async {
-        let successor = rival(&proxy, Some(proxy.process.pid()));
+        let successor = second_proxy(&proxy, Some(proxy.process.pid()));
         proxy.process.word_after("stopping; open requests: ").await;
         done.store(true, SeqCst);
         successor
@@ -117,7 +117,7 @@ async fn an_upgrade_loses_no_request() {
 
 #[tokio::test]
 async fn an_upgrade_keeps_drains_and_the_owners_of_stored_responses() {
-    let fleet = stores().await;
+    let fleet = storing_replicas().await;
     // The proxy chooses no id for an engine that it does not know.
     for mock in &fleet {
         mock.set("/v1/models", 200, r#"{"data":[{"id":"mock"}]}"#);
@@ -128,7 +128,7 @@ async fn an_upgrade_keeps_drains_and_the_owners_of_stored_responses() {
     drain.args(["drain", &fleet[1].url(), "--admin", &proxy.admin_url]);
     assert!(Process::spawn(&mut drain).exit_status().await.success());
 
-    let _successor = rival(&proxy, Some(proxy.process.pid()));
+    let _successor = second_proxy(&proxy, Some(proxy.process.pid()));
     assert!(proxy.process.exit_status().await.success());
     proxy.client = client();
     assert_eq!(proxy.column("state").await, ["ready", "draining", "ready"]);
@@ -145,10 +145,10 @@ async fn a_failed_upgrade_leaves_the_old_process_serving() {
         assert!(!process.exit_status().await.success());
         process.word_after(message).await;
     };
-    fails_with(rival(&proxy, None), "choose another with --listen").await;
+    fails_with(second_proxy(&proxy, None), "choose another with --listen").await;
     proxy.process.signal(Signal::SIGQUIT);
     proxy.process.word_after("no successor waits").await;
     std::fs::write(&proxy.config_path, "broken").unwrap();
-    fails_with(rival(&proxy, Some(proxy.process.pid())), "plimsoll.toml").await;
+    fails_with(second_proxy(&proxy, Some(proxy.process.pid())), "plimsoll.toml").await;
     chat_in_turn(&proxy, 1).await;
 }

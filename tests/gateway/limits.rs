@@ -11,7 +11,7 @@ use crate::support::{Mock, Proxy, eventually};
 
 const MIB: usize = 1 << 20;
 
-fn announcing(bytes: usize) -> String {
+fn head_announcing(bytes: usize) -> String {
     chat_head(&format!("content-length: {bytes}\r\nexpect: 100-continue\r\n"))
 }
 
@@ -19,8 +19,8 @@ fn announcing(bytes: usize) -> String {
 async fn one_byte_over_the_default_limit_is_refused_before_it_is_sent() {
     let mock = Mock::start().await;
     let proxy = Proxy::start("", &[&mock]).await;
-    assert_eq!(Raw::send(&proxy, announcing(64 * MIB)).await.status().await, 100);
-    assert_eq!(Raw::send(&proxy, announcing(64 * MIB + 1)).await.status().await, 413);
+    assert_eq!(RawClient::send(&proxy, head_announcing(64 * MIB)).await.status().await, 100);
+    assert_eq!(RawClient::send(&proxy, head_announcing(64 * MIB + 1)).await.status().await, 413);
 }
 
 #[tokio::test]
@@ -33,7 +33,7 @@ async fn a_client_that_is_still_sending_gets_its_refusal() {
         assert_eq!(refusal(post(bytes)).await, (413, "request_too_large".into()));
     }
     let chunked = chat_head("transfer-encoding: chunked\r\n") + "1001\r\n" + &" ".repeat(4097);
-    assert_eq!(Raw::send(&proxy, chunked).await.status().await, 413);
+    assert_eq!(RawClient::send(&proxy, chunked).await.status().await, 413);
     assert_eq!(mock.posts().len(), 1);
 }
 
@@ -53,7 +53,7 @@ async fn deep_nesting_and_bad_http_are_refused() {
         (chat_head("transfer-encoding: chunked\r\n") + "zz\r\n", 400),
         (chat_head(&format!("cookie: {}\r\n", "a".repeat(64 << 10))), 431),
     ] {
-        let mut client = Raw::send(&proxy, &request).await;
+        let mut client = RawClient::send(&proxy, &request).await;
         assert_eq!(client.status().await, status, "{request:.80}");
         assert!(client.read_through("}}").await.starts_with(r#"{"error":{"message":"#));
     }
@@ -66,8 +66,9 @@ async fn announced_bodies_take_none_of_the_budget() {
     let mock = Mock::start().await;
     let proxy = Proxy::start("", &[&mock]).await;
     let sizes = [64 * MIB; 40].into_iter().chain([MIB; 128]);
-    let mut uploads = join_all(sizes.map(|size| Raw::send(&proxy, announcing(size)))).await;
-    assert_eq!(join_all(uploads.iter_mut().map(Raw::status)).await, [100; 168]);
+    let mut uploads =
+        join_all(sizes.map(|size| RawClient::send(&proxy, head_announcing(size)))).await;
+    assert_eq!(join_all(uploads.iter_mut().map(RawClient::status)).await, [100; 168]);
     chat_in_turn(&proxy, 1).await;
     assert_eq!(fetch(proxy.post("/v1/embeddings").body(" ".repeat(10 * MIB))).await.0, 200);
 }
@@ -77,14 +78,16 @@ async fn uploads_together_stay_within_the_budget_and_leave_room_for_small_reques
     let mock = Mock::start().await;
     let limits = "[limits]\nmax_body_bytes = '4MiB'\nmax_buffered_bytes = '16MiB'";
     let proxy = Proxy::start(limits, &[&mock]).await;
-    let mut uploads = join_all((0..20).map(|_| Raw::send(&proxy, announcing(MIB)))).await;
+    let mut uploads =
+        join_all((0..20).map(|_| RawClient::send(&proxy, head_announcing(MIB)))).await;
     for upload in &mut uploads {
         assert_eq!(upload.status().await, 100);
     }
     for upload in &mut uploads {
         upload.write(vec![b' '; MIB - 1]).await;
     }
-    let is_full = async || Raw::send(&proxy, announcing(MIB)).await.status().await == 429;
+    let is_full =
+        async || RawClient::send(&proxy, head_announcing(MIB)).await.status().await == 429;
     eventually("the budget is used up", is_full).await;
     chat_in_turn(&proxy, 1).await;
 
@@ -96,7 +99,7 @@ async fn uploads_together_stay_within_the_budget_and_leave_room_for_small_reques
 async fn trickled_headers_run_into_the_default_timeout() {
     let mock = Mock::start().await;
     let proxy = Proxy::start("", &[&mock]).await;
-    let mut client = Raw::send(&proxy, "POST /v1/completions HTTP/1.1\r\nx-slow: ").await;
+    let mut client = RawClient::send(&proxy, "POST /v1/completions HTTP/1.1\r\nx-slow: ").await;
     let (reader, mut writer) = client.0.split();
     let trickle = async {
         for _ in 0..100 {
@@ -115,8 +118,8 @@ async fn a_stalled_upload_and_an_idle_connection_are_closed() {
     let mock = Mock::start().await;
     let proxy =
         Proxy::start("[timeouts]\nclient_body = \"200ms\"\nkeep_alive = \"2s\"", &[&mock]).await;
-    let mut idle = Raw::send(&proxy, "").await;
-    let mut stalled = Raw::send(&proxy, chat_head("content-length: 100\r\n") + "{").await;
+    let mut idle = RawClient::send(&proxy, "").await;
+    let mut stalled = RawClient::send(&proxy, chat_head("content-length: 100\r\n") + "{").await;
     assert_eq!(stalled.status().await, 408);
     assert_eq!(idle.read_through("the end of the connection").await, "");
 }
@@ -134,7 +137,7 @@ async fn a_client_that_stops_reading_costs_little_and_is_dropped() {
     });
     let proxy = Proxy::start("[timeouts]\nclient_write = \"2s\"", &[&mock]).await;
     let before = proxy.process.peak_memory_bytes();
-    let mut client = Raw::send(&proxy, chat_bytes(r#"{"stream":true}"#)).await;
+    let mut client = RawClient::send(&proxy, chat_bytes(r#"{"stream":true}"#)).await;
     assert_eq!(client.status().await, 200);
     proxy.wait_for_load(0).await;
     eventually("the replica is let go", async || mock.in_flight() == 0).await;
@@ -149,14 +152,14 @@ async fn clients_cannot_use_up_the_files_that_probes_need() {
     assert!(std::process::Command::new("prlimit").args(limit).status().unwrap().success());
     let mut served = Vec::new();
     for _ in 0..50 {
-        let mut client = Raw::send(&proxy, chat_bytes("{}")).await;
+        let mut client = RawClient::send(&proxy, chat_bytes("{}")).await;
         assert_eq!(client.status().await, 200);
         served.push(client);
     }
     assert_eq!(refusal(proxy.chat(false)).await, (429, "too_many_connections".into()));
     assert_eq!(fetch(proxy.get("/health")).await.0, 200);
 
-    let flood = join_all((0..300).map(|_| Raw::send(&proxy, ""))).await;
+    let flood = join_all((0..300).map(|_| RawClient::send(&proxy, ""))).await;
     served[0].write(chat_bytes("{}")).await;
     served[0].read_through("HTTP/1.1 ").await;
     assert_eq!(served[0].read_through(" ").await, "200 ");

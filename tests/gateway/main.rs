@@ -7,7 +7,7 @@ mod access;
 mod blame;
 mod continuation;
 mod counting;
-mod engine_words;
+mod engine_samples;
 mod failure;
 mod helpers;
 mod lifecycle;

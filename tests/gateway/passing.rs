@@ -42,10 +42,10 @@ async fn large_bodies_are_intact_on_a_retry() {
         {
             let [failing, working] = mocks().await;
             failing.on_post(|_, _| async { None });
-            let proxy = preferring("", &failing, &working).await;
+            let proxy = proxy_preferring("", &failing, &working).await;
 
             let head = chat_head(&format!("{framing}expect: 100-continue\r\n"));
-            let mut client = Raw::send(&proxy, head).await;
+            let mut client = RawClient::send(&proxy, head).await;
             assert_eq!(client.status().await, 100);
             client.write(bytes).await;
             assert_eq!(client.status().await, 200);
@@ -116,7 +116,8 @@ async fn pipelined_and_old_clients_are_served() {
     let padded = chat_bytes(&format!("{{}}{}", " ".repeat(9000)));
     let head_only = "HEAD /health HTTP/1.1\r\nhost: proxy\r\n\r\n";
     let old = "POST /v1/completions HTTP/1.0\r\ncontent-length: 15\r\n\r\n{\"stream\":true}";
-    let mut client = Raw::send(&proxy, format!("{padded}{chunked}\r\n{head_only}{old}")).await;
+    let mut client =
+        RawClient::send(&proxy, format!("{padded}{chunked}\r\n{head_only}{old}")).await;
     for _ in 0..2 {
         assert_eq!(client.status().await, 200);
         client.read_through("\"total_tokens\":6}}").await;

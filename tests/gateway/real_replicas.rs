@@ -10,10 +10,10 @@ use crate::support::{Process, Proxy, eventually};
 
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// The first run on a machine downloads the model.
-const TIME_TO_LOAD: Duration = Duration::from_secs(600);
+const LOAD_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The text, the finish reason and the counts of tokens.
-fn outcome(stream: &str) -> (String, Value) {
+fn text_and_usage(stream: &str) -> (String, Value) {
     let events = events(stream);
     let [.., ending, last] = &events[..] else { panic!("{stream}") };
     assert!(events.iter().all(|event| event["id"] == last["id"]), "{stream}");
@@ -33,7 +33,7 @@ async fn kill_9_mid_answer_leaves_the_text_of_an_undisturbed_run() {
         replicas.push(replica);
     }
     let proxy = Proxy::with_config(&config).await;
-    let deadline = Instant::now() + TIME_TO_LOAD;
+    let deadline = Instant::now() + LOAD_TIMEOUT;
     while proxy.column("state").await.iter().any(|state| state == "starting") {
         assert!(Instant::now() < deadline && replicas.iter_mut().all(Process::is_running));
         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -49,7 +49,7 @@ async fn kill_9_mid_answer_leaves_the_text_of_an_undisturbed_run() {
             "model": MODEL, field: value, "temperature": 0, "max_tokens": 64,
             "stream": true, "stream_options": {"include_usage": true},
         });
-        let undisturbed = outcome(&fetch(proxy.post(path).json(&body)).await.1);
+        let undisturbed = text_and_usage(&fetch(proxy.post(path).json(&body)).await.1);
         assert_eq!(undisturbed.1[2], 64);
 
         let mut response = proxy.post(path).json(&body).send().await.unwrap();
@@ -62,7 +62,7 @@ async fn kill_9_mid_answer_leaves_the_text_of_an_undisturbed_run() {
                 victim.signal(Signal::SIGKILL);
             }
         }
-        assert_eq!(outcome(&stream), undisturbed);
+        assert_eq!(text_and_usage(&stream), undisturbed);
     }
     // A request is recorded only after its last byte has been sent.
     eventually("both continuations are counted", async || {

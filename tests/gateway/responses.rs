@@ -10,7 +10,7 @@ use crate::helpers::*;
 use crate::support::{Mock, Proxy};
 
 /// Replicas that each know only the responses that they made. Like vLLM, they take a `request_id`.
-pub async fn stores() -> [Mock; 3] {
+pub async fn storing_replicas() -> [Mock; 3] {
     let fleet = mocks().await;
     for mock in &fleet {
         let made = Arc::new(Mutex::new(Vec::new()));
@@ -55,7 +55,7 @@ pub fn follow_up(proxy: &Proxy, key: &str, id: &str) -> RequestBuilder {
 #[tokio::test]
 async fn a_follow_up_goes_straight_to_the_holder() {
     for stream in [false, true] {
-        let fleet = stores().await;
+        let fleet = storing_replicas().await;
         let proxy = Proxy::start("", &fleet.each_ref()).await;
         let id = create(&proxy, "any", stream).await;
         let holder = fleet.iter().find(|mock| !mock.posts().is_empty()).unwrap();
@@ -75,7 +75,7 @@ async fn a_follow_up_goes_straight_to_the_holder() {
 async fn through_another_proxy_a_response_is_its_owners_alone() {
     let (alice, bob) = ("sk-alice-secret", "sk-bob-secret");
     for keys in ["", KEYS] {
-        let fleet = stores().await;
+        let fleet = storing_replicas().await;
         let first = Proxy::start(keys, &fleet.each_ref()).await;
         let by_name: String = fleet.iter().map(Mock::table).collect();
         let by_name = format!("{keys}\n{}", by_name.replace("127.0.0.1", "localhost"));
@@ -103,7 +103,7 @@ async fn through_another_proxy_a_response_is_its_owners_alone() {
 
 #[tokio::test]
 async fn stacked_proxies_agree_on_the_owner() {
-    let fleet = stores().await;
+    let fleet = storing_replicas().await;
     let inner = Proxy::start("", &fleet.each_ref()).await;
     let outer = Proxy::with_config(&format!("{KEYS}\n[[upstream]]\nurl = {:?}", inner.url)).await;
     outer.wait_for_upstreams(1).await;
@@ -114,7 +114,7 @@ async fn stacked_proxies_agree_on_the_owner() {
 
 #[tokio::test]
 async fn a_client_cannot_claim_an_id() {
-    let fleet = stores().await;
+    let fleet = storing_replicas().await;
     let [first, second] =
         [Proxy::start("", &fleet.each_ref()).await, Proxy::start("", &fleet.each_ref()).await];
     let id = create(&first, "alice", false).await;
@@ -142,7 +142,7 @@ async fn a_response_that_is_not_stored_keeps_its_bytes() {
 
 #[tokio::test]
 async fn another_key_cannot_tell_an_id_from_none() {
-    let fleet = stores().await;
+    let fleet = storing_replicas().await;
     let proxy = Proxy::start(KEYS, &fleet.each_ref()).await;
     let id = create(&proxy, "sk-alice-secret", false).await;
     let bob = "sk-bob-secret";

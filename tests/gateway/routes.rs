@@ -34,7 +34,7 @@ async fn engines_own_routes_and_added_ones_pass_as_load() {
 async fn a_route_goes_to_an_upstream_that_serves_it() {
     let [lacking, serving] = mocks().await;
     lacking.set("/v1/messages", 404, r#"{"detail":"Not Found"}"#);
-    let proxy = preferring("", &lacking, &serving).await;
+    let proxy = proxy_preferring("", &lacking, &serving).await;
     let ask = || fetch(proxy.post("/v1/messages").json(&json!({"model": "mock"})));
     for _ in 0..10 {
         assert_eq!(ask().await.0, 200);

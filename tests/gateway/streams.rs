@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use crate::engine_words::*;
+use crate::engine_samples::*;
 use crate::helpers::*;
 use crate::support::wire::chat_chunk;
 use crate::support::{Mock, Proxy, eventually};
@@ -113,7 +113,7 @@ async fn a_cut_stream_never_looks_whole() {
             format!("transfer-encoding: chunked\r\n\r\n{:x}\r\n{text}\r\n", text.len())
         };
         let mid_event = format!("{sent}data: {{\"cho");
-        // Cut mid-event, ended politely but early, and framed only by the closing connection.
+        // The streams are cut inside an event, ended properly but early, or ended only by a close.
         for rest in [chunk(&mid_event), chunk(sent) + "0\r\n\r\n", format!("\r\n{mid_event}")] {
             let mock = Mock::start().await;
             answer_raw(

@@ -1,8 +1,8 @@
-//! The Messages and Responses APIs, when their replica stops.
+//! The Messages and Responses APIs, when the replica stops during a request.
 
 use serde_json::json;
 
-use crate::engine_words::*;
+use crate::engine_samples::*;
 use crate::helpers::*;
 use crate::support::{Mock, Proxy};
 
@@ -19,12 +19,12 @@ async fn a_failure_before_the_first_output_is_retried_unseen() {
         ("/v1/responses", &[RESPONSE_CREATED], true),
         ("/v1/responses", &[RESPONSE_CREATED, RESPONSE_ABORT], true),
     ];
-    for (path, last_words, ends) in cases {
+    for (path, final_events, ends) in cases {
         let [dying, working] = mocks().await;
         let whole = typed_events(if path == "/v1/messages" { &MESSAGE } else { &RESPONSE });
-        answer_events(&dying, typed_events(last_words), ends);
+        answer_events(&dying, typed_events(final_events), ends);
         answer_events(&working, whole.clone(), true);
-        let proxy = preferring("", &dying, &working).await;
+        let proxy = proxy_preferring("", &dying, &working).await;
         assert_eq!(fetch(proxy.post(path).json(&json!({"stream": true}))).await, (200, whole));
         assert_eq!(dying.posts().len(), 1);
     }
@@ -60,7 +60,7 @@ async fn an_aborted_whole_answer_is_asked_for_again() {
         let [stopping, working] = mocks().await;
         stopping.set(path, 200, aborted);
         working.set(path, 200, &whole);
-        let proxy = preferring("", &stopping, &working).await;
+        let proxy = proxy_preferring("", &stopping, &working).await;
         assert_eq!(fetch(proxy.post(path).body("{}")).await, (200, whole.to_string()));
     }
 }

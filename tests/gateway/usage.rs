@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::engine_words::*;
+use crate::engine_samples::*;
 use crate::helpers::*;
 use crate::support::{Mock, Proxy, eventually};
 

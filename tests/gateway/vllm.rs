@@ -1,5 +1,6 @@
-//! Against the real vLLM that `PLIMSOLL_TEST_VLLM` names, as `host:port`. It must serve a chat model,
-//! and have `VLLM_ENABLE_RESPONSES_API_STORE=1`. It is reached through relays that can cut a stream.
+//! Tests against the real vLLM that `PLIMSOLL_TEST_VLLM` names, as `host:port`. It must serve a
+//! chat model, and have `VLLM_ENABLE_RESPONSES_API_STORE=1`. It is reached through relays that can
+//! cut a stream.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -16,11 +17,11 @@ use crate::support::Proxy;
 const VARIABLE: &str = "PLIMSOLL_TEST_VLLM";
 
 /// One vLLM as two upstreams.
-struct Rig {
+struct RelayedVllm {
     proxy: Proxy,
     config: String,
     model: Value,
-    /// The relays cut the connection at this event from now, and 0 never.
+    /// The relays cut the connection after counting this many more events. At 0 they never do.
     cut_at: Arc<AtomicUsize>,
 }
 
@@ -53,7 +54,7 @@ async fn relay(client: TcpStream, vllm: String, cut_at: Arc<AtomicUsize>) -> std
     }
 }
 
-impl Rig {
+impl RelayedVllm {
     async fn start() -> Self {
         let vllm = std::env::var(VARIABLE).expect(VARIABLE);
         let (cut_at, mut config) = (Arc::new(AtomicUsize::new(0)), String::new());
@@ -87,7 +88,7 @@ fn user(text: &str) -> Value {
 #[tokio::test]
 #[ignore = "needs a vLLM"]
 async fn a_greedy_stream_reads_the_same_wherever_it_is_cut() {
-    let rig = Rig::start().await;
+    let vllm = RelayedVllm::start().await;
     let story = user("Tell me a story about a small village.");
     for (path, mut body) in [
         ("/v1/chat/completions", json!({"messages": story, "stop": ["</s>"]})),
@@ -98,14 +99,18 @@ async fn a_greedy_stream_reads_the_same_wherever_it_is_cut() {
             "temperature": 0, "max_tokens": 12, "stream": true, "stream_options": {"include_usage": true},
         });
         body.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
-        let reading = |stream: &str| {
+        let client_view = |stream: &str| {
             let usage = &events(stream).pop().unwrap()["usage"];
             json!([text_of(stream), usage["prompt_tokens"], usage["completion_tokens"]])
         };
-        let (_, undisturbed) = rig.ask(path, body.clone(), 0).await;
+        let (_, undisturbed) = vllm.ask(path, body.clone(), 0).await;
         for cut_at in 1..=events(&undisturbed).len() + 1 {
-            let (_, stream) = rig.ask(path, body.clone(), cut_at).await;
-            assert_eq!(reading(&stream), reading(&undisturbed), "cut at {cut_at}: {stream}");
+            let (_, stream) = vllm.ask(path, body.clone(), cut_at).await;
+            assert_eq!(
+                client_view(&stream),
+                client_view(&undisturbed),
+                "cut at {cut_at}: {stream}"
+            );
         }
     }
 }
@@ -113,7 +118,7 @@ async fn a_greedy_stream_reads_the_same_wherever_it_is_cut() {
 #[tokio::test]
 #[ignore = "needs a vLLM"]
 async fn messages_and_responses_are_retried_until_they_have_output() {
-    let rig = Rig::start().await;
+    let vllm = RelayedVllm::start().await;
     for (path, body, first_output, end) in [
         (
             "/v1/messages",
@@ -129,17 +134,17 @@ async fn messages_and_responses_are_retried_until_they_have_output() {
         ),
     ] {
         for cut_at in 1..=first_output {
-            let (_, stream) = rig.ask(path, body.clone(), cut_at).await;
+            let (_, stream) = vllm.ask(path, body.clone(), cut_at).await;
             assert_eq!(events(&stream).pop().unwrap()["type"], end, "cut at {cut_at}");
         }
-        assert_broken(&rig.ask(path, body, first_output + 1).await.1);
+        assert_broken(&vllm.ask(path, body, first_output + 1).await.1);
     }
 }
 
 #[tokio::test]
 #[ignore = "needs a vLLM"]
 async fn a_bad_schema_ejects_nobody() {
-    let rig = Rig::start().await;
+    let vllm = RelayedVllm::start().await;
     let format = json!({"type": "json_schema", "name": "x", "schema": {"type": "nope"}});
     for (path, body) in [
         (
@@ -149,9 +154,9 @@ async fn a_bad_schema_ejects_nobody() {
         ("/v1/responses", json!({"input": "Hi", "stream": true, "text": {"format": format}})),
     ] {
         for _ in 0..8 {
-            let (_, answer) = rig.ask(path, body.clone(), 0).await;
+            let (_, answer) = vllm.ask(path, body.clone(), 0).await;
             assert!(answer.contains(r#""error":{"#), "{answer}");
-            assert_eq!(rig.proxy.column("state").await, ["ready", "ready"]);
+            assert_eq!(vllm.proxy.column("state").await, ["ready", "ready"]);
         }
     }
 }
@@ -159,11 +164,11 @@ async fn a_bad_schema_ejects_nobody() {
 #[tokio::test]
 #[ignore = "needs a vLLM"]
 async fn a_stored_response_is_its_owners_through_any_proxy() {
-    let rig = Rig::start().await;
+    let vllm = RelayedVllm::start().await;
     let (_, made) =
-        rig.ask("/v1/responses", json!({"input": "Hi", "max_output_tokens": 2}), 0).await;
+        vllm.ask("/v1/responses", json!({"input": "Hi", "max_output_tokens": 2}), 0).await;
     let id = serde_json::from_str::<Value>(&made).unwrap()["id"].as_str().unwrap().to_owned();
-    let second = Proxy::with_config(&rig.config).await;
+    let second = Proxy::with_config(&vllm.config).await;
     second.wait_for_upstreams(2).await;
     let read = |key| fetch(second.get(&format!("/v1/responses/{id}")).bearer_auth(key));
     assert_eq!([read("bob").await.0, read("alice").await.0], [404, 200]);
@@ -172,8 +177,9 @@ async fn a_stored_response_is_its_owners_through_any_proxy() {
 
 #[tokio::test]
 #[ignore = "needs a vLLM"]
-async fn its_batch_route_passes() {
+async fn the_batch_route_passes() {
     let body = json!({"messages": [user("Hi"), user("Ho")], "max_tokens": 2});
-    let (status, answer) = Rig::start().await.ask("/v1/chat/completions/batch", body, 0).await;
+    let (status, answer) =
+        RelayedVllm::start().await.ask("/v1/chat/completions/batch", body, 0).await;
     assert_eq!((status, answer.matches("finish_reason").count()), (200, 2), "{answer}");
 }

@@ -72,6 +72,24 @@ fn an_event_like_the_last_is_read_as_it_would_be_afresh() {
 }
 
 #[test]
+fn a_custom_routes_stream_is_followed_in_any_format() {
+    let chunk = r#"{"choices":[{"text":"a"}]}"#;
+    let dialect = crate::dialect::of_route(plimsoll_protocol::Route::Custom);
+    let ends_early = |data: &str| {
+        let engine = EngineKind::UNKNOWN.profile();
+        let mut tracker = StreamTracker::new(dialect, &RequestSummary::default(), engine, true);
+        for data in [data, r#"{"token":"a"}"#] {
+            tracker.follow(&sse::encode(data.as_bytes())).unwrap();
+        }
+        tracker.check_early_end(b"").is_err()
+    };
+    for opening in [chunk, r#"{"type":"response.created"}"#, r#"{"type":"message_start"}"#] {
+        assert!(ends_early(opening), "{opening}");
+    }
+    assert!(!ends_early(r#"{"type":"unheard_of"}"#));
+}
+
+#[test]
 fn a_stream_expects_more_until_every_choice_has_finished() {
     let open = r#"{"choices":[{"index":0,"text":"a"},{"index":1,"text":"b"}]}"#;
     let first = r#"{"choices":[{"index":0,"finish_reason":"stop"}]}"#;

@@ -1,5 +1,5 @@
-//! What real engines say, without the fields that the proxy does not read. vLLM 0.32's and
-//! llama-server's were seen; SGLang's, TGI's and vLLM's aborts are as their source writes them.
+//! Events and errors of real engines, without the fields that the proxy does not read. Those of
+//! vLLM 0.32 and llama-server were captured. SGLang's, TGI's and vLLM's aborts follow their source.
 
 use serde_json::Value;
 
@@ -26,7 +26,7 @@ pub const SGLANG_QUEUE_FULL: &str = r#"{"error": {"object": "error", "message": 
 pub const TGI_INVALID: &str = r#"{"error":"Input validation error: `temperature` must be strictly positive","error_type":"validation"}"#;
 pub const LLAMA_TOO_LARGE: &str = r#"{"error":{"code":500,"message":"input (602 tokens) is too large to process. increase the physical batch size (current batch size: 512)","type":"server_error"}}"#;
 
-/// Frames each as an event, named by its `type` if it has one.
+/// Frames each of `data` as an event, named by its `type` if it has one.
 pub fn typed_events(data: &[&str]) -> String {
     let frame = |data: &&str| match serde_json::from_str::<Value>(data).unwrap()["type"].as_str() {
         Some(kind) => format!("event: {kind}\ndata: {data}\n\n"),
