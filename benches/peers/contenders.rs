@@ -34,11 +34,17 @@ pub enum Contender {
     SglangRouter,
     /// cache_aware
     Smg,
+    /// Another Plimsoll binary, with its defaults
+    #[value(skip)]
+    Build(&'static str),
 }
 
 impl fmt::Display for Contender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.to_possible_value().expect("none is skipped").get_name())
+        match self {
+            Self::Build(path) => f.pad(path),
+            _ => f.pad(self.to_possible_value().expect("only builds are skipped").get_name()),
+        }
     }
 }
 
@@ -88,7 +94,7 @@ impl Contender {
         let each = |line: fn(&u16) -> String| upstreams.iter().map(line).collect::<String>();
         let config = folder.join("config");
         match self {
-            Self::Plimsoll | Self::PlimsollLeastDelay | Self::PlimsollQuiet => {
+            Self::Plimsoll | Self::PlimsollLeastDelay | Self::PlimsollQuiet | Self::Build(_) => {
                 let policy =
                     if self == Self::PlimsollLeastDelay { "least_delay" } else { "least_loaded" };
                 let tables = each(|port| format!("[[upstream]]\nurl = '127.0.0.1:{port}'\n"));
@@ -98,7 +104,8 @@ impl Contender {
                 let tls =
                     with_tls(format!("[tls]\ncert = '{CERTIFICATE_FILE}'\nkey = '{KEY_FILE}'"));
                 std::fs::write(&config, format!("{settings}\n{tls}\n{tables}"))?;
-                command.args([PLIMSOLL, "proxy", "--config"]).arg(config);
+                let binary = if let Self::Build(path) = self { path } else { PLIMSOLL };
+                command.args([binary, "proxy", "--config"]).arg(config);
                 command.envs(
                     (self == Self::PlimsollQuiet).then_some(("PLIMSOLL_LOG", "plimsoll=warn")),
                 );

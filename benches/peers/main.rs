@@ -49,9 +49,12 @@ struct Args {
         default_value = "requests,bodies,events,latency,streams,tls"
     )]
     tests: Vec<Test>,
-    /// The contenders; ratios are to the first [default: all]
+    /// The contenders; ratios are to the first [default: all, unless --builds is given]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Contender>,
+    /// Absolute paths of other Plimsoll binaries to run first, such as a build from before a change
+    #[arg(long, value_delimiter = ',')]
+    builds: Vec<String>,
     #[arg(long, default_value_t = 3)]
     rounds: usize,
     /// How long each measurement lasts
@@ -67,7 +70,11 @@ struct Args {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    let contenders = if args.only.is_empty() { Contender::value_variants() } else { &args.only };
+    let builds = args.builds.into_iter().map(|path| Contender::Build(path.leak()));
+    let mut contenders: Vec<_> = builds.chain(args.only).collect();
+    if contenders.is_empty() {
+        contenders.extend(Contender::value_variants());
+    }
     for &test in &args.tests {
         // For each figure and contender, the value in each round that did not fail.
         let mut table = BTreeMap::<String, Vec<ByRound>>::new();
@@ -86,7 +93,7 @@ async fn main() -> anyhow::Result<()> {
                 }
             }
         }
-        table.iter().for_each(|(name, rounds)| print(name, contenders, rounds));
+        table.iter().for_each(|(name, rounds)| print(name, &contenders, rounds));
     }
     Ok(())
 }
@@ -105,7 +112,7 @@ fn print(name: &str, contenders: &[Contender], rounds: &[ByRound]) {
         });
         println!(
             "  {:<24}{:<36}{}",
-            contender.to_string(),
+            contender,
             spread(sorted(values.values().copied())),
             spread(sorted(ratios))
         );
