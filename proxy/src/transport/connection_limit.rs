@@ -5,11 +5,11 @@ use nix::sys::resource::{Resource, getrlimit};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ConnectionLoad {
-    WithinLimit,
+    Within,
     /// The connection gets one request, which is refused if it needs an upstream.
-    OverLimit,
+    Over,
     /// The connection is closed unread.
-    FarOverLimit,
+    FarOver,
 }
 
 /// Where a new connection stands when `open` others are open.
@@ -20,8 +20,8 @@ pub fn check(open: usize) -> ConnectionLoad {
     // Each client may need an upstream connection as well.
     let limit = (files - reserve) / 2;
     match open.checked_sub(limit) {
-        None => ConnectionLoad::WithinLimit,
-        Some(excess) if excess < reserve / 4 => ConnectionLoad::OverLimit,
-        Some(_) => ConnectionLoad::FarOverLimit,
+        None => ConnectionLoad::Within,
+        Some(excess) if excess < reserve / 4 => ConnectionLoad::Over,
+        Some(_) => ConnectionLoad::FarOver,
     }
 }

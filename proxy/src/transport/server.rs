@@ -52,8 +52,8 @@ impl<H: Handler> HttpServer<H> {
 
     async fn serve(self: Arc<Self>, mut connection: Http1Connection, handed_over: ShutdownWatch) {
         let is_over_limit = match connection_limit::check(self.open_connections.load(SeqCst)) {
-            ConnectionLoad::FarOverLimit => return,
-            load => load == ConnectionLoad::OverLimit,
+            ConnectionLoad::FarOver => return,
+            load => load == ConnectionLoad::Over,
         };
         let _open_connection = CountGuard::new(&self.open_connections);
         loop {

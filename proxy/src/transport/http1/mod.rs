@@ -1,6 +1,8 @@
 //! One HTTP/1 connection from a client: its buffers, keep-alive, and the watch for a disconnect.
 
 mod body;
+#[cfg(test)]
+mod fuzz;
 mod head;
 mod write;
 
@@ -51,10 +53,15 @@ struct RequestState {
     has_unread_bytes: bool,
 }
 
+/// How the client finds the end of a response's body (RFC 9112, section 6.3).
 #[derive(Clone, Copy, PartialEq)]
 enum Framing {
-    Plain,
+    /// The response to `HEAD`, a 204 and a 304 end with their head.
+    NoBody,
+    Length,
     Chunked,
+    /// HTTP/1.0 has no chunks, so the body ends when the connection closes.
+    UntilClose,
 }
 
 impl Http1Connection {

@@ -21,9 +21,14 @@ impl Http1Connection {
     }
 
     pub fn queue_head(&mut self, status: u16, headers: &HeaderLines, length: Option<usize>) {
-        let chunked = length.is_none() && self.request.is_http_11;
-        self.framing = Some(if chunked { Framing::Chunked } else { Framing::Plain });
-        self.request.keep_alive &= chunked || length.is_some();
+        let framing = match length {
+            _ if self.request.is_head || matches!(status, 204 | 304) => Framing::NoBody,
+            Some(_) => Framing::Length,
+            None if self.request.is_http_11 => Framing::Chunked,
+            None => Framing::UntilClose,
+        };
+        self.framing = Some(framing);
+        self.request.keep_alive &= framing != Framing::UntilClose;
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
         let reason = status.canonical_reason().unwrap_or_default();
         let connection: &[u8] = match (self.is_reusable(), self.request.is_http_11) {
@@ -35,14 +40,14 @@ impl Http1Connection {
         self.queue(&[headers.as_bytes(), connection]);
         if let Some(length) = length {
             let _ = write!(self.output, "content-length: {length}\r\n");
-        } else if chunked {
+        } else if framing == Framing::Chunked {
             self.queue(&[b"transfer-encoding: chunked\r\n"]);
         }
         self.queue(&[b"\r\n"]);
     }
 
     pub fn queue_body(&mut self, bytes: &[u8]) {
-        if bytes.is_empty() || self.request.is_head {
+        if bytes.is_empty() || self.framing == Some(Framing::NoBody) {
             return;
         }
         if self.framing == Some(Framing::Chunked) {
