@@ -1,15 +1,18 @@
 //! `plimsoll replica`: an inference server with OpenAI's API, as vLLM serves it.
 //!
-//! A request passes through `server` (HTTP), `api` (its meaning, with `text`) and `engine` (the
-//! model's thread). Its tokens come back through `output`.
+//! A request passes through `http` (connections and keys), `dialect` (its API's JSON), `inference`
+//! (planning, with the tokenizer, template and grammars of `text`) and `engine` (the model's thread).
+//! Its tokens come back through `inference`, which parses them with `output`, as events that
+//! `dialect` encodes.
 
-mod api;
+mod dialect;
 mod engine;
+mod http;
+mod inference;
 mod lifecycle;
 mod load;
 mod metrics;
 mod output;
-mod server;
 mod settings;
 mod text;
 

@@ -11,10 +11,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::{interval, timeout};
 
-use crate::api::{Model, TextFiles};
-use crate::server::{self, Server};
+use crate::http::{self, Server};
+use crate::inference::ServedModel;
 use crate::settings::Settings;
-use crate::text::GRAMMAR_STACK_BYTES;
+use crate::text::{GRAMMAR_STACK_BYTES, TextFiles};
 
 /// After the engine fails, how long its requests have to send their errors.
 const FAILURE_GRACE: Duration = Duration::from_secs(2);
@@ -30,7 +30,7 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
 
     let drain_timeout = settings.drain_timeout;
     let server = Arc::new(Server::new(&settings));
-    let drained = tokio::spawn(server::serve(server.clone(), listener));
+    let drained = tokio::spawn(http::serve(server.clone(), listener));
     let metrics = server.metrics.clone();
     tokio::spawn(async move {
         let mut ticks = interval(TIDY_EVERY);
@@ -83,7 +83,8 @@ fn load_and_run(settings: &Settings, server: &Server) -> anyhow::Result<()> {
     });
     let (model, files) = (model?, files?);
     let ran = crate::engine::run(model, settings, &server.metrics, server.load.clone(), |engine| {
-        let model = server.model.get_or_init(|| Arc::new(Model::new(settings, files, engine)));
+        let model =
+            server.model.get_or_init(|| Arc::new(ServedModel::new(settings, files, engine)));
         // Reading a tokenizer frees tens of megabytes, which the allocator would otherwise keep.
         mimalloc::collect(true);
         let max_tokens = model.max_tokens();

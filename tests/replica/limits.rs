@@ -51,7 +51,7 @@ async fn bad_bodies_get_clear_errors_while_a_stream_runs_on() {
         (r#"{"prompt": [1], "max_tokens": 18446744073709551615}"#, "maximum context length"),
         (r#"{"prompt": [1], "temperature": 1e300}"#, "`temperature`"),
         (r#"{"prompt": [1], "logit_bias": {"300": 1}}"#, "token 300"),
-        (&deep, "nested over 100 deep"),
+        (&deep, "nested over 128 deep"),
         (&wide, "over 2000000 values"),
         (&long_name, "`n` is not valid"),
     ] {

@@ -1,47 +1,45 @@
 //! Finds tool calls in an answer, and passes their arguments on as they are written.
-//! Whatever turns out not to be a call stays text.
+//!
+//! It is a state machine over characters. Text that may belong to a call is held back, and is
+//! released as text if it proves not to. serde reads each object at most twice, so time is linear.
 
-use std::mem::take;
 use std::sync::Arc;
 
+use plimsoll_protocol::json::Scanner;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::nesting::Nesting;
+use super::OutputPart;
 use crate::text::{CALL_CLOSE, CALL_OPEN, CallFormat};
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Piece {
-    Text(String),
-    /// The start of a call to the named tool.
-    Call(String),
-    /// More of the latest call's arguments.
-    Arguments(String),
-}
-
+#[derive(Clone)]
 pub struct CallParser {
     format: CallFormat,
     tools: Arc<[String]>,
-    state: State,
-    /// Text that may yet belong to a call: blanks, a marker, the start of an object.
+    /// Without this, the calls after the first are read and dropped.
+    parallel: bool,
+    state: CallState,
+    /// Text that may yet belong to a call: whitespace, a marker, the start of an object.
     held: String,
-    /// How much of `held` is the blanks before a marker.
-    blanks: usize,
-    nesting: Nesting,
+    /// How many bytes of `held` are the whitespace before a marker.
+    whitespace: usize,
+    json: Scanner,
+    calls: usize,
+    /// No text has been released since the latest call.
     after_call: bool,
-    pieces: Vec<Piece>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum CallState {
     /// Where a call may start.
     Between,
     /// After Hermes's opening marker.
     Opened,
-    /// In an object that began at `held[start]`. Its name is looked for once, at its first child.
+    /// In an object that began at `held[start]`. It is tried as a call when its first inner object
+    /// opens, and again when it closes.
     Head {
         start: usize,
-        looked: bool,
+        tried: bool,
     },
     Arguments,
     /// In a call's object, after its arguments.
@@ -51,220 +49,186 @@ enum State {
 }
 
 #[derive(Deserialize)]
-struct Call<'a> {
+struct CallObject<'a> {
     name: String,
     #[serde(borrow, alias = "parameters")]
     arguments: Option<&'a RawValue>,
 }
 
 impl CallParser {
-    pub fn new(format: CallFormat, tools: Arc<[String]>) -> Self {
+    pub fn new(format: CallFormat, tools: Arc<[String]>, parallel: bool) -> Self {
         Self {
             format,
             tools,
-            state: State::Between,
+            parallel,
+            state: CallState::Between,
             held: String::new(),
-            blanks: 0,
-            nesting: Nesting::default(),
+            whitespace: 0,
+            json: Scanner::default(),
+            calls: 0,
             after_call: false,
-            pieces: Vec::new(),
         }
     }
 
-    pub fn push(&mut self, text: &str, last: bool) -> Vec<Piece> {
+    pub fn has_calls(&self) -> bool {
+        self.calls > 0
+    }
+
+    /// Appends to `out` what `text` makes certain. With `last`, nothing is held back.
+    pub fn push(&mut self, text: &str, last: bool, out: &mut Vec<OutputPart>) {
         for character in text.chars() {
-            self.step(character);
+            self.step(character, out);
         }
-        if last && !(self.after_call && self.state == State::Between) {
-            self.release();
+        // Whitespace or a cut-off marker after the last call is not worth a text of its own.
+        if last && !(self.after_call && self.state == CallState::Between) {
+            self.release(out);
         }
-        take(&mut self.pieces)
     }
 
-    fn step(&mut self, character: char) {
+    fn step(&mut self, character: char, out: &mut Vec<OutputPart>) {
         match self.state {
-            State::Text => self.emit(Piece::Text(character.into())),
-            State::Between if self.format == CallFormat::Hermes => self.seek_marker(character),
-            State::Between | State::Opened => self.seek_object(character),
-            State::Head { start, looked } => {
+            CallState::Text => emit_text(character.encode_utf8(&mut [0; 4]), out),
+            CallState::Between if self.format == CallFormat::Hermes => {
+                self.seek_marker(character, out);
+            }
+            CallState::Between | CallState::Opened => self.seek_object(character, out),
+            CallState::Head { start, tried } => {
                 self.held.push(character);
-                let opens_child = self.nesting.push(character) && character == '{' && !looked;
-                if self.nesting.depth() == 0 {
-                    self.close_object(start);
-                } else if opens_child {
-                    self.state = State::Head { start, looked: true };
-                    self.start_arguments(start);
+                let opens_object = self.json.push(character).is_some() && character == '{';
+                if self.json.depth() == 0 {
+                    self.close_object(start, out);
+                } else if opens_object && !tried {
+                    self.state = CallState::Head { start, tried: true };
+                    self.open_arguments(start, out);
                 }
             }
-            State::Arguments => {
-                self.nesting.push(character);
-                self.emit(Piece::Arguments(character.into()));
-                if self.nesting.depth() == 1 {
-                    self.state = State::Tail;
+            CallState::Arguments => {
+                self.json.push(character);
+                self.emit_arguments(character.encode_utf8(&mut [0; 4]), out);
+                if self.json.depth() == 1 {
+                    self.state = CallState::Tail;
                 }
             }
-            State::Tail => {
-                self.nesting.push(character);
-                if self.nesting.depth() == 0 {
-                    self.state = State::Between;
+            CallState::Tail => {
+                self.json.push(character);
+                if self.json.depth() == 0 {
+                    self.state = CallState::Between;
                 }
             }
         }
     }
 
-    fn seek_marker(&mut self, character: char) {
-        if self.held.len() == self.blanks && character.is_whitespace() {
+    fn seek_marker(&mut self, character: char, out: &mut Vec<OutputPart>) {
+        if self.held.len() == self.whitespace && character.is_whitespace() {
             self.held.push(character);
-            self.blanks = self.held.len();
+            self.whitespace = self.held.len();
             return;
         }
         self.held.push(character);
-        let marker = &self.held[self.blanks..];
+        let marker = &self.held[self.whitespace..];
         if marker == CALL_OPEN {
-            self.state = State::Opened;
+            self.state = CallState::Opened;
         } else if self.after_call && marker == CALL_CLOSE {
             self.discard();
         } else if !(CALL_OPEN.starts_with(marker)
             || self.after_call && CALL_CLOSE.starts_with(marker))
         {
-            // The character that spoilt one marker may begin the next.
+            // The character that ruled out one marker may begin the next.
             let retry = marker.len() > character.len_utf8();
             if retry {
                 self.held.pop();
             }
-            self.release();
+            self.release(out);
             if retry {
-                self.seek_marker(character);
+                self.seek_marker(character, out);
             }
         }
     }
 
-    fn seek_object(&mut self, character: char) {
+    fn seek_object(&mut self, character: char, out: &mut Vec<OutputPart>) {
         let start = self.held.len();
         self.held.push(character);
         if character == '{' {
-            self.nesting.push(character);
-            self.state = State::Head { start, looked: false };
+            self.json.push(character);
+            self.state = CallState::Head { start, tried: false };
         } else if !(character.is_whitespace() || self.after_call && character == ';') {
-            self.give_up();
+            self.reject(out);
         }
     }
 
-    /// With the usual key order, the name is known when the arguments open.
-    fn start_arguments(&mut self, start: usize) {
-        let completed = format!("{}}}}}", &self.held[start..]);
-        if let Some(Call { name, arguments: Some(arguments) }) = self.parse(&completed)
+    /// If the name came first, as it usually does, starts the call so that its arguments can stream.
+    fn open_arguments(&mut self, start: usize, out: &mut Vec<OutputPart>) {
+        let completed = [&self.held[start..], "}}"].concat();
+        if let Some(CallObject { name, arguments: Some(arguments) }) = self.parse(&completed)
             && arguments.get() == "{}"
         {
-            self.start_call(name, "{");
-            self.state = State::Arguments;
+            self.start_call(name, "{", out);
+            self.state = CallState::Arguments;
         }
     }
 
-    fn close_object(&mut self, start: usize) {
+    fn close_object(&mut self, start: usize, out: &mut Vec<OutputPart>) {
         let object = self.held[start..].to_owned();
-        let Some(Call { name, arguments }) = self.parse(&object) else { return self.give_up() };
-        let arguments = arguments.map_or("{}", RawValue::get);
+        let Some(call) = self.parse(&object) else { return self.reject(out) };
+        let arguments = call.arguments.map_or("{}", RawValue::get);
         // Some models write the arguments as a string of JSON.
         let unquoted = serde_json::from_str::<String>(arguments).ok();
-        self.start_call(name, unquoted.as_deref().unwrap_or(arguments));
-        self.state = State::Between;
+        self.start_call(call.name, unquoted.as_deref().unwrap_or(arguments), out);
+        self.state = CallState::Between;
     }
 
-    /// Without a marker, only the name of a tool tells a call from an answer in JSON.
-    fn parse<'a>(&self, object: &'a str) -> Option<Call<'a>> {
-        let call: Call = serde_json::from_str(object).ok()?;
+    /// Llama's format has no marker, so only a tool's name tells a call from an answer in JSON.
+    fn parse<'a>(&self, object: &'a str) -> Option<CallObject<'a>> {
+        let call: CallObject = serde_json::from_str(object).ok()?;
         (self.format == CallFormat::Hermes || self.tools.contains(&call.name)).then_some(call)
     }
 
-    fn start_call(&mut self, name: String, arguments: &str) {
+    fn start_call(&mut self, name: String, arguments: &str, out: &mut Vec<OutputPart>) {
         self.discard();
         self.after_call = true;
-        self.emit(Piece::Call(name));
-        self.emit(Piece::Arguments(arguments.to_owned()));
+        self.calls += 1;
+        out.extend(self.shown_call().map(|index| OutputPart::CallStart { index, name }));
+        self.emit_arguments(arguments, out);
     }
 
-    fn give_up(&mut self) {
-        self.release();
-        self.state = if self.format == CallFormat::Hermes { State::Between } else { State::Text };
+    /// The index of the latest call, unless that call is dropped.
+    fn shown_call(&self) -> Option<usize> {
+        (self.parallel || self.calls == 1).then(|| self.calls - 1)
     }
 
-    fn release(&mut self) {
-        let text = take(&mut self.held);
-        self.blanks = 0;
-        self.after_call = false;
-        if !text.is_empty() {
-            self.emit(Piece::Text(text));
+    fn emit_arguments(&self, more: &str, out: &mut Vec<OutputPart>) {
+        let Some(index) = self.shown_call() else { return };
+        match out.last_mut() {
+            Some(OutputPart::CallArguments { json, .. }) => json.push_str(more),
+            _ => out.push(OutputPart::CallArguments { index, json: more.to_owned() }),
         }
+    }
+
+    /// What is held is not a call. In Llama's format, nothing after it is one either.
+    fn reject(&mut self, out: &mut Vec<OutputPart>) {
+        self.release(out);
+        self.state = match self.format {
+            CallFormat::Hermes => CallState::Between,
+            CallFormat::Llama => CallState::Text,
+        };
+    }
+
+    fn release(&mut self, out: &mut Vec<OutputPart>) {
+        emit_text(&self.held, out);
+        self.discard();
+        self.after_call = false;
     }
 
     fn discard(&mut self) {
         self.held.clear();
-        self.blanks = 0;
-    }
-
-    fn emit(&mut self, piece: Piece) {
-        match (self.pieces.last_mut(), piece) {
-            (Some(Piece::Text(all)), Piece::Text(more))
-            | (Some(Piece::Arguments(all)), Piece::Arguments(more)) => all.push_str(&more),
-            (_, piece) => self.pieces.push(piece),
-        }
+        self.whitespace = 0;
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::output::pieces;
-
-    /// Checks the text, and the calls written as `|name:arguments`, for every size of piece.
-    fn check(format: CallFormat, output: &str, expected: (&str, &str)) {
-        for size in 1..=output.len() {
-            let mut parser = CallParser::new(format, ["f".to_owned(), "g".to_owned()].into());
-            let mut found: Vec<_> =
-                pieces(output, size).iter().flat_map(|piece| parser.push(piece, false)).collect();
-            found.extend(parser.push("", true));
-            let (mut text, mut calls) = (String::new(), String::new());
-            for piece in found {
-                match piece {
-                    Piece::Text(more) => text += &more,
-                    Piece::Call(name) => calls += &format!("|{name}:"),
-                    Piece::Arguments(more) => calls += &more,
-                }
-            }
-            assert_eq!((&*text, &*calls), expected, "{output:?} by {size}");
-        }
-    }
-
-    #[test]
-    fn hermes_calls_are_found_after_text() {
-        let output = "So <<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"}\\\"</tool_call>é\"}}\n\
-                      </tool_call>\n<tool_call>{\"arguments\": {\"b\": [1]}, \"name\": \"g\"}</tool_call>\n";
-        let calls = r#"|f:{"a": "}\"</tool_call>é"}|g:{"b": [1]}"#;
-        check(CallFormat::Hermes, output, ("So <", calls));
-        let quoted = r#"<tool_call>{"name": "f", "arguments": "{\"a\": 1}"}</tool_call> Done."#;
-        check(CallFormat::Hermes, quoted, (" Done.", r#"|f:{"a": 1}"#));
-        check(CallFormat::Hermes, r#"<tool_call>{"name": "f"}"#, ("", "|f:{}"));
-    }
-
-    #[test]
-    fn llama_calls_are_the_whole_answer() {
-        let output = r#" {"name": "f", "parameters": {"a": {}}}; {"type": "function", "name": "g", "parameters": {}}"#;
-        check(CallFormat::Llama, output, ("", r#"|f:{"a": {}}|g:{}"#));
-    }
-
-    #[test]
-    fn what_is_not_a_call_stays_text() {
-        for output in [
-            "a <tool_ b\n",
-            "<tool_call>no</tool_call>",
-            "<tool_call>{\"x\": {}} ",
-            "<tool_call>{\"na",
-        ] {
-            check(CallFormat::Hermes, output, (output, ""));
-        }
-        for output in [r#"{"name": "Ann", "parameters": {}}"#, r#"Use {"name": "f"}"#, "{oops"] {
-            check(CallFormat::Llama, output, (output, ""));
-        }
+fn emit_text(more: &str, out: &mut Vec<OutputPart>) {
+    match out.last_mut() {
+        Some(OutputPart::Text(text)) => text.push_str(more),
+        _ if more.is_empty() => {}
+        _ => out.push(OutputPart::Text(more.to_owned())),
     }
 }

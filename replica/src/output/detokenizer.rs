@@ -1,17 +1,21 @@
-//! Token bytes to text. It holds back an unfinished character and the start of a stop string.
+//! Turns tokens' bytes into text, and finds stop strings in it.
 //!
-//! It holds back their whole tokens, so that a stream which breaks can be continued from its text.
+//! A token that holds an unfinished character, or the possible start of a stop string, is held back
+//! whole. The text sent so far then ends between tokens, so a broken stream can be continued from it.
 
 use std::sync::Arc;
 
 use super::{partial_match, take_front};
 
+#[derive(Clone)]
 pub struct Detokenizer {
     stops: Arc<[String]>,
     include_stop: bool,
+    /// The bytes of a character that later tokens may complete.
     unfinished: Vec<u8>,
+    /// Text that has been decoded and not yet returned.
     held: String,
-    /// The places in `held` where a token ends.
+    /// The offsets in `held` where a token ends.
     token_ends: Vec<usize>,
 }
 
@@ -26,7 +30,7 @@ impl Detokenizer {
         }
     }
 
-    /// Returns the text that is now certain, and the stop string that ends it, if one does.
+    /// Returns the text that `bytes` makes certain, and the stop string that ends it, if one does.
     pub fn push(&mut self, bytes: &[u8], may_stop: bool) -> (String, Option<String>) {
         let known = self.held.len();
         self.decode(bytes);
@@ -36,8 +40,8 @@ impl Detokenizer {
             self.unfinished.clear();
             return (std::mem::take(&mut self.held), Some(stop));
         }
-        let doubtful = self.stops.iter().map(|stop| partial_match(&self.held, stop)).max();
-        let certain = self.held.len() - doubtful.unwrap_or(0);
+        let partial = self.stops.iter().map(|stop| partial_match(&self.held, stop)).max();
+        let certain = self.held.len() - partial.unwrap_or(0);
         self.token_ends.extend(self.unfinished.is_empty().then_some(self.held.len()));
         let released = self.token_ends.partition_point(|&end| end <= certain);
         let length = self.token_ends.drain(..released).next_back().unwrap_or(0);
@@ -45,7 +49,7 @@ impl Detokenizer {
         (take_front(&mut self.held, length), None)
     }
 
-    /// What was held back, now that no more will come.
+    /// Returns all that is held back, at the end of a choice.
     pub fn flush(&mut self) -> String {
         std::mem::take(&mut self.held)
             + &String::from_utf8_lossy(&std::mem::take(&mut self.unfinished))
@@ -62,7 +66,7 @@ impl Detokenizer {
 
     /// Of the stop strings that end after the first `known` bytes, the one that ends first.
     fn first_stop(&self, known: usize) -> Option<(usize, &str)> {
-        // Setting up a search costs more than the search, so most stop strings are spared it.
+        // Setting up a search costs more than the search, so strings that cannot fit are skipped.
         let short_enough = self.stops.iter().filter(|stop| stop.len() <= self.held.len());
         let found = short_enough.filter_map(|stop| {
             let from = self.held.ceil_char_boundary((known + 1).saturating_sub(stop.len()));

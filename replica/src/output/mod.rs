@@ -1,14 +1,33 @@
 //! From generated tokens to what the client reads: text, stop strings, reasoning and tool calls.
-//! Each stage takes its input in pieces of any size, and gives the same result for any of them.
+//!
+//! A choice's bytes pass through a [`Detokenizer`], and its text through an [`OutputParser`]. Both
+//! take their input in pieces of any size, and give the same result however it is cut.
 
 mod calls;
 mod detokenizer;
-mod nesting;
+mod parser;
 mod reasoning;
 
-pub use calls::{CallParser, Piece};
+pub use calls::CallParser;
 pub use detokenizer::Detokenizer;
-pub use reasoning::ReasoningParser;
+pub use parser::OutputParser;
+
+/// A piece of a choice's output.
+#[derive(Debug, PartialEq, Eq)]
+pub enum OutputPart {
+    Reasoning(String),
+    Text(String),
+    /// The start of a tool call. `index` counts the choice's calls from 0.
+    CallStart {
+        index: usize,
+        name: String,
+    },
+    /// More of the latest call's arguments.
+    CallArguments {
+        index: usize,
+        json: String,
+    },
+}
 
 /// The length of the longest end of `text` that more text could complete to `marker`.
 fn partial_match(text: &str, marker: &str) -> usize {
@@ -26,8 +45,5 @@ fn take_front(text: &mut String, length: usize) -> String {
     std::mem::replace(text, rest)
 }
 
-/// `text` cut into pieces of `size` characters.
 #[cfg(test)]
-fn pieces(text: &str, size: usize) -> Vec<String> {
-    text.chars().collect::<Vec<_>>().chunks(size).map(String::from_iter).collect()
-}
+mod tests;

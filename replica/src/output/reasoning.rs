@@ -1,18 +1,20 @@
-//! Parts `<think>reasoning</think>answer` into its reasoning and its answer.
+//! Splits `<think>reasoning</think>answer` into its reasoning and its answer.
 
 use std::mem::take;
 
 use super::{partial_match, take_front};
-use crate::text::{THINK_CLOSE, THINK_OPEN};
+use crate::text::{ReasoningStart, THINK_CLOSE, THINK_OPEN};
 
 #[derive(Clone)]
 pub struct ReasoningParser {
-    state: State,
+    state: ReasoningState,
+    /// Text that may yet prove to be the start of a marker.
     held: String,
 }
 
-#[derive(Clone, Copy)]
-enum State {
+#[derive(Clone, Copy, PartialEq)]
+enum ReasoningState {
+    /// Where the opening marker may come.
     Start,
     Reasoning,
     /// In the blank lines that models put between reasoning and answer.
@@ -21,71 +23,51 @@ enum State {
 }
 
 impl ReasoningParser {
-    /// `opened`: the prompt ends inside the reasoning.
-    pub fn new(opened: bool) -> Self {
-        Self { state: if opened { State::Reasoning } else { State::Start }, held: String::new() }
+    pub fn new(start: Option<ReasoningStart>) -> Self {
+        let state = match start {
+            None => ReasoningState::Answer,
+            Some(ReasoningStart::Optional) => ReasoningState::Start,
+            Some(ReasoningStart::InPrompt) => ReasoningState::Reasoning,
+        };
+        Self { state, held: String::new() }
     }
 
-    /// Returns the new reasoning and the new answer.
-    pub fn push(&mut self, text: &str, last: bool) -> (String, String) {
-        self.held.push_str(text);
+    /// Returns the reasoning and the answer that `text` makes certain.
+    pub fn push(&mut self, text: String, last: bool) -> (String, String) {
+        use ReasoningState::{Answer, Gap, Reasoning, Start};
+        // Mostly nothing is held, and the text then passes through without being copied.
+        self.held = if self.held.is_empty() { text } else { take(&mut self.held) + &text };
         let mut reasoning = String::new();
         loop {
             self.state = match self.state {
-                State::Start if self.held.starts_with(THINK_OPEN) => {
+                Start if self.held.starts_with(THINK_OPEN) => {
                     self.held.drain(..THINK_OPEN.len());
-                    State::Reasoning
+                    Reasoning
                 }
-                State::Start if THINK_OPEN.starts_with(&self.held) && !last => break,
-                State::Start => State::Answer,
-                State::Reasoning => {
+                Start if THINK_OPEN.starts_with(&self.held) && !last => break,
+                Start => Answer,
+                Reasoning => {
                     let Some(end) = self.held.find(THINK_CLOSE) else {
-                        let doubtful =
-                            if last { 0 } else { partial_match(&self.held, THINK_CLOSE) };
-                        let certain = self.held.len() - doubtful;
+                        let partial = if last { 0 } else { partial_match(&self.held, THINK_CLOSE) };
+                        let certain = self.held.len() - partial;
                         reasoning = take_front(&mut self.held, certain);
                         break;
                     };
                     reasoning = take_front(&mut self.held, end);
                     self.held.drain(..THINK_CLOSE.len());
-                    State::Gap
+                    Gap
                 }
-                State::Gap => {
-                    self.held = self.held.trim_start_matches('\n').to_owned();
-                    if self.held.is_empty() {
+                Gap => {
+                    let Some(start) = self.held.find(|character| character != '\n') else {
+                        self.held.clear();
                         break;
-                    }
-                    State::Answer
+                    };
+                    self.held.drain(..start);
+                    Answer
                 }
-                State::Answer => return (reasoning, take(&mut self.held)),
+                Answer => return (reasoning, take(&mut self.held)),
             };
         }
         (reasoning, String::new())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::output::pieces;
-
-    #[test]
-    fn reasoning_and_answer_part_the_same_way_in_any_pieces() {
-        for (text, opened, expected) in [
-            ("<think>a < b</think>\n\nYes\n<think>", false, ("a < b", "Yes\n<think>")),
-            ("é</think>No", true, ("é", "No")),
-            ("<thing>", false, ("", "<thing>")),
-            ("<thi", false, ("", "<thi")),
-            ("<think>cut </thi", false, ("cut </thi", "")),
-        ] {
-            for size in 1..=text.len() {
-                let mut parser = ReasoningParser::new(opened);
-                let mut parts: Vec<_> =
-                    pieces(text, size).iter().map(|piece| parser.push(piece, false)).collect();
-                parts.push(parser.push("", true));
-                let (reasoning, answer): (String, String) = parts.into_iter().unzip();
-                assert_eq!((&*reasoning, &*answer), expected, "{text:?} by {size}");
-            }
-        }
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::template::PROBE;
-use super::{CALL_OPEN, CallFormat, ChatTemplate, Conversation};
+use super::{CALL_OPEN, CallFormat, ChatTemplate, TemplateInput};
 
 /// The names of the calls, and in upper case their ids. Mistral's templates need nine characters.
 const NAMES: [&str; 2] = ["probe0001", "probe0002"];
@@ -50,10 +50,10 @@ fn lead_up_to_last_call(template: &ChatTemplate, names: &[&str]) -> Option<Strin
     let properties = json!({"a": {"type": "string", "description": "A"}});
     let parameters = json!({"type": "object", "properties": properties, "required": ["a"]});
     let function = json!({"name": "f", "description": "F", "parameters": parameters});
-    let conversation = Conversation {
+    let conversation = TemplateInput {
         messages: serde_json::from_value(messages).ok()?,
         tools: Some(vec![json!({"type": "function", "function": function})]),
-        ..Conversation::default()
+        ..TemplateInput::default()
     };
     let prompt = template.render(conversation).ok()?;
     let (lead, _) = prompt.split_once(PROBE)?.1.split_once(names.last()?)?;

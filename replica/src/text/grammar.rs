@@ -1,4 +1,4 @@
-//! Grammars that hold the model's output to a shape, compiled and enforced by llguidance.
+//! GrammarCompiler that hold the model's output to a shape, compiled and enforced by llguidance.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTr
 use llguidance::{Matcher, ParserFactory, TokenParser};
 use serde_json::{Value, json};
 
-use super::schema::{Budget, MAX_PATTERN_BYTES, narrow};
-use super::{CALL_CLOSE, CALL_OPEN, CallFormat, Vocabulary};
+use super::schema::{MAX_PATTERN_BYTES, SchemaBudget, narrow};
+use super::{CALL_CLOSE, CALL_OPEN, CallFormat, ReasoningStart, Vocabulary};
 
 /// The stack for any thread that compiles or follows a grammar. llguidance recurses once for each
 /// property, `$ref` or rule, and an overflow would end the process. Unused pages cost nothing.
@@ -24,7 +24,7 @@ const SLOW_MASK: Duration = Duration::from_millis(2);
 const ANY_TEXT: &str = r"/(.|\n)*/";
 
 /// What an answer must look like.
-pub enum Shape {
+pub enum OutputShape {
     Json(Value),
     Regex(String),
     Choice(Vec<String>),
@@ -48,13 +48,13 @@ pub struct ToolSchema {
 }
 
 /// Compiles grammars for one vocabulary.
-pub struct Grammars {
+pub struct GrammarCompiler {
     factory: ParserFactory,
     /// The tokens that open and close the model's reasoning.
     think_tokens: Option<[u32; 2]>,
 }
 
-impl Grammars {
+impl GrammarCompiler {
     pub fn new(
         vocabulary: &Vocabulary,
         size: usize,
@@ -79,17 +79,18 @@ impl Grammars {
         Ok(Self { factory, think_tokens })
     }
 
-    /// `reasoning` is `None` if the model answers at once, or else whether the prompt has already
-    /// opened its reasoning, which is left free.
+    /// The grammar leaves the reasoning free, and binds what follows it.
     pub fn compile(
         &self,
-        answer: Option<Shape>,
+        answer: Option<OutputShape>,
         calls: Option<ToolGrammar>,
-        reasoning: Option<bool>,
+        reasoning: Option<ReasoningStart>,
     ) -> anyhow::Result<Grammar> {
         let mut lark = match (self.think_tokens, reasoning) {
-            (Some([_, close]), Some(true)) => format!(r"start: TEXT <[{close}]> /\n\n/ body"),
-            (Some([open, close]), Some(false)) => {
+            (Some([_, close]), Some(ReasoningStart::InPrompt)) => {
+                format!(r"start: TEXT <[{close}]> /\n\n/ body")
+            }
+            (Some([open, close]), Some(ReasoningStart::Optional)) => {
                 format!(r"start: (<[{open}]> TEXT <[{close}]> /\n\n/)? body")
             }
             _ => "start: body".to_owned(),
@@ -100,7 +101,7 @@ impl Grammars {
             Some(calls) => write_calls(&mut lark, calls, answer.is_some())?,
             None => writeln!(lark, "body: @answer")?,
         }
-        let mut budget = Budget::default();
+        let mut budget = SchemaBudget::default();
         for (index, tool) in calls.into_iter().flat_map(|calls| calls.tools).enumerate() {
             parts.push(self.arguments(format!("arguments_{index}"), tool, &mut budget)?);
         }
@@ -117,12 +118,12 @@ impl Grammars {
         &self,
         name: String,
         tool: ToolSchema,
-        budget: &mut Budget,
+        budget: &mut SchemaBudget,
     ) -> anyhow::Result<GrammarWithLexer> {
-        match tool.schema.map(|schema| named(&name, Shape::Json(schema), budget)) {
+        match tool.schema.map(|schema| named(&name, OutputShape::Json(schema), budget)) {
             Some(part) if tool.binding => part.map_err(|error| anyhow!("{}: {error}", tool.name)),
             Some(Ok(part)) if self.parser(vec![part.clone()]).is_ok() => Ok(part),
-            _ => named(&name, Shape::Json(json!({"type": "object"})), budget),
+            _ => named(&name, OutputShape::Json(json!({"type": "object"})), budget),
         }
     }
 
@@ -171,21 +172,27 @@ fn join(alternatives: impl Iterator<Item = String>) -> String {
     alternatives.collect::<Vec<_>>().join(" | ")
 }
 
-fn named(name: &str, shape: Shape, budget: &mut Budget) -> anyhow::Result<GrammarWithLexer> {
+fn named(
+    name: &str,
+    shape: OutputShape,
+    budget: &mut SchemaBudget,
+) -> anyhow::Result<GrammarWithLexer> {
     let grammar = match shape {
-        Shape::Json(mut schema) => {
+        OutputShape::Json(mut schema) => {
             narrow(&mut schema, budget)?;
             GrammarWithLexer::from_json_schema(schema)
         }
-        Shape::Regex(source) | Shape::Lark(source) if source.len() > MAX_PATTERN_BYTES => {
+        OutputShape::Regex(source) | OutputShape::Lark(source)
+            if source.len() > MAX_PATTERN_BYTES =>
+        {
             bail!("it has over {MAX_PATTERN_BYTES} bytes")
         }
-        Shape::Regex(pattern) => GrammarWithLexer::from_regex(&pattern),
-        Shape::Choice(choices) => {
+        OutputShape::Regex(pattern) => GrammarWithLexer::from_regex(&pattern),
+        OutputShape::Choice(choices) => {
             let choices = join(choices.into_iter().map(|choice| json!(choice).to_string()));
             GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {choices}"))
         }
-        Shape::Lark(source) => GrammarWithLexer::from_lark(source),
+        OutputShape::Lark(source) => GrammarWithLexer::from_lark(source),
     };
     Ok(GrammarWithLexer { name: Some(name.to_owned()), ..grammar })
 }

@@ -1,25 +1,39 @@
 //! Between text and tokens: the tokenizer, the chat template and output grammars.
 
 mod call_style;
+mod files;
 mod grammar;
 mod jinja;
 mod schema;
 mod template;
 mod tokenizer;
-pub mod tokenizer_files;
+mod tokenizer_files;
 mod vocabulary;
 
-pub use grammar::{GRAMMAR_STACK_BYTES, Grammar, Grammars, Shape, ToolGrammar, ToolSchema};
+pub use files::{GenerationDefaults, TextFiles};
+pub use grammar::{GRAMMAR_STACK_BYTES, Grammar, GrammarCompiler};
+pub use grammar::{OutputShape, ToolGrammar, ToolSchema};
 pub use jinja::python_json;
-pub use template::{ChatTemplate, Conversation};
+pub use template::{ChatTemplate, RenderError, TemplateInput, TemplateMessage};
 pub use tokenizer::{Encoded, Tokenizer, Truncation};
 pub use vocabulary::Vocabulary;
+#[cfg(test)]
+pub use {GrammarCompiler as Grammars, OutputShape as Shape}; // RENAME
 
 /// What models write around their reasoning, and around a tool call in the Hermes format.
 pub const THINK_OPEN: &str = "<think>";
 pub const THINK_CLOSE: &str = "</think>";
 pub const CALL_OPEN: &str = "<tool_call>";
 pub const CALL_CLOSE: &str = "</tool_call>";
+
+/// Where the reasoning of an answer starts. An answer that cannot have any has `None` for this.
+#[derive(Debug, Clone, Copy)]
+pub enum ReasoningStart {
+    /// The model may open its reasoning, or answer at once.
+    Optional,
+    /// The prompt ends inside the reasoning.
+    InPrompt,
+}
 
 /// How a model writes a tool call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,11 +1,11 @@
 //! The chat template, rendered as `transformers` renders it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use anyhow::Context;
 use minijinja::Value;
 use minijinja::value::Serde;
-use plimsoll_protocol::ApiError;
 use serde_json::{Map, Value as Json, json};
 
 use super::call_style::CallStyle;
@@ -33,14 +33,44 @@ pub struct ChatTemplate {
     pub reasons: bool,
 }
 
+/// A message in the form that `transformers` documents for chat templates, which every codec builds.
+///
+/// It always has a `role` (`system`, `user`, `assistant`, `tool`, or one that the template adds) and
+/// a string as its `content`. An assistant's may have `reasoning_content` and `tool_calls`, each
+/// `{"id", "function": {"name", "arguments"}}` with an object as its arguments. A tool's result has
+/// `tool_call_id`. It is a map because templates also read keys of their own.
+pub type TemplateMessage = Map<String, Json>;
+
+/// The arguments of `transformers`' `apply_chat_template`.
 #[derive(Default)]
-pub struct Conversation {
-    /// Each has a `role` and, as a string, a `content`.
-    pub messages: Vec<Map<String, Json>>,
+pub struct TemplateInput {
+    pub messages: Vec<TemplateMessage>,
+    /// Each is `{"type": "function", "function": {"name", "description", "parameters"}}`.
     pub tools: Option<Vec<Json>>,
+    /// More variables for the template.
     pub variables: Map<String, Json>,
+    /// End the prompt with the start of an assistant's turn.
     pub add_generation_prompt: bool,
+    /// End the prompt inside the last message, so that the model goes on with it.
     pub continue_final_message: bool,
+}
+
+#[derive(Debug)]
+pub enum RenderError {
+    /// The template raised an exception, or failed, for this reason.
+    Refused(String),
+    FinalMessageOmitted,
+}
+
+impl fmt::Display for RenderError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Refused(reason) => write!(f, "The chat template refused: {reason}"),
+            Self::FinalMessageOmitted => f.write_str(
+                "The chat template leaves out the final message, so it cannot be continued.",
+            ),
+        }
+    }
 }
 
 impl ChatTemplate {
@@ -76,7 +106,8 @@ impl ChatTemplate {
         };
         let probe =
             json!([{"role": "system", "content": PROBE}, {"role": "user", "content": "Hi"}]);
-        let probe = Conversation { messages: serde_json::from_value(probe)?, ..Default::default() };
+        let probe =
+            TemplateInput { messages: serde_json::from_value(probe)?, ..Default::default() };
         template.has_system_role = template.render(probe).is_ok_and(|text| text.contains(PROBE));
         if template.tool_use.reads("tools") || tool_use.contains("tools is defined") {
             template.calls = CallStyle::of(&template, tool_use);
@@ -84,7 +115,7 @@ impl ChatTemplate {
         Ok(Some(template))
     }
 
-    pub fn render(&self, mut conversation: Conversation) -> Result<String, ApiError> {
+    pub fn render(&self, mut conversation: TemplateInput) -> Result<String, RenderError> {
         let last = conversation.messages.last_mut().and_then(|last| last.get_mut("content"));
         let continued = match last {
             Some(Json::String(text)) if conversation.continue_final_message => {
@@ -102,8 +133,7 @@ impl ChatTemplate {
 
         let template = if conversation.tools.is_some() { &self.tool_use } else { &self.default };
         let rendered = template.render(Value::from_pairs(context)).map_err(|error| {
-            let reason = error.detail().map_or_else(|| error.to_string(), str::to_owned);
-            ApiError::invalid("messages", format!("The chat template refused: {reason}"))
+            RenderError::Refused(error.detail().map_or_else(|| error.to_string(), str::to_owned))
         })?;
         match continued {
             Some(text) => end_with(rendered, &text),
@@ -113,11 +143,8 @@ impl ChatTemplate {
 }
 
 /// Cuts a prompt so that it ends with exactly `text`, the message being continued.
-fn end_with(mut prompt: String, text: &str) -> Result<String, ApiError> {
-    let end = prompt.rfind(CONTINUE_HERE).ok_or_else(|| {
-        let message = "The chat template leaves out the final message, so it cannot be continued.";
-        ApiError::invalid("continue_final_message", message)
-    })?;
+fn end_with(mut prompt: String, text: &str) -> Result<String, RenderError> {
+    let end = prompt.rfind(CONTINUE_HERE).ok_or(RenderError::FinalMessageOmitted)?;
     prompt.truncate(end);
     let trimmed = text.trim_start();
     if !prompt.ends_with(text) && prompt.ends_with(trimmed) {
@@ -134,13 +161,13 @@ mod tests {
         let config = json!({"bos_token": {"content": "<s>"}, "chat_template": "unused"});
         let message =
             json!({"role": "assistant", "content": content, "extra": {"z": "<é>", "a": [1, 2]}});
-        let conversation = Conversation {
+        let conversation = TemplateInput {
             messages: vec![message.as_object().unwrap().clone()],
             continue_final_message,
-            ..Conversation::default()
+            ..TemplateInput::default()
         };
         let template = ChatTemplate::new(&config, Some(source), None).unwrap().unwrap();
-        template.render(conversation).map_err(|error| error.message)
+        template.render(conversation).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -158,7 +185,8 @@ mod tests {
         let named = [DEFAULT, TOOL_USE].map(|name| json!({"name": name, "template": name}));
         for (file, expected) in [(None, TOOL_USE), (Some("file"), "file")] {
             let template = ChatTemplate::new(&json!({"chat_template": named}), file, None).unwrap();
-            let conversation = Conversation { tools: Some(Vec::new()), ..Conversation::default() };
+            let conversation =
+                TemplateInput { tools: Some(Vec::new()), ..TemplateInput::default() };
             assert_eq!(template.unwrap().render(conversation).unwrap(), expected);
         }
     }

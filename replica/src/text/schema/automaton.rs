@@ -10,7 +10,7 @@ use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind};
 
 use super::pattern::is_regular;
-use super::{Budget, MAX_PATTERN_BYTES};
+use super::{MAX_PATTERN_BYTES, SchemaBudget};
 
 const MAX_STATES: usize = 200;
 const TOO_COMPLEX: &str = "a pattern's look-ahead is too complex";
@@ -21,7 +21,7 @@ const ENTRY: usize = usize::MAX - 1;
 const EXIT: usize = usize::MAX;
 
 /// An anchored pattern for the texts in which a search finds each of `patterns`.
-pub fn without_lookahead(patterns: &[Expr], budget: &mut Budget) -> Result<String> {
+pub fn without_lookahead(patterns: &[Expr], budget: &mut SchemaBudget) -> Result<String> {
     let everything = ClassUnicode::new([ClassUnicodeRange::new('\0', char::MAX)]);
     let mut builder = Builder { regexes: RegexBuilder::new(), alphabet: vec![everything], budget };
     let mut all = Vec::new();
@@ -48,7 +48,7 @@ struct Builder<'a> {
     regexes: RegexBuilder,
     /// The characters, in classes that no part of the pattern tells apart.
     alphabet: Vec<ClassUnicode>,
-    budget: &'a mut Budget,
+    budget: &'a mut SchemaBudget,
 }
 
 fn node(regex: ExprRef) -> RegexAst {
@@ -166,7 +166,7 @@ fn source(regular: &Expr) -> String {
     text
 }
 
-fn eliminate(states: usize, mut edges: Edges, budget: &mut Budget) -> Result<String> {
+fn eliminate(states: usize, mut edges: Edges, budget: &mut SchemaBudget) -> Result<String> {
     let mut left: BTreeSet<_> = (0..states).collect();
     loop {
         // The state with the fewest paths through it adds the least text.
@@ -220,7 +220,7 @@ mod tests {
             r"^é(-(?=7)[0-9]*)?$|\.$",
         ] {
             let parsed = Expr::parse_tree(pattern).unwrap().expr;
-            let plain = without_lookahead(&[parsed], &mut Budget::default()).unwrap();
+            let plain = without_lookahead(&[parsed], &mut SchemaBudget::default()).unwrap();
             regex_syntax::parse(&plain).unwrap();
             let [before, after] = [pattern, &plain].map(|p| fancy_regex::Regex::new(p).unwrap());
             for text in &texts {

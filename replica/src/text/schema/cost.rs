@@ -9,15 +9,15 @@ const MAX_ENTRIES: [(&str, usize); 3] =
 pub const MAX_PATTERN_BYTES: usize = 8 << 10;
 
 /// The work left for rewriting one request's schemas, in bytes written and steps taken.
-pub struct Budget(usize);
+pub struct SchemaBudget(usize);
 
-impl Default for Budget {
+impl Default for SchemaBudget {
     fn default() -> Self {
         Self(4 << 20)
     }
 }
 
-impl Budget {
+impl SchemaBudget {
     pub(super) fn spend(&mut self, work: usize) -> anyhow::Result<()> {
         self.0 = self.0.checked_sub(work).context("it is too complex")?;
         Ok(())

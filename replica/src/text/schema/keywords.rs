@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::unions::Outline;
-use super::{Budget, COMPOSING, Schema, append, constants, formats, list, pattern, resolve};
+use super::{COMPOSING, Schema, SchemaBudget, append, constants, formats, list, pattern, resolve};
 
 /// An array of unique items is enforced by listing every such array, if there are this few.
 const MAX_ARRANGEMENTS: usize = 400;
@@ -15,7 +15,7 @@ const LARGEST_BOUND: f64 = 9e18;
 const ANNOTATIONS: [&str; 6] =
     ["title", "description", "default", "examples", "$comment", "$schema"];
 
-pub fn rewrite(root: &Value, schema: &mut Schema, budget: &mut Budget) -> Result<()> {
+pub fn rewrite(root: &Value, schema: &mut Schema, budget: &mut SchemaBudget) -> Result<()> {
     drop_idle(schema);
     clamp_bounds(schema);
     formats::rewrite(schema);
@@ -129,7 +129,7 @@ fn negation(root: &Value, schema: &Value) -> Option<Value> {
 }
 
 /// A schema for objects whose keys all fit `names`.
-fn keys(root: &Value, names: &Value, budget: &mut Budget) -> Result<Option<Value>> {
+fn keys(root: &Value, names: &Value, budget: &mut SchemaBudget) -> Result<Option<Value>> {
     if let Value::Bool(any) = names {
         return Ok(Some(if *any { true.into() } else { json!({"additionalProperties": false}) }));
     }
@@ -171,7 +171,11 @@ fn keys(root: &Value, names: &Value, budget: &mut Budget) -> Result<Option<Value
 }
 
 /// Every array without repeats, if the items come from a short list.
-fn arrangements(root: &Value, schema: &Schema, budget: &mut Budget) -> Result<Option<Vec<Value>>> {
+fn arrangements(
+    root: &Value,
+    schema: &Schema,
+    budget: &mut SchemaBudget,
+) -> Result<Option<Vec<Value>>> {
     let Some(items) = schema.get("items").map(|items| resolve(root, items)) else {
         return Ok(None);
     };
@@ -200,7 +204,7 @@ fn arrangements(root: &Value, schema: &Schema, budget: &mut Budget) -> Result<Op
 }
 
 /// `unevaluatedProperties: false`: each alternative may have its own and its parent's properties.
-fn close_alternatives(root: &Value, schema: &mut Schema, budget: &mut Budget) -> Result<()> {
+fn close_alternatives(root: &Value, schema: &mut Schema, budget: &mut SchemaBudget) -> Result<()> {
     let branches = list(schema, "anyOf");
     let is_deeper = |part: &Value| {
         let part = resolve(root, part);

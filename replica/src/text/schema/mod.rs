@@ -11,13 +11,13 @@ mod unions;
 
 use serde_json::{Map, Value, json};
 
-pub use cost::{Budget, MAX_PATTERN_BYTES};
+pub use cost::{MAX_PATTERN_BYTES, SchemaBudget};
 
 type Schema = Map<String, Value>;
 
 const COMPOSING: [&str; 4] = ["$ref", "allOf", "anyOf", "oneOf"];
 
-pub fn narrow(schema: &mut Value, budget: &mut Budget) -> anyhow::Result<()> {
+pub fn narrow(schema: &mut Value, budget: &mut SchemaBudget) -> anyhow::Result<()> {
     cost::check(schema)?;
     if *schema == true {
         *schema = json!({});
@@ -118,7 +118,7 @@ mod tests {
     use super::*;
 
     fn closed_objects(mut schema: Value) -> usize {
-        narrow(&mut schema, &mut Budget::default()).unwrap();
+        narrow(&mut schema, &mut SchemaBudget::default()).unwrap();
         schema.to_string().matches(r#""additionalProperties":false"#).count()
     }
 

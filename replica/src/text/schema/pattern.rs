@@ -6,11 +6,11 @@ use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
 use super::automaton::without_lookahead;
-use super::{Budget, Schema, append};
+use super::{Schema, SchemaBudget, append};
 
 const START: Expr = Expr::Assertion(Assertion::StartText);
 
-pub fn rewrite(schema: &mut Schema, budget: &mut Budget) -> Result<()> {
+pub fn rewrite(schema: &mut Schema, budget: &mut SchemaBudget) -> Result<()> {
     let Some(Value::String(pattern)) = schema.get_mut("pattern") else { return Ok(()) };
     *pattern = escape_brackets(pattern);
     if !looks_ahead(pattern) {
@@ -25,7 +25,7 @@ pub fn rewrite(schema: &mut Schema, budget: &mut Budget) -> Result<()> {
 }
 
 /// One pattern for the texts that match all of these.
-pub fn intersection(patterns: &[String], budget: &mut Budget) -> Result<String> {
+pub fn intersection(patterns: &[String], budget: &mut SchemaBudget) -> Result<String> {
     let patterns: Vec<_> = patterns.iter().map(|pattern| escape_brackets(pattern)).collect();
     let parts = patterns.iter().map(|pattern| parse(pattern)).collect::<Result<Vec<_>>>()?;
     match &parts[..] {
@@ -60,7 +60,7 @@ fn conjuncts(pattern: Expr) -> Vec<Expr> {
     conditions.chain([[&[START], rest].concat()]).map(Expr::Concat).collect()
 }
 
-fn write(pattern: &Expr, budget: &mut Budget) -> Result<String> {
+fn write(pattern: &Expr, budget: &mut SchemaBudget) -> Result<String> {
     let Expr::Concat(items) = pattern else {
         return without_lookahead(std::slice::from_ref(pattern), budget);
     };

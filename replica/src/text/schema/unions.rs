@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Budget, COMPOSING, Schema, append, constants, list, pointer, resolve, visit};
+use super::{COMPOSING, Schema, SchemaBudget, append, constants, list, pointer, resolve, visit};
 
 /// How deep in `$ref` and `allOf` a branch is read.
 const MAX_DEPTH: usize = 4;
@@ -24,7 +24,7 @@ pub struct Outline<'a> {
 }
 
 impl<'a> Outline<'a> {
-    pub fn of(root: &'a Value, schema: &'a Schema, budget: &mut Budget) -> Result<Self> {
+    pub fn of(root: &'a Value, schema: &'a Schema, budget: &mut SchemaBudget) -> Result<Self> {
         let mut outline = Self::default();
         outline.read(root, schema, MAX_DEPTH, budget)?;
         Ok(outline)
@@ -35,7 +35,7 @@ impl<'a> Outline<'a> {
         root: &'a Value,
         schema: &'a Schema,
         depth: usize,
-        budget: &mut Budget,
+        budget: &mut SchemaBudget,
     ) -> Result<()> {
         self.is_object |= schema.get("type").is_some_and(|kind| kind == "object");
         self.is_closed |= schema.get("additionalProperties").is_some_and(|others| others == false)
@@ -58,7 +58,11 @@ enum Separation {
     Forbid(Vec<BTreeSet<String>>),
 }
 
-fn separation(root: &Value, schema: &Schema, budget: &mut Budget) -> Result<Option<Separation>> {
+fn separation(
+    root: &Value,
+    schema: &Schema,
+    budget: &mut SchemaBudget,
+) -> Result<Option<Separation>> {
     let branches = list(schema, "oneOf");
     if branches.is_empty() || schema.contains_key("anyOf") {
         return Ok(None);
@@ -95,7 +99,12 @@ fn separation(root: &Value, schema: &Schema, budget: &mut Budget) -> Result<Opti
     Ok(Some(Separation::Forbid(forbidden.into_iter().map(owned).collect())))
 }
 
-fn is_tag(root: &Value, outlines: &[Outline], name: &str, budget: &mut Budget) -> Result<bool> {
+fn is_tag(
+    root: &Value,
+    outlines: &[Outline],
+    name: &str,
+    budget: &mut SchemaBudget,
+) -> Result<bool> {
     let mut seen = HashSet::new();
     for outline in outlines {
         let property = outline.properties.get(name);
@@ -118,7 +127,7 @@ pub fn separate(
     root: &Value,
     schema: &mut Value,
     only_tags: bool,
-    budget: &mut Budget,
+    budget: &mut SchemaBudget,
 ) -> Result<()> {
     // llguidance cannot add to a `$ref` that leads back to itself, so its target takes the tag.
     let mut targets = BTreeSet::new();
@@ -164,7 +173,7 @@ fn require(schema: &mut Schema, name: &str) {
 
 /// Whether an object with only one branch's properties could fit another branch as well. Closing
 /// the branches would hide that from llguidance, and `oneOf` forbids it.
-pub fn may_overlap(root: &Value, schema: &Schema, budget: &mut Budget) -> Result<bool> {
+pub fn may_overlap(root: &Value, schema: &Schema, budget: &mut SchemaBudget) -> Result<bool> {
     if separation(root, schema, budget)?.is_some() {
         return Ok(false);
     }

@@ -1,0 +1,33 @@
+//! Runs requests on the model, whichever API they came by.
+//!
+//! A codec in `dialect` builds a [`GenerationRequest`]. [`GenerationPlan::new`] checks it against the
+//! model and tokenises it, [`GenerationPlan::start`] queues it on the engine, and the
+//! [`EventStream`] that this returns gives a [`GenerationEvent`] for each token.
+//!
+//! Nothing here knows an API's JSON. Errors take the client's field names from a [`Wording`].
+
+mod chat;
+mod constraint;
+mod errors;
+mod event;
+mod model;
+mod plan;
+mod pooling;
+mod prompt;
+mod request;
+mod sampling;
+mod stream;
+mod tokenize;
+mod tool_history;
+mod tools;
+mod workers;
+
+pub use constraint::{MAX_GRAMMAR_SOURCE_BYTES, grammar_too_large};
+pub use errors::{ContextOverflow, PromptLength, Wording, abbreviate, unsupported};
+pub use event::{ChoiceEnd, FinishReason, GenerationEvent, GenerationUsage};
+pub use model::{ServedModel, unix_seconds};
+pub use plan::{Caller, GenerationPlan};
+pub use pooling::{MAX_POOLING_INPUTS, PoolingPlan, rank};
+pub use request::*;
+pub use stream::EventStream;
+pub use tokenize::{TokenizeInput, detokenize, tokenize};

@@ -1,0 +1,163 @@
+//! The model as requests see it: its names, tokenizer and template, and the engine that runs it.
+
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
+
+use plimsoll_protocol::ApiError;
+
+use super::errors::{Wording, abbreviate};
+use super::workers::BlockingWorkers;
+use crate::engine::{Engine, Generator, Pooler, Work};
+use crate::settings::Settings;
+use crate::text::{ChatTemplate, GenerationDefaults, GrammarCompiler, TextFiles, Tokenizer};
+use crate::text::{THINK_CLOSE, THINK_OPEN, Vocabulary};
+
+pub struct ServedModel {
+    /// Never empty. Responses carry the first.
+    pub names: Vec<String>,
+    /// The Hugging Face id or the folder that the model was loaded from.
+    pub checkpoint: String,
+    /// In seconds since 1970.
+    pub loaded_at: u64,
+    pub vocabulary: Arc<Vocabulary>,
+    /// For parsing, tokenising and writing large bodies.
+    pub text_workers: BlockingWorkers,
+    /// Apart from `text_workers`, so that slow schemas cannot hold up long prompts.
+    pub(super) grammar_workers: BlockingWorkers,
+    pub(super) engine: Engine,
+    pub(super) defaults: GenerationDefaults,
+    pub(super) eos_tokens: Vec<u32>,
+    /// Texts to embed are put in lower case first.
+    pub(super) lower_case: bool,
+    tokenizer: Option<Tokenizer>,
+    template: Option<ChatTemplate>,
+    /// Built on first use: it costs time and memory that many replicas never need.
+    grammar_compiler: OnceLock<anyhow::Result<GrammarCompiler>>,
+}
+
+impl ServedModel {
+    pub fn new(settings: &Settings, mut files: TextFiles, mut engine: Engine) -> Self {
+        let (tokenizer, vocabulary) = files.tokenizer.unzip();
+        if tokenizer.is_none() {
+            tracing::warn!("the model has no tokenizer.json, so prompts must be token ids");
+        }
+        if let (Work::Embed(_), None) = (&engine.work, settings.model_options.max_model_len) {
+            let trained_for = files.sentences.max_seq_length.unwrap_or(usize::MAX);
+            engine.max_tokens = engine.max_tokens.min(trained_for);
+        }
+        files.eos_tokens.retain(|&id| (id as usize) < engine.vocabulary_size);
+        let vocabulary = vocabulary.unwrap_or_else(|| Vocabulary::numeric(engine.vocabulary_size));
+        Self {
+            names: settings.served_names.clone(),
+            checkpoint: settings.model.clone(),
+            loaded_at: unix_seconds(),
+            vocabulary: vocabulary.into(),
+            text_workers: BlockingWorkers::new(),
+            grammar_workers: BlockingWorkers::new(),
+            engine,
+            defaults: files.defaults,
+            eos_tokens: files.eos_tokens,
+            lower_case: files.sentences.do_lower_case,
+            tokenizer,
+            template: files.template,
+            grammar_compiler: OnceLock::new(),
+        }
+    }
+
+    /// The context length: the most tokens in a prompt and its answer.
+    pub fn max_tokens(&self) -> usize {
+        self.engine.max_tokens
+    }
+
+    /// An empty name stands for this model.
+    pub fn check_name(&self, name: String) -> Result<(), ApiError> {
+        if name.is_empty() || self.names.contains(&name) {
+            return Ok(());
+        }
+        let (name, served) = (abbreviate(name), self.names.join("`, `"));
+        let message = format!("The model `{name}` does not exist. This is `{served}`.");
+        Err(ApiError::new(404, message).with_param("model").with_code("model_not_found"))
+    }
+
+    pub fn generator(&self) -> Result<&Generator, ApiError> {
+        let Work::Generate(generator) = &self.engine.work else { return Err(self.wrong_task()) };
+        Ok(generator)
+    }
+
+    pub fn embedder(&self) -> Result<&Pooler, ApiError> {
+        let Work::Embed(pooler) = &self.engine.work else { return Err(self.wrong_task()) };
+        Ok(pooler)
+    }
+
+    pub fn reranker(&self) -> Result<&Pooler, ApiError> {
+        let Work::Rerank(pooler) = &self.engine.work else { return Err(self.wrong_task()) };
+        Ok(pooler)
+    }
+
+    fn wrong_task(&self) -> ApiError {
+        let routes = match self.engine.work {
+            Work::Generate(_) => "/v1/chat/completions and /v1/completions",
+            Work::Embed(_) => "/v1/embeddings",
+            Work::Rerank(_) => "/v1/rerank",
+        };
+        ApiError::invalid("model", format!("The model `{}` serves only {routes}.", self.names[0]))
+    }
+
+    pub fn tokenizer(&self) -> Result<&Tokenizer, ApiError> {
+        let message = "This model has no tokenizer.json. Send token ids to /v1/completions.";
+        self.tokenizer.as_ref().ok_or_else(|| ApiError::new(400, message))
+    }
+
+    pub(super) fn template(&self, wording: &Wording) -> Result<&ChatTemplate, ApiError> {
+        let message = "This model has no chat template. Use /v1/completions, or start the \
+                       replica with --chat-template FILE.";
+        self.template.as_ref().ok_or_else(|| ApiError::invalid(wording.input, message))
+    }
+
+    /// Refuses an id that is outside the vocabulary. The error names `field`.
+    pub(super) fn check_tokens(
+        &self,
+        field: &str,
+        ids: impl IntoIterator<Item = u32>,
+    ) -> Result<(), ApiError> {
+        let size = self.engine.vocabulary_size;
+        let Some(id) = ids.into_iter().find(|&id| id as usize >= size) else { return Ok(()) };
+        let message = format!("`{field}` has token {id}, and the vocabulary has {size} tokens.");
+        Err(ApiError::invalid(field, message))
+    }
+
+    /// Whether `text` is too large to tokenise whole, and its start alone overflows the context.
+    pub(super) fn is_huge_and_too_long(&self, text: &str) -> Result<bool, ApiError> {
+        Ok(self.tokenizer()?.excerpt(text, self.max_tokens(), false)?.is_some())
+    }
+
+    /// The text of `tokens`. A model without a tokenizer gives their ids.
+    pub(super) fn decode(&self, tokens: &[u32]) -> Result<String, ApiError> {
+        match &self.tokenizer {
+            Some(tokenizer) => tokenizer.decode(tokens),
+            None => Ok(tokens.iter().map(|&id| self.vocabulary.text(id)).collect()),
+        }
+    }
+
+    /// The tokens around the model's reasoning, if it reasons and has a token for each end.
+    pub(super) fn think_tokens(&self) -> Option<[u32; 2]> {
+        let tokenizer = self.tokenizer.as_ref()?;
+        self.template.as_ref().filter(|template| template.reasons)?;
+        Some([tokenizer.id(THINK_OPEN)?, tokenizer.id(THINK_CLOSE)?])
+    }
+
+    pub(super) fn grammar_compiler(&self) -> Result<&GrammarCompiler, ApiError> {
+        self.tokenizer()?;
+        let built = self.grammar_compiler.get_or_init(|| {
+            let size = self.engine.vocabulary_size;
+            GrammarCompiler::new(&self.vocabulary, size, &self.eos_tokens, self.think_tokens())
+        });
+        built.as_ref().map_err(|error| {
+            ApiError::new(400, format!("This model's output cannot be constrained: {error}."))
+        })
+    }
+}
+
+pub fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}

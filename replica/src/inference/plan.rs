@@ -1,0 +1,193 @@
+//! Planning: checks a [`GenerationRequest`] against the model, and turns it into work for the engine.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use plimsoll_protocol::ApiError;
+use plimsoll_scheduler::BlockHash;
+
+use super::chat;
+use super::constraint::OutputConstraint;
+use super::errors::{PromptLength, Wording, unsupported};
+use super::model::ServedModel;
+use super::prompt::PromptTokenizer;
+use super::request::{
+    GenerationInput, GenerationRequest, MAX_SEQUENCES, OutputOptions, PromptInput, StopConditions,
+    ToolChoice,
+};
+use super::sampling::engine_options;
+use super::stream::{EventStream, OutputPlan, PromptEcho};
+use super::tools::ToolPlan;
+use crate::engine::{Options, Prompt};
+use crate::output::{Detokenizer, OutputParser};
+use crate::text::ReasoningStart;
+
+/// Echoed tokens and log-probabilities in one response, each of which takes tens of bytes to write.
+const MAX_LISTED_TOKENS: usize = 10_000_000;
+
+/// What the HTTP layer knows of a request, beside its body.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    /// A hash of the credentials. Requests share cached prefixes only if theirs are equal.
+    pub identity: u64,
+    pub arrived: Instant,
+}
+
+/// A request that has been checked and tokenised, and is ready to be queued.
+pub struct GenerationPlan {
+    prompts: Vec<Prompt>,
+    options: Options,
+    constraint: Option<OutputConstraint>,
+    reasoning: Option<ReasoningStart>,
+    output: OutputPlan,
+    arrived: Instant,
+}
+
+impl GenerationPlan {
+    /// Takes time in proportion to the request's size, and never waits.
+    pub fn new(
+        model: &ServedModel,
+        request: GenerationRequest,
+        caller: Caller,
+    ) -> Result<Self, ApiError> {
+        let generator = model.generator()?;
+        let GenerationRequest {
+            mut tokenization, choices_per_prompt, stop, output, wording, ..
+        } = request;
+
+        // Each prompt comes with the text to echo, unless that must be decoded from its tokens.
+        let (inputs, tools, mut reasoning) = match request.input {
+            GenerationInput::Prompts(prompts) => {
+                let echoes_text = output.echo && tokenization.truncate.is_none();
+                let inputs = prompts.into_iter().map(|prompt| match &prompt {
+                    PromptInput::Text(text) if echoes_text => (Some(text.clone()), prompt),
+                    _ => (None, prompt),
+                });
+                (inputs.collect(), ToolPlan::default(), None)
+            }
+            GenerationInput::Chat(input, tools) => {
+                let template = model.template(&wording)?;
+                let may_call = tools.choice != ToolChoice::Never;
+                let tools = ToolPlan::new(template, tools, request.shape.is_some(), &wording)?;
+                let chat = chat::render(template, input, may_call, &wording)?;
+                tokenization.add_special_tokens.get_or_insert(false);
+                let input = (Some(chat.assistant_text), PromptInput::Text(chat.prompt));
+                (vec![input], tools, chat.reasoning)
+            }
+        };
+
+        let constraint = OutputConstraint::new(request.shape, tools.grammar, &wording)?;
+        if let Some(OutputConstraint { field, .. }) = &constraint {
+            if request.sampling.allowed_tokens.is_some() {
+                let both = format!("`{field}` with `{}`", wording.allowed_tokens);
+                return Err(unsupported(field, &both));
+            }
+            // A grammar can leave the reasoning free only if a token ends it.
+            if model.think_tokens().is_none() {
+                reasoning = None;
+            }
+        }
+        let mut limits = OutputLimits::new(inputs.len(), choices_per_prompt, output, &wording)?;
+        let options = engine_options(model, request.sampling, &stop, output, &wording)?;
+
+        let tokenizer = PromptTokenizer::new(model, tokenization, stop.reserved_tokens(), &wording);
+        let salt = BlockHash::salt([&caller.identity.to_le_bytes(), request.cache_salt.as_bytes()]);
+        let (mut prompts, mut echoes) = (Vec::with_capacity(inputs.len()), Vec::new());
+        for (text, input) in inputs {
+            let tokens = tokenizer.tokens(input)?;
+            let max_tokens = max_output_tokens(model, &tokenizer, tokens.len(), &stop, &wording)?;
+            limits.add_prompt(tokens.len(), max_tokens)?;
+            echoes.extend(PromptEcho::new(model, text, &tokens, output)?);
+            prompts.push(generator.prompt(tokens, max_tokens, salt));
+        }
+
+        let output = OutputPlan {
+            options: output,
+            choices_per_prompt,
+            min_tokens: stop.min_tokens,
+            prompt_only: stop.max_tokens == Some(0),
+            echoes,
+            detokenizer: Detokenizer::new(stop.strings.into(), output.include_stop),
+            parser: OutputParser::new(reasoning, output.hide_reasoning, tools.parser),
+        };
+        Ok(Self { prompts, options, constraint, reasoning, output, arrived: caller.arrived })
+    }
+
+    pub fn output(&self) -> OutputOptions {
+        self.output.options
+    }
+
+    /// Compiles the grammar, if there is one, and queues every choice on the engine.
+    pub async fn start(mut self, model: &Arc<ServedModel>) -> Result<EventStream, ApiError> {
+        if let Some(constraint) = self.constraint {
+            self.options.grammar = Some(constraint.compile(model, self.reasoning).await?);
+        }
+        let prompt_tokens = self.prompts.iter().map(|prompt| prompt.tokens().len()).sum();
+        let choices = self.output.choices_per_prompt;
+        let tokens =
+            model.generator()?.generate(self.prompts, choices, self.options, self.arrived)?;
+        Ok(EventStream::new(model.clone(), tokens, self.output, prompt_tokens))
+    }
+}
+
+/// The token limit of the answers to a prompt of `prompt` tokens, which fit the context.
+fn max_output_tokens(
+    model: &ServedModel,
+    tokenizer: &PromptTokenizer,
+    prompt: usize,
+    stop: &StopConditions,
+    wording: &Wording,
+) -> Result<usize, ApiError> {
+    let (room, output) = (model.max_tokens() - prompt, stop.reserved_tokens());
+    if output > room {
+        return Err(tokenizer.too_long(PromptLength::WithOutput { prompt, output }));
+    }
+    let limit = stop.max_tokens.or(stop.default_max_tokens).or(model.defaults.max_new_tokens);
+    let limit = limit.unwrap_or(room).clamp(1, room);
+    if stop.min_tokens > limit {
+        let (min, max) = (wording.min_tokens, wording.max_tokens);
+        return Err(ApiError::invalid(min, format!("`{min}` is over `{max}`, which is {limit}.")));
+    }
+    Ok(limit)
+}
+
+/// Refuses a request whose response could be too large to hold.
+struct OutputLimits<'a> {
+    /// The entries that the response lists for each prompt token and for each generated token.
+    per_prompt_token: usize,
+    per_output_token: usize,
+    listed: usize,
+    wording: &'a Wording,
+}
+
+impl<'a> OutputLimits<'a> {
+    fn new(
+        prompts: usize,
+        choices: usize,
+        output: OutputOptions,
+        wording: &'a Wording,
+    ) -> Result<Self, ApiError> {
+        if prompts * choices > MAX_SEQUENCES {
+            let field = wording.choices;
+            let message = format!("The number of prompts times `{field}` is over {MAX_SEQUENCES}.");
+            return Err(ApiError::invalid(field, message));
+        }
+        let scores = output.logprobs.map_or(0, |alternatives| alternatives + 1);
+        let repeats = usize::from(output.echo || output.prompt_tokens);
+        let per_prompt_token = choices * if output.prompt_logprobs { scores } else { repeats };
+        Ok(Self { per_prompt_token, per_output_token: choices * scores, listed: 0, wording })
+    }
+
+    fn add_prompt(&mut self, prompt_tokens: usize, max_tokens: usize) -> Result<(), ApiError> {
+        self.listed += prompt_tokens * self.per_prompt_token + max_tokens * self.per_output_token;
+        if self.listed <= MAX_LISTED_TOKENS {
+            return Ok(());
+        }
+        let Wording { choices, max_tokens, .. } = *self.wording;
+        let message = format!(
+            "The answer could list over {MAX_LISTED_TOKENS} echoed tokens and log-probabilities. \
+             Lower `{choices}`, `{max_tokens}` or the number of alternatives, or send fewer prompts."
+        );
+        Err(ApiError::invalid(choices, message))
+    }
+}
