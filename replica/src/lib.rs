@@ -17,9 +17,8 @@ mod settings;
 mod text;
 
 use std::num::NonZero;
-use std::path::Path;
 
-pub use settings::Args;
+pub use settings::{API_KEY_VARIABLE, Args, FLAGS, Flag, check};
 
 /// HTTP takes little, and more threads would only compete with the model's.
 const MAX_HTTP_THREADS: usize = 4;
@@ -36,9 +35,4 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let outcome = runtime.block_on(lifecycle::serve(settings));
     runtime.shutdown_background();
     outcome
-}
-
-/// Reports every mistake in a replica's settings file.
-pub fn check(path: &Path) -> anyhow::Result<()> {
-    Args::read(path, true).map(drop)
 }

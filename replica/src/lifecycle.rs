@@ -13,14 +13,14 @@ use tokio::time::{interval, timeout};
 
 use crate::http::{self, Server};
 use crate::inference::ServedModel;
-use crate::settings::Settings;
+use crate::settings::ReplicaSettings;
 use crate::text::{GRAMMAR_STACK_BYTES, TextFiles};
 
 /// After the engine fails, how long its requests have to send their errors.
 const FAILURE_GRACE: Duration = Duration::from_secs(2);
 const TIDY_EVERY: Duration = Duration::from_secs(5);
 
-pub async fn serve(settings: Settings) -> anyhow::Result<()> {
+pub async fn serve(settings: ReplicaSettings) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let listener = plimsoll_settings::listen(settings.listen)
@@ -68,17 +68,17 @@ pub async fn serve(settings: Settings) -> anyhow::Result<()> {
 }
 
 /// The engine thread. It ends only in an error, since the server keeps its handle.
-fn load_and_run(settings: &Settings, server: &Server) -> anyhow::Result<()> {
+fn load_and_run(settings: &ReplicaSettings, server: &Server) -> anyhow::Result<()> {
     let started = Instant::now();
     let checkpoint = if settings.random_weights {
-        Checkpoint::fetch_with_random_weights(&settings.model)?
+        Checkpoint::fetch_with_random_weights(&settings.checkpoint)?
     } else {
-        Checkpoint::fetch(&settings.model)?
+        Checkpoint::fetch(&settings.checkpoint)?
     };
     let (files, model) = thread::scope(|scope| {
         let folder = checkpoint.folder();
         let files = scope.spawn(|| TextFiles::load(folder, settings.chat_template.as_deref()));
-        let model = plimsoll_model::Model::open(&checkpoint, &settings.model_options);
+        let model = plimsoll_model::Model::open(&checkpoint, &settings.model_options());
         (files.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
     });
     let (model, files) = (model?, files?);
@@ -88,7 +88,7 @@ fn load_and_run(settings: &Settings, server: &Server) -> anyhow::Result<()> {
         // Reading a tokenizer frees tens of megabytes, which the allocator would otherwise keep.
         mimalloc::collect(true);
         let max_tokens = model.max_tokens();
-        let (name, seconds) = (&settings.served_names[0], started.elapsed().as_secs_f64());
+        let (name, seconds) = (&settings.served_model_name[0], started.elapsed().as_secs_f64());
         tracing::info!("ready: {name}, up to {max_tokens} tokens, loaded in {seconds:.2} s");
     });
     ran.context("the engine failed")

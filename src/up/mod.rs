@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures::future::{join_all, try_join_all};
 use plimsoll_model::{Checkpoint, Device};
+use plimsoll_replica::{API_KEY_VARIABLE, FLAGS, Flag};
 use plimsoll_settings::listen_address;
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -19,8 +20,6 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use port::Port;
 use supervised::Supervised;
-
-const KEY_VARIABLE: &str = "PLIMSOLL_API_KEY";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
@@ -51,8 +50,9 @@ pub struct Args {
 }
 
 impl Args {
-    fn gives_replicas(&self, flag: &str) -> bool {
-        self.replica_flags.iter().any(|given| given.split('=').next() == Some(flag))
+    fn has_replica_flag(&self, flag: Flag) -> bool {
+        let flag = flag.to_string();
+        self.replica_flags.iter().any(|given| given.split('=').next() == Some(&flag))
     }
 }
 
@@ -72,7 +72,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let placements = placement::place(&devices, args.replicas.map(usize::from), cores);
     // Once, here, so that the replicas do not each download it.
-    if args.gives_replicas("--random-weights") {
+    if args.has_replica_flag(FLAGS.random_weights) {
         Checkpoint::fetch_with_random_weights(&args.model)?;
     } else {
         Checkpoint::fetch(&args.model)?;
@@ -82,19 +82,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let mut proxy = Command::new(&program);
     proxy.args(["proxy", "--policy", &args.policy]);
     proxy.args(["--listen", &listen.address.to_string(), "--admin", &admin.address.to_string()]);
-    proxy.envs(std::env::var_os(KEY_VARIABLE).map(|key| ("PLIMSOLL_UPSTREAM_API_KEY", key)));
+    proxy.envs(std::env::var_os(API_KEY_VARIABLE).map(|key| ("PLIMSOLL_UPSTREAM_API_KEY", key)));
     let mut replicas = Vec::new();
     for (number, placement) in (1..).zip(placements) {
         let port = Port::reserve((Ipv4Addr::LOCALHOST, 0).into())?;
         proxy.args(["--upstream", &port.url()]);
         let mut command = Command::new(&program);
-        command.args(["replica", "--model", &args.model, "--listen", &port.address.to_string()]);
-        command.args(
-            placement
-                .into_iter()
-                .filter(|(flag, _)| !args.gives_replicas(flag))
-                .flat_map(|(flag, value)| [flag.into(), value]),
-        );
+        command.arg("replica");
+        let identity =
+            [(FLAGS.model, args.model.clone()), (FLAGS.listen, port.address.to_string())];
+        let placement = placement.into_iter().filter(|&(flag, _)| !args.has_replica_flag(flag));
+        for (flag, value) in identity.into_iter().chain(placement) {
+            command.args([flag.to_string(), value]);
+        }
         // A restart needs no network, and gets the revision that its peers run.
         command.args(&args.replica_flags).env("HF_HUB_OFFLINE", "1");
         replicas.push((Supervised::new(format!("replica {number}"), command), port));
@@ -153,7 +153,7 @@ async fn supervise(
 }
 
 async fn served_model(client: &reqwest::Client, replica: &Port) -> Option<Value> {
-    let key = std::env::var(KEY_VARIABLE).unwrap_or_default();
+    let key = std::env::var(API_KEY_VARIABLE).unwrap_or_default();
     let response =
         client.get(format!("{}/v1/models", replica.url())).bearer_auth(key).send().await.ok()?;
     response.json::<Value>().await.ok()?.pointer("/data/0/id").cloned()
@@ -164,8 +164,8 @@ fn welcome(url: &str, admin_url: &str, replicas: usize, model: Option<Value>) ->
     let body = json!({"model": model, "messages": messages, "temperature": 0, "max_tokens": 64})
         .to_string()
         .replace('\'', r"\u0027");
-    let key = std::env::var_os(KEY_VARIABLE)
-        .map(|_| format!(" -H \"Authorization: Bearer ${KEY_VARIABLE}\""));
+    let key = std::env::var_os(API_KEY_VARIABLE)
+        .map(|_| format!(" -H \"Authorization: Bearer ${API_KEY_VARIABLE}\""));
     format!(
         "\nPlimsoll is ready at {url}/v1 with {replicas} replica{}, and its dashboard is at {admin_url}\nTry:\n\n  \
          curl {url}/v1/chat/completions -H 'Content-Type: application/json'{} -d '{body}'\n",

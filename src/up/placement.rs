@@ -1,6 +1,7 @@
 //! Shares the machine's devices out among replicas.
 
 use plimsoll_model::Device;
+use plimsoll_replica::{FLAGS, Flag};
 
 const CPU_REPLICAS: usize = 2;
 /// What the replicas on one GPU use together.
@@ -11,17 +12,19 @@ pub fn place(
     devices: &[Device],
     replicas: Option<usize>,
     cores: usize,
-) -> Vec<[(&'static str, String); 2]> {
+) -> Vec<[(Flag, String); 2]> {
     let replicas =
         replicas.unwrap_or(if devices == [Device::Cpu] { CPU_REPLICAS } else { devices.len() });
     let place_one = |replica: usize| {
         let slot = replica % devices.len();
         let sharing = (replicas - slot).div_ceil(devices.len());
         let share = match devices[slot] {
-            Device::Cpu => ("--threads", (cores / sharing).max(1).to_string()),
-            _ => ("--gpu-memory-fraction", format!("{:.4}", GPU_MEMORY_FRACTION / sharing as f64)),
+            Device::Cpu => (FLAGS.threads, (cores / sharing).max(1).to_string()),
+            _ => {
+                (FLAGS.gpu_memory_fraction, format!("{:.4}", GPU_MEMORY_FRACTION / sharing as f64))
+            }
         };
-        [("--device", devices[slot].to_string()), share]
+        [(FLAGS.device, devices[slot].to_string()), share]
     };
     (0..replicas).map(place_one).collect()
 }

@@ -13,6 +13,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use plimsoll_protocol::ApiKeys;
+use plimsoll_settings::Secret;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
@@ -21,7 +22,7 @@ pub use listener::serve;
 use crate::inference::ServedModel;
 use crate::load::Load;
 use crate::metrics::Metrics;
-use crate::settings::Settings;
+use crate::settings::ReplicaSettings;
 
 /// What all connections share.
 pub struct Server {
@@ -41,13 +42,14 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &ReplicaSettings) -> Self {
+        let tracks_load = !settings.no_load_tracking;
         Self {
             model: OnceLock::new(),
-            metrics: Arc::new(Metrics::new(settings.load_tracking)),
+            metrics: Arc::new(Metrics::new(tracks_load)),
             draining: CancellationToken::new(),
-            load: settings.load_tracking.then(Arc::default),
-            keys: settings.api_keys.clone(),
+            load: tracks_load.then(Arc::default),
+            keys: ApiKeys::new(settings.api_keys.iter().map(Secret::expose)),
             client_timeout: settings.client_timeout,
             buffer_budget: Arc::new(Semaphore::new(upload::MAX_BUFFERED_BYTES)),
             hasher: RandomState::new(),

@@ -8,7 +8,7 @@ use plimsoll_protocol::ApiError;
 use super::errors::{Wording, abbreviate};
 use super::workers::BlockingWorkers;
 use crate::engine::{Engine, Generator, Pooler, Work};
-use crate::settings::Settings;
+use crate::settings::ReplicaSettings;
 use crate::text::{ChatTemplate, GenerationDefaults, GrammarCompiler, TextFiles, Tokenizer};
 use crate::text::{THINK_CLOSE, THINK_OPEN, Vocabulary};
 
@@ -36,20 +36,20 @@ pub struct ServedModel {
 }
 
 impl ServedModel {
-    pub fn new(settings: &Settings, mut files: TextFiles, mut engine: Engine) -> Self {
+    pub fn new(settings: &ReplicaSettings, mut files: TextFiles, mut engine: Engine) -> Self {
         let (tokenizer, vocabulary) = files.tokenizer.unzip();
         if tokenizer.is_none() {
             tracing::warn!("the model has no tokenizer.json, so prompts must be token ids");
         }
-        if let (Work::Embed(_), None) = (&engine.work, settings.model_options.max_model_len) {
+        if let (Work::Embed(_), None) = (&engine.work, settings.max_model_len) {
             let trained_for = files.sentences.max_seq_length.unwrap_or(usize::MAX);
             engine.max_tokens = engine.max_tokens.min(trained_for);
         }
         files.eos_tokens.retain(|&id| (id as usize) < engine.vocabulary_size);
         let vocabulary = vocabulary.unwrap_or_else(|| Vocabulary::numeric(engine.vocabulary_size));
         Self {
-            names: settings.served_names.clone(),
-            checkpoint: settings.model.clone(),
+            names: settings.served_model_name.clone(),
+            checkpoint: settings.checkpoint.clone(),
             loaded_at: unix_seconds(),
             vocabulary: vocabulary.into(),
             text_workers: BlockingWorkers::new(),
