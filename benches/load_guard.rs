@@ -2,6 +2,7 @@
 
 #[path = "../replica/src/load.rs"]
 #[cfg_attr(test, allow(unused_imports, reason = "its tests are not run from here"))]
+#[allow(unused_imports)] // RENAME
 #[expect(dead_code, reason = "only the guard of a request is timed")]
 mod load;
 
@@ -9,12 +10,12 @@ use std::hint::black_box;
 use std::sync::Arc;
 use std::time::Instant;
 
-use load::{Load, ProxyId};
+use load::{LoadCounter, ProxyId};
 
 const REQUESTS: u32 = 5_000_000;
 
 fn nanoseconds_each(threads: u32, proxy: Option<ProxyId>) -> f64 {
-    let load = Arc::new(Load::default());
+    let load = Arc::new(LoadCounter::default());
     let _subscriber = load.changed();
     let started = Instant::now();
     std::thread::scope(|scope| {

@@ -20,7 +20,7 @@ use std::num::NonZero;
 
 pub use settings::{API_KEY_VARIABLE, Args, FLAGS, Flag, check};
 
-/// HTTP takes little, and more threads would only compete with the model's.
+/// HTTP takes little CPU time, and more threads would only compete with the model's.
 const MAX_HTTP_THREADS: usize = 4;
 
 pub fn run(args: Args) -> anyhow::Result<()> {

@@ -11,14 +11,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::{interval, timeout};
 
-use crate::http::{self, Server};
+use crate::http::{self, ServerState};
 use crate::inference::ServedModel;
 use crate::settings::ReplicaSettings;
 use crate::text::{GRAMMAR_STACK_BYTES, TextFiles};
 
 /// After the engine fails, how long its requests have to send their errors.
 const FAILURE_GRACE: Duration = Duration::from_secs(2);
-const TIDY_EVERY: Duration = Duration::from_secs(5);
+const METRICS_UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 pub async fn serve(settings: ReplicaSettings) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -29,14 +29,14 @@ pub async fn serve(settings: ReplicaSettings) -> anyhow::Result<()> {
     tracing::info!("listening on http://{}", listener.local_addr()?);
 
     let drain_timeout = settings.drain_timeout;
-    let server = Arc::new(Server::new(&settings));
+    let server = Arc::new(ServerState::new(&settings));
     let drained = tokio::spawn(http::serve(server.clone(), listener));
     let metrics = server.metrics.clone();
     tokio::spawn(async move {
-        let mut ticks = interval(TIDY_EVERY);
+        let mut ticks = interval(METRICS_UPKEEP_INTERVAL);
         loop {
             ticks.tick().await;
-            metrics.tidy();
+            metrics.run_upkeep();
         }
     });
     let (report_end, mut engine_end) = oneshot::channel();
@@ -61,14 +61,14 @@ pub async fn serve(settings: ReplicaSettings) -> anyhow::Result<()> {
         finished = timeout(drain_timeout, drained) => {
             finished.context("requests were still open at the end of --drain-timeout")??;
         }
-        // Not SIGTERM: a supervisor may send that on top of the terminal's Ctrl-C.
+        // Only SIGINT cuts the drain short: a supervisor may send SIGTERM on top of a Ctrl-C.
         _ = interrupt.recv() => bail!("interrupted while requests were still open"),
     }
     engine_end.try_recv().unwrap_or(Ok(()))
 }
 
-/// The engine thread. It ends only in an error, since the server keeps its handle.
-fn load_and_run(settings: &ReplicaSettings, server: &Server) -> anyhow::Result<()> {
+/// The body of the engine's thread. It returns only an error, since the server keeps the engine open.
+fn load_and_run(settings: &ReplicaSettings, server: &ServerState) -> anyhow::Result<()> {
     let started = Instant::now();
     let checkpoint = if settings.random_weights {
         Checkpoint::fetch_with_random_weights(&settings.checkpoint)?

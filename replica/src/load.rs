@@ -12,30 +12,32 @@ use tokio::sync::futures::Notified;
 pub type ProxyId = u64;
 
 #[derive(Default)]
-pub struct Load {
+pub struct LoadCounter {
     /// One lock, so that a proxy's share is always read together with the total that it is part of.
-    counts: Mutex<Counts>,
+    counts: Mutex<LoadCounts>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct Counts {
+struct LoadCounts {
     total: u64,
     extra_sequences: u64,
-    /// Holds no zeros, so it is never larger than `total`.
+    /// Each proxy's part of `total`. Zeros are removed, so there are at most `total` entries.
     shares: BTreeMap<ProxyId, u64>,
-    /// Someone awaits the next change. Notifying nobody would cost more than the counting does.
+    /// Whether a task awaits the next change. A notification costs more than the counting, even if
+    /// no task does.
     is_awaited: bool,
 }
 
-impl Load {
+impl LoadCounter {
+    /// Counts a request.
     pub fn enter(self: &Arc<Self>, proxy: Option<ProxyId>) -> LoadGuard {
         let mut counts = self.counts.lock();
         counts.total += 1;
         if let Some(proxy) = proxy {
             *counts.shares.entry(proxy).or_default() += 1;
         }
-        self.announce(counts);
+        self.notify_change(counts);
         LoadGuard { load: self.clone(), proxy }
     }
 
@@ -43,7 +45,7 @@ impl Load {
     pub fn enter_sequence(self: &Arc<Self>) -> SequenceGuard {
         let mut counts = self.counts.lock();
         counts.extra_sequences += 1;
-        self.announce(counts);
+        self.notify_change(counts);
         SequenceGuard(self.clone())
     }
 
@@ -64,7 +66,7 @@ impl Load {
         notified
     }
 
-    fn announce(&self, mut counts: MutexGuard<Counts>) {
+    fn notify_change(&self, mut counts: MutexGuard<LoadCounts>) {
         if std::mem::take(&mut counts.is_awaited) {
             drop(counts);
             self.changed.notify_waiters();
@@ -73,7 +75,7 @@ impl Load {
 }
 
 pub struct LoadGuard {
-    load: Arc<Load>,
+    load: Arc<LoadCounter>,
     proxy: Option<ProxyId>,
 }
 
@@ -87,17 +89,20 @@ impl Drop for LoadGuard {
                 _ => drop(counts.shares.remove(&proxy)),
             }
         }
-        self.load.announce(counts);
+        self.load.notify_change(counts);
     }
 }
 
-pub struct SequenceGuard(Arc<Load>);
+pub use LoadCounter as Load; // RENAME
+
+/// Counts one extra sequence for as long as it lives.
+pub struct SequenceGuard(Arc<LoadCounter>);
 
 impl Drop for SequenceGuard {
     fn drop(&mut self) {
         let mut counts = self.0.counts.lock();
         counts.extra_sequences -= 1;
-        self.0.announce(counts);
+        self.0.notify_change(counts);
     }
 }
 
@@ -109,7 +114,7 @@ mod tests {
 
     #[test]
     fn entering_and_leaving_each_wake_every_subscriber() {
-        let load = Arc::new(Load::default());
+        let load = Arc::new(LoadCounter::default());
         let woken = |subscribers: [Notified; 2]| subscribers.map(|s| s.now_or_never().is_some());
         let subscribers = [load.changed(), load.changed()];
         let guard = load.enter(None);
@@ -122,7 +127,7 @@ mod tests {
 
     #[test]
     fn counts_stay_exact_across_threads_and_leave_nothing_behind() {
-        let load = Arc::new(Load::default());
+        let load = Arc::new(LoadCounter::default());
         let held = [load.enter(Some(1)), load.enter(Some(1)), load.enter(None)];
         std::thread::scope(|scope| {
             for proxy in 0..4 {

@@ -6,8 +6,8 @@ use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use parking_lot::Mutex;
 use plimsoll_scheduler::Stats;
 
-/// From one token on a GPU to a long prompt on a CPU.
-const SECONDS: [f64; 17] = [
+/// The histograms' buckets, which span from one token on a GPU to a long prompt on a CPU.
+const BUCKET_SECONDS: [f64; 17] = [
     0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0,
     30.0, 120.0,
 ];
@@ -33,7 +33,8 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(tracks_load: bool) -> Self {
-        let builder = PrometheusBuilder::new().set_buckets(&SECONDS).expect("there are buckets");
+        let builder =
+            PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS).expect("there are buckets");
         let recorder = builder.build_recorder();
         metrics::with_local_recorder(&recorder, || Self {
             stats: Mutex::default(),
@@ -68,8 +69,8 @@ impl Metrics {
         self.exporter.render()
     }
 
-    /// Folds recorded times into their buckets. They pile up if nobody does this or scrapes.
-    pub fn tidy(&self) {
+    /// Folds recorded times into their buckets. Otherwise they pile up until the next scrape.
+    pub fn run_upkeep(&self) {
         self.exporter.run_upkeep();
     }
 }

@@ -1,6 +1,6 @@
 //! Reads a TOML settings file and reports every mistake in it at once.
 //!
-//! The caller asks a [`Table`] for each key it knows. A wrong value is noted and read as absent,
+//! The caller asks a [`Table`] for each key it knows. A wrong value is recorded and read as absent,
 //! so reading goes on; a key that nobody asked for is a mistake too. Ask for every key every time.
 
 mod listen;
@@ -22,19 +22,20 @@ pub use secret::Secret;
 pub use table::Table;
 pub use value::{ByteSize, Setting, listen_address};
 
-use mistakes::Notes;
+use mistakes::MistakeCollector;
 
-/// Room for tens of thousands of upstreams, and far less than a file named by accident.
+/// The limit on a file leaves room for tens of thousands of upstreams, and refuses a huge file that
+/// was named by accident.
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// Reads the file at `path` with `build`, whose result is dropped if anything was wrong.
 pub fn read<T>(path: &Path, build: impl FnOnce(&mut Table) -> T) -> Result<T, Mistakes> {
     let mut text = read_text(path).map_err(|error| Mistakes::unreadable(path, &error))?;
     let broken = syntax::blank_broken_lines(&mut text);
-    let mut notes = Notes::new(path, &text, broken);
+    let mut collector = MistakeCollector::new(path, &text, broken);
     let document = DeTable::parse(&text).map(Spanned::into_inner).unwrap_or_default();
-    let built = Table::read(&document, String::new(), None, &mut notes, build);
-    notes.finish().map(|()| built)
+    let built = Table::read(&document, String::new(), None, &mut collector, build);
+    collector.finish().map(|()| built)
 }
 
 /// Whether the file sets `key` at its top level. An unreadable file sets nothing.

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
 use socket2::{Domain, Socket, Type};
 
-/// Enough for a proxy to open all its connections at once.
+/// The accept queue is long enough for a proxy to open all its connections at once.
 const BACKLOG: i32 = 4096;
 
 /// The address that [`listen`] binds: on a kernel without IPv6, `[::]` becomes `0.0.0.0`.
@@ -17,7 +17,7 @@ pub fn bound_address(address: SocketAddr) -> SocketAddr {
     address
 }
 
-/// The socket is non-blocking.
+/// Opens a non-blocking listening socket.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let address = bound_address(address);
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;

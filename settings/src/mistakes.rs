@@ -6,9 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::syntax::Broken;
+use crate::syntax::SyntaxError;
 
-/// More than this many means the wrong file, and the rest would only scroll the first away.
+/// More mistakes than this suggest the wrong file, and showing them would scroll the first away.
 pub(crate) const MAX_SHOWN: usize = 50;
 
 /// Everything that is wrong with one file, in the file's order.
@@ -58,21 +58,21 @@ pub(crate) struct UnknownKey {
 }
 
 /// The mistakes found so far in a file that is being read.
-pub(crate) struct Notes {
+pub(crate) struct MistakeCollector {
     path: PathBuf,
     line_starts: Vec<usize>,
     found: Vec<(Option<usize>, String)>,
-    /// A key that seems absent may then have been on a broken line.
+    /// If lines were blanked for syntax errors, a key that seems absent may have been on one of them.
     pub has_broken_lines: bool,
     pub unknown: Vec<UnknownKey>,
     /// The keys asked for, by section; the top level is "".
     pub known: BTreeMap<String, Vec<&'static str>>,
 }
 
-impl Notes {
-    pub fn new(path: &Path, text: &str, broken: Vec<Broken>) -> Self {
+impl MistakeCollector {
+    pub fn new(path: &Path, text: &str, broken: Vec<SyntaxError>) -> Self {
         let after_newlines = text.match_indices('\n').map(|(at, _)| at + 1);
-        let mut notes = Self {
+        let mut collector = Self {
             path: path.to_owned(),
             line_starts: std::iter::once(0).chain(after_newlines).collect(),
             found: Vec::new(),
@@ -80,8 +80,8 @@ impl Notes {
             unknown: Vec::new(),
             known: BTreeMap::new(),
         };
-        broken.into_iter().for_each(|(offset, message)| notes.add(offset, message));
-        notes
+        broken.into_iter().for_each(|(offset, message)| collector.add(offset, message));
+        collector
     }
 
     /// The folder that relative paths start from.
@@ -113,31 +113,33 @@ impl Notes {
     fn advice(&self, unknown: &UnknownKey) -> String {
         let here = self.known.get(&unknown.section).map_or(&[][..], |k| k);
         let near = closest(&unknown.key, here.iter().copied());
-        let is_home = |(_, keys): &(&String, &Vec<&str>)| keys.contains(&unknown.key.as_str());
-        let home = self.known.iter().find(is_home).map(|(section, _)| {
+        let has_key = |(_, keys): &(&String, &Vec<&str>)| keys.contains(&unknown.key.as_str());
+        let right_section = self.known.iter().find(has_key).map(|(section, _)| {
             if section.is_empty() {
                 "belongs at the top of the file, before any [section]".to_owned()
             } else {
                 format!("belongs under {section}")
             }
         });
-        match (near, home) {
-            (Some(near), Some(home)) => format!("did you mean `{near}`? `{}` {home}", unknown.key),
+        match (near, right_section) {
+            (Some(near), Some(right_section)) => {
+                format!("did you mean `{near}`? `{}` {right_section}", unknown.key)
+            }
             (Some(near), None) => format!("did you mean `{near}`?"),
-            (None, Some(home)) => format!("it {home}"),
+            (None, Some(right_section)) => format!("it {right_section}"),
             (None, None) => format!("the keys here are {}", here.join(", ")),
         }
     }
 }
 
-/// The candidate that `typed` is most likely a slip for, if any is close.
+/// The candidate that `typed` is most likely a misspelling of, if any is close.
 pub fn closest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed: String = typed.chars().take(100).collect();
     let typed = typed.to_lowercase().replace('-', "_");
     candidates
         .into_iter()
         .map(|name| (strsim::jaro_winkler(&typed, &name.to_lowercase()), name))
-        .filter(|(likeness, _)| *likeness > 0.8)
+        .filter(|(similarity, _)| *similarity > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, name)| name)
 }

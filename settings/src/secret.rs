@@ -47,7 +47,7 @@ pub(crate) fn one(value: &DeValue, folder: &Path) -> Result<Secret, String> {
     }
 }
 
-/// Never empty: a list or file that lost its keys must not open the door.
+/// Reads at least one key. An empty list or file is an error, as no keys would mean no authentication.
 pub(crate) fn many(value: &DeValue, folder: &Path) -> Result<Vec<Secret>, String> {
     let lists = match value.as_array() {
         Some(items) if items.is_empty() => {

@@ -1,5 +1,5 @@
 //! Finds every broken line. The parser's own recovery drops the rest of the file after some errors,
-//! so each broken line is noted and blanked, and the text parsed again.
+//! so each broken line is recorded and blanked, and the text parsed again.
 
 use std::ops::Range;
 
@@ -8,11 +8,11 @@ use toml::de::{DeTable, DeValue};
 use crate::mistakes::MAX_SHOWN;
 
 /// A syntax error: its offset, and what to tell the user.
-pub type Broken = (Option<usize>, String);
+pub type SyntaxError = (Option<usize>, String);
 
 /// Blanks the broken lines of `text`, keeping every offset. If it still does not parse afterwards,
 /// an error spans lines, and what follows that cannot be judged.
-pub fn blank_broken_lines(text: &mut String) -> Vec<Broken> {
+pub fn blank_broken_lines(text: &mut String) -> Vec<SyntaxError> {
     let mut broken = Vec::new();
     while broken.len() < MAX_SHOWN {
         let (_, errors) = DeTable::parse_recoverable(text);
@@ -44,7 +44,7 @@ fn line_at(text: &str, offset: usize) -> Range<usize> {
         ..before.len() + after.find('\n').unwrap_or(after.len())
 }
 
-/// The cause of the common slips, which the parser describes only by what it expected.
+/// Names the cause of a common syntax error, where the parser says only what it expected.
 fn advice(line: &str) -> Option<&'static str> {
     let code = line.split('#').next()?;
     if code.contains(['\u{a0}', '\u{200b}', '\u{202f}', '\u{3000}', '\u{feff}']) {

@@ -12,18 +12,19 @@ use toml::{
 
 use crate::{
     Secret, Setting, closest,
-    mistakes::{Notes, UnknownKey},
+    mistakes::{MistakeCollector, UnknownKey},
     secret,
 };
 
 /// A TOML table being read. Every getter answers `None` for a key that is absent or wrong.
 pub struct Table<'a> {
     entries: &'a DeTable<'a>,
-    /// As the user writes it, such as `[admin]`; empty at the top level.
+    /// The table's header as the user writes it, such as `[admin]`. It is empty at the top level.
     section: String,
+    /// Where the table starts in the file, if it has a header.
     offset: Option<usize>,
     asked: Vec<&'static str>,
-    notes: &'a mut Notes,
+    collector: &'a mut MistakeCollector,
 }
 
 impl<'a> Table<'a> {
@@ -31,25 +32,25 @@ impl<'a> Table<'a> {
         entries: &'a DeTable<'a>,
         section: String,
         offset: Option<usize>,
-        notes: &'a mut Notes,
+        collector: &'a mut MistakeCollector,
         build: impl FnOnce(&mut Table) -> T,
     ) -> T {
-        let mut table = Table { entries, section, offset, asked: Vec::new(), notes };
+        let mut table = Table { entries, section, offset, asked: Vec::new(), collector };
         let built = build(&mut table);
         for key in entries.keys() {
             if !table.asked.contains(&key.get_ref().as_ref()) {
-                table.notes.unknown.push(UnknownKey {
+                table.collector.unknown.push(UnknownKey {
                     offset: key.span().start,
                     key: key.get_ref().to_string(),
                     section: table.section.clone(),
                 });
             }
         }
-        table.notes.known.insert(table.section, table.asked);
+        table.collector.known.insert(table.section, table.asked);
         built
     }
 
-    /// Whether `key` is written, rightly or wrongly.
+    /// Whether `key` is present, even with a wrong value.
     pub fn has(&self, key: &str) -> bool {
         self.entries.contains_key(key)
     }
@@ -64,7 +65,7 @@ impl<'a> Table<'a> {
         self.get(key)
     }
 
-    /// Notes a mistake if `key` is missing, unless a misspelling of it is about to be reported.
+    /// Records a mistake if `key` is missing, unless a misspelling of it is about to be reported.
     pub fn expect(&mut self, key: &'static str) {
         let written = self.entries.keys().map(|key| key.get_ref().as_ref());
         let unasked = written.filter(|written| !self.asked.contains(written));
@@ -112,7 +113,7 @@ impl<'a> Table<'a> {
         key: &'static str,
         open: impl FnOnce(PathBuf) -> Result<T, E>,
     ) -> Option<T> {
-        let folder = self.notes.folder().to_owned();
+        let folder = self.collector.folder().to_owned();
         self.parse(key, |path| open(folder.join(path)))
     }
 
@@ -121,7 +122,7 @@ impl<'a> Table<'a> {
         self.convert(key, secret::one)
     }
 
-    /// Reads one or a list of the forms of [`secret`](Self::secret); a file has one a line.
+    /// Reads one or a list of the forms of [`secret`](Self::secret). A file has one on each line.
     pub fn secrets(&mut self, key: &'static str) -> Vec<Secret> {
         self.convert(key, secret::many).unwrap_or_default()
     }
@@ -135,7 +136,7 @@ impl<'a> Table<'a> {
         }
         let (section, offset) = (format!("[{key}]"), value.map(|value| value.span().start));
         let entries = entries.unwrap_or(&empty);
-        Table::read(entries, section, offset, self.notes, build)
+        Table::read(entries, section, offset, self.collector, build)
     }
 
     /// Reads each `[[key]]`. A lone `[key]` counts as one.
@@ -157,22 +158,22 @@ impl<'a> Table<'a> {
         let read = |item: &'a Spanned<DeValue<'a>>| {
             let (section, offset) = (format!("[[{key}]]"), Some(item.span().start));
             let entries = item.get_ref().as_table()?;
-            Table::read(entries, section, offset, self.notes, &mut build)
+            Table::read(entries, section, offset, self.collector, &mut build)
         };
         items.iter().filter_map(read).collect()
     }
 
-    /// Notes a mistake at `key`'s line, or at the section's if the key is absent.
+    /// Records a mistake at `key`'s line, or at the section's if the key is absent.
     pub fn mistake(&mut self, key: &str, message: impl Display) {
         let offset = self.entries.get(key).map(|value| value.span().start);
-        if offset.is_none() && self.notes.has_broken_lines {
+        if offset.is_none() && self.collector.has_broken_lines {
             return;
         }
         let message = match self.section.as_str() {
             "" => format!("`{key}`: {message}"),
             section => format!("`{key}` in {section}: {message}"),
         };
-        self.notes.add(offset.or(self.offset), message);
+        self.collector.add(offset.or(self.offset), message);
     }
 
     fn ask(&mut self, key: &'static str) -> Option<&'a Spanned<DeValue<'a>>> {
@@ -185,7 +186,7 @@ impl<'a> Table<'a> {
         key: &'static str,
         convert: impl FnOnce(&DeValue, &Path) -> Result<T, String>,
     ) -> Option<T> {
-        let converted = convert(self.ask(key)?.get_ref(), self.notes.folder());
+        let converted = convert(self.ask(key)?.get_ref(), self.collector.folder());
         converted.map_err(|why| self.mistake(key, why)).ok()
     }
 }

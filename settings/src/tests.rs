@@ -3,7 +3,7 @@ use std::{fs, net::SocketAddr, time::Duration};
 use crate::{ByteSize, Secret, Table, listen_address, read};
 
 #[derive(Debug, PartialEq)]
-struct Sample {
+struct SampleSettings {
     listen: Option<SocketAddr>,
     threads: Option<u32>,
     keys: Vec<Secret>,
@@ -11,8 +11,8 @@ struct Sample {
     urls: Vec<String>,
 }
 
-fn sample(table: &mut Table) -> Sample {
-    Sample {
+fn sample(table: &mut Table) -> SampleSettings {
+    SampleSettings {
         listen: table.get("listen"),
         threads: table.get("threads"),
         keys: table.secrets("api_keys"),
@@ -22,7 +22,7 @@ fn sample(table: &mut Table) -> Sample {
 }
 
 /// Reads `text` from a folder that also holds a file of two keys and a file of none.
-fn read_sample(text: &str) -> Result<Sample, String> {
+fn read_sample(text: &str) -> Result<SampleSettings, String> {
     let folder = tempfile::tempdir().unwrap();
     let keys = "\u{feff}# team\r\none \r\n\r\ntwo";
     fs::write(folder.path().join("keys"), keys).unwrap();

@@ -9,7 +9,8 @@ use std::{
 
 use toml::de::DeValue;
 
-/// Longer than any useful timeout, and short enough to add to any clock reading.
+/// The limit on a duration is longer than any useful timeout,
+/// and short enough to add to any clock reading.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A type that can be read from a TOML value. The error says what is expected.
@@ -81,7 +82,7 @@ impl<T: Setting> Setting for Vec<T> {
     }
 }
 
-/// Always with a unit: a bare 30 is seconds to nginx and milliseconds to HAProxy.
+/// A duration must have its unit: a bare 30 is seconds to nginx and milliseconds to HAProxy.
 impl Setting for Duration {
     fn from_toml(value: &DeValue) -> Result<Self, String> {
         let parsed = value.as_str().map(humantime::parse_duration);

@@ -2,7 +2,7 @@
 
 mod placement;
 mod port;
-mod supervised;
+mod process;
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -18,8 +18,8 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use port::Port;
-use supervised::Supervised;
+use port::ReservedPort;
+use process::SupervisedProcess;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
@@ -61,8 +61,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         args.listen != args.admin || args.listen.port() == 0,
         "--listen and --admin need different ports"
     );
-    let listen = Port::reserve(args.listen).context("choose another address with --listen")?;
-    let admin = Port::reserve(args.admin).context("choose another address with --admin")?;
+    let listen =
+        ReservedPort::reserve(args.listen).context("choose another address with --listen")?;
+    let admin = ReservedPort::reserve(args.admin).context("choose another address with --admin")?;
     let devices = match args.device.resolve()? {
         Device::Cuda(_) if args.device == Device::Auto => {
             (0..plimsoll_model::gpu_count()?).map(Device::Cuda).collect()
@@ -71,7 +72,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     };
     let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let placements = placement::place(&devices, args.replicas.map(usize::from), cores);
-    // Once, here, so that the replicas do not each download it.
+    // The model is downloaded once, here, and not by each replica.
     if args.has_replica_flag(FLAGS.random_weights) {
         Checkpoint::fetch_with_random_weights(&args.model)?;
     } else {
@@ -85,7 +86,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     proxy.envs(std::env::var_os(API_KEY_VARIABLE).map(|key| ("PLIMSOLL_UPSTREAM_API_KEY", key)));
     let mut replicas = Vec::new();
     for (number, placement) in (1..).zip(placements) {
-        let port = Port::reserve((Ipv4Addr::LOCALHOST, 0).into())?;
+        let port = ReservedPort::reserve((Ipv4Addr::LOCALHOST, 0).into())?;
         proxy.args(["--upstream", &port.url()]);
         let mut command = Command::new(&program);
         command.arg("replica");
@@ -95,19 +96,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         for (flag, value) in identity.into_iter().chain(placement) {
             command.args([flag.to_string(), value]);
         }
-        // A restart needs no network, and gets the revision that its peers run.
+        // Offline, a restarted replica needs no network, and gets the revision that its peers run.
         command.args(&args.replica_flags).env("HF_HUB_OFFLINE", "1");
-        replicas.push((Supervised::new(format!("replica {number}"), command), port));
+        replicas.push((SupervisedProcess::new(format!("replica {number}"), command), port));
     }
-    supervise((Supervised::new("the proxy".into(), proxy), listen), replicas, admin)
+    supervise((SupervisedProcess::new("the proxy".into(), proxy), listen), replicas, admin)
 }
 
 /// Runs on the main thread, because children are told to stop when the thread that made them ends.
 #[tokio::main(flavor = "current_thread")]
 async fn supervise(
-    mut proxy: (Supervised, Port),
-    mut replicas: Vec<(Supervised, Port)>,
-    admin: Port,
+    mut proxy: (SupervisedProcess, ReservedPort),
+    mut replicas: Vec<(SupervisedProcess, ReservedPort)>,
+    admin: ReservedPort,
 ) -> anyhow::Result<()> {
     let mut signals = StopSignals::new()?;
     let client = reqwest::Client::builder()
@@ -116,17 +117,17 @@ async fn supervise(
         .timeout(Duration::from_secs(2))
         .build()?;
     let serve = async {
-        let start = async |(child, port): &mut (Supervised, Port)| {
+        let start = async |(child, port): &mut (SupervisedProcess, ReservedPort)| {
             child.start(port.until_ready(&client)).await
         };
         try_join_all(replicas.iter_mut().map(&start)).await?;
         start(&mut proxy).await?;
         let model = served_model(&client, &replicas[0].1).await;
-        // Nobody may be reading, and that is no reason to stop.
+        // A closed standard output is no reason to stop.
         let _ = writeln!(
             std::io::stdout(),
             "{}",
-            welcome(&proxy.1.url(), &admin.url(), replicas.len(), model)
+            ready_message(&proxy.1.url(), &admin.url(), replicas.len(), model)
         );
         join_all(replicas.iter_mut().chain([&mut proxy]).map(|(child, _)| child.keep_running()))
             .await;
@@ -139,7 +140,7 @@ async fn supervise(
             Ok(())
         }
     };
-    // The proxy goes first, since what it has queued still needs replicas.
+    // The proxy stops first, since the requests in its queue still need replicas.
     let drain = async {
         proxy.0.stop().await;
         join_all(replicas.iter_mut().map(|(child, _)| child.stop())).await;
@@ -152,14 +153,14 @@ async fn supervise(
     result
 }
 
-async fn served_model(client: &reqwest::Client, replica: &Port) -> Option<Value> {
+async fn served_model(client: &reqwest::Client, replica: &ReservedPort) -> Option<Value> {
     let key = std::env::var(API_KEY_VARIABLE).unwrap_or_default();
     let response =
         client.get(format!("{}/v1/models", replica.url())).bearer_auth(key).send().await.ok()?;
     response.json::<Value>().await.ok()?.pointer("/data/0/id").cloned()
 }
 
-fn welcome(url: &str, admin_url: &str, replicas: usize, model: Option<Value>) -> String {
+fn ready_message(url: &str, admin_url: &str, replicas: usize, model: Option<Value>) -> String {
     let messages = json!([{"role": "user", "content": "What is the capital of France?"}]);
     let body = json!({"model": model, "messages": messages, "temperature": 0, "max_tokens": 64})
         .to_string()

@@ -4,7 +4,7 @@ use plimsoll_model::Device;
 use plimsoll_replica::{FLAGS, Flag};
 
 const CPU_REPLICAS: usize = 2;
-/// What the replicas on one GPU use together.
+/// The share of a GPU's memory that its replicas use together.
 const GPU_MEMORY_FRACTION: f64 = 0.9;
 
 /// For each replica, the flags that give it its share. `devices` is the CPU alone, or GPUs.

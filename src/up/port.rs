@@ -1,4 +1,4 @@
-//! A port kept for a child process.
+//! A port that is reserved for a child process, across its restarts.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -8,12 +8,12 @@ use tokio::net::TcpSocket;
 
 /// The socket is bound but never listens, so the child can bind the port too, while the kernel
 /// gives it to no outgoing connection between restarts.
-pub struct Port {
+pub struct ReservedPort {
     pub address: SocketAddr,
     _socket: TcpSocket,
 }
 
-impl Port {
+impl ReservedPort {
     pub fn reserve(address: SocketAddr) -> anyhow::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;

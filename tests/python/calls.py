@@ -37,12 +37,12 @@ def chat_both_ways(client, **fields):
     for chunk in chat(client, stream=True, **fields):
         state.handle_chunk(chunk)
 
-    def gist(choice):
+    def summary(choice):
         calls = [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or []]
         reasoning = getattr(choice.message, "reasoning", None)
         return choice.message.content or "", reasoning, calls, choice.finish_reason
 
-    assert gist(state.current_completion_snapshot.choices[0]) == gist(whole)
+    assert summary(state.current_completion_snapshot.choices[0]) == summary(whole)
     return whole
 
 

@@ -11,11 +11,11 @@ import openai
 import pytest
 from scripted_model import MARKERS, write_checkpoint
 
-PATIENCE_SECONDS = 600  # The first run downloads the models.
+TIMEOUT_SECONDS = 600  # The first run downloads the models.
 
 
 def wait_until(condition, process, log):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not (result := condition()):
         assert process.poll() is None and time.monotonic() < deadline, log.read_text()
         time.sleep(0.02)

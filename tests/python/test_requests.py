@@ -203,3 +203,22 @@ def test_fields_that_ask_for_nothing_are_accepted(llama):
 def test_an_answer_too_large_to_hold_is_refused(llama):
     fields = {"prompt": [[5] * 490] * 8, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 1}
     assert "10000000" in refusal(complete, llama, **fields).message
+
+
+def test_json_may_nest_up_to_the_depth_limit(fleet):
+    client = fleet("direct", "llama")
+
+    def nested(depth):
+        return {"items": nested(depth - 1)} if depth > 1 else {"type": "null"}
+
+    # The body is one level, and each field below adds some more before the nested part.
+    def fields(depth):
+        tool = {"name": "f", "parameters": nested(depth - 4)}
+        shape = {"type": "json_object", "schema": nested(depth - 2)}
+        return [{"tools": [{"type": "function", "function": tool}]}, {"response_format": shape}]
+
+    deep_tools, deep_schema = fields(128)
+    assert chat(client, **scripted("count"), **deep_tools).choices[0].finish_reason == "stop"
+    assert chat(client, **scripted("count"), **deep_schema, max_tokens=1).choices
+    for too_deep in fields(129):
+        assert "128" in refusal(chat, client, **scripted("count"), **too_deep).message

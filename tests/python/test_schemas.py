@@ -13,7 +13,7 @@ import pytest
 from calls import complete, refusal
 from scripted_model import ID
 
-# Makes strings and containers end soon.
+# A logit bias that makes strings and containers end soon.
 CLOSING = {ID[f"<0x{ord(character):02X}>"]: 3 for character in '"}],'}
 
 

@@ -3,7 +3,7 @@
 use plimsoll_protocol::header;
 use serde_json::json;
 
-use crate::replica::{Replica, answer, command, completion, model_folder, refusal};
+use crate::replica::{TestReplica, answer, command, completion, model_folder, refusal};
 
 const KEY: &str = "sk-right-key";
 
@@ -12,7 +12,7 @@ async fn only_health_ready_and_load_are_open_without_the_key() {
     let folder = model_folder();
     let mut command = command(folder.path());
     command.env("PLIMSOLL_API_KEY", KEY).env("RUST_LOG", "debug");
-    let replica = Replica::spawn(&mut command, folder).await.ready().await;
+    let replica = TestReplica::spawn(&mut command, folder).await.ready().await;
     for path in ["/health", "/ready", "/load"] {
         assert_eq!(replica.status(path).await, 200, "{path}");
     }
@@ -36,7 +36,7 @@ async fn only_health_ready_and_load_are_open_without_the_key() {
 
 #[tokio::test]
 async fn cached_prefixes_are_not_shared_between_keys_tenants_or_salts() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     let request = |salt: Option<&str>| {
         replica.complete(&json!({"prompt": vec![3; 40], "max_tokens": 1, "cache_salt": salt}))
     };

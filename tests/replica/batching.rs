@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use crate::replica::{ENDLESS, Replica, answer, completion};
+use crate::replica::{ENDLESS, TestReplica, answer, completion};
 
 fn request(case: usize) -> Value {
     let prompt: Vec<_> = (0..20 + case * 9).map(|at| (at * 7 + case) % 256).collect();
@@ -11,30 +11,31 @@ fn request(case: usize) -> Value {
 }
 
 #[tokio::test]
-async fn a_crowded_replica_answers_as_an_empty_one() {
-    let roomy = Replica::start(&["--no-prefix-cache"]).await;
-    let tight = Replica::start(&["--kv-cache-tokens", "256", "--max-step-tokens", "24"]).await;
+async fn a_loaded_replica_answers_as_an_idle_one() {
+    let large_cache = TestReplica::start(&["--no-prefix-cache"]).await;
+    let small_cache =
+        TestReplica::start(&["--kv-cache-tokens", "256", "--max-step-tokens", "24"]).await;
     // One request with many choices is sure to arrive at once, and so to overfill the cache.
     let many = json!({"prompt": [5, 6], "max_tokens": 80, "seed": 1, "n": 8, "logprobs": 0});
     let requests: Vec<_> = (0..8).map(request).chain([many]).collect();
-    let crowded = join_all(requests.iter().map(|body| answer(tight.complete(body)))).await;
-    for (body, crowded) in requests.iter().zip(crowded) {
-        let alone = answer(roomy.complete(body)).await;
+    let loaded = join_all(requests.iter().map(|body| answer(small_cache.complete(body)))).await;
+    for (body, loaded) in requests.iter().zip(loaded) {
+        let alone = answer(large_cache.complete(body)).await;
         for (index, choice) in alone["choices"].as_array().unwrap().iter().enumerate() {
             assert_eq!(
-                crowded["choices"][index]["logprobs"]["tokens"],
+                loaded["choices"][index]["logprobs"]["tokens"],
                 choice["logprobs"]["tokens"]
             );
         }
     }
-    tight.wait_until_idle().await;
-    assert!(tight.metric("preemptions_total").await > 0.0);
-    assert_eq!(roomy.metric("cached_tokens_total").await, 0.0);
+    small_cache.wait_until_idle().await;
+    assert!(small_cache.metric("preemptions_total").await > 0.0);
+    assert_eq!(large_cache.metric("cached_tokens_total").await, 0.0);
 }
 
 #[tokio::test]
 async fn a_follow_up_finds_the_prompt_and_the_answer_cached() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     let mut tokens = vec![json!(9); 20];
     let body = json!({"prompt": tokens, "max_tokens": 30, "return_token_ids": true});
     let first = answer(replica.complete(&body)).await;
@@ -52,7 +53,7 @@ async fn a_follow_up_finds_the_prompt_and_the_answer_cached() {
 
 #[tokio::test]
 async fn a_small_request_finishes_while_one_with_many_choices_or_a_long_prompt_runs() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     let alone = answer(replica.complete(&completion(8, false))).await;
     let many_choices = json!({"prompt": [1], "max_tokens": ENDLESS, "n": 128});
     let long_prompt = json!({"prompt": vec![1; ENDLESS], "max_tokens": 1});

@@ -5,7 +5,7 @@ use nix::sys::stat::Mode;
 use plimsoll_protocol::sse;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::replica::{Replica, answer, command, completion, head, model_folder, refusal};
+use crate::replica::{TestReplica, answer, command, completion, head, model_folder, refusal};
 use crate::support::{Process, eventually};
 
 #[tokio::test]
@@ -14,7 +14,7 @@ async fn it_listens_but_is_unhealthy_until_the_model_is_loaded() {
     // Loading waits at this pipe until the test writes the template into it.
     let pipe = folder.path().join("chat_template.jinja");
     nix::unistd::mkfifo(&pipe, Mode::S_IRWXU).unwrap();
-    let replica = Replica::spawn(&mut command(folder.path()), folder).await;
+    let replica = TestReplica::spawn(&mut command(folder.path()), folder).await;
     for request in
         [replica.get("/health"), replica.get("/ready"), replica.complete(&completion(1, false))]
     {
@@ -30,8 +30,8 @@ async fn it_listens_but_is_unhealthy_until_the_model_is_loaded() {
 
 #[tokio::test]
 async fn sigterm_refuses_new_work_and_exits_when_the_last_request_ends() {
-    let mut replica = Replica::start(&["--max-running", "1"]).await;
-    let blocker = replica.hold().await;
+    let mut replica = TestReplica::start(&["--max-running", "1"]).await;
+    let blocker = replica.open_endless_stream().await;
     let queued = tokio::spawn(replica.complete(&completion(20, true)).send());
     let body = completion(2, false).to_string();
     let mut uploading = replica.send_raw(head(body.len())).await;
@@ -60,15 +60,15 @@ async fn sigterm_refuses_new_work_and_exits_when_the_last_request_ends() {
 async fn sigterm_does_not_wait_for_a_model_that_is_loading() {
     let folder = model_folder();
     nix::unistd::mkfifo(&folder.path().join("chat_template.jinja"), Mode::S_IRWXU).unwrap();
-    let mut replica = Replica::spawn(&mut command(folder.path()), folder).await;
+    let mut replica = TestReplica::spawn(&mut command(folder.path()), folder).await;
     replica.process.signal(Signal::SIGTERM);
     assert!(replica.process.exit_status().await.success());
 }
 
 #[tokio::test]
 async fn a_stream_that_outlasts_the_drain_is_broken_not_ended() {
-    let mut replica = Replica::start(&["--drain-timeout", "100ms"]).await;
-    let stream = replica.hold().await;
+    let mut replica = TestReplica::start(&["--drain-timeout", "100ms"]).await;
+    let stream = replica.open_endless_stream().await;
     replica.process.signal(Signal::SIGTERM);
     assert!(stream.bytes().await.is_err());
     assert!(!replica.process.exit_status().await.success());
@@ -94,7 +94,7 @@ async fn a_settings_file_works_from_any_folder_and_flags_override_it() {
     std::fs::write(&path, settings).unwrap();
     let mut command = Process::command();
     command.args(["replica", "--max-model-len", "32", "--config"]).arg(&path);
-    let replica = Replica::spawn(&mut command, folder).await.ready().await;
+    let replica = TestReplica::spawn(&mut command, folder).await.ready().await;
     refusal(replica.get("/v1/models"), 401).await;
     let models = answer(replica.get("/v1/models").bearer_auth("two")).await;
     assert_eq!(models["data"][1]["id"], "b");

@@ -5,7 +5,7 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::replica::{ENDLESS, Replica, answer, completion, head, refusal};
+use crate::replica::{ENDLESS, TestReplica, answer, completion, head, refusal};
 use crate::support::{PATIENCE, eventually};
 
 const MAX_BODY: usize = 32 << 20;
@@ -18,8 +18,8 @@ async fn status_line(socket: &mut TcpStream) -> String {
 
 #[tokio::test]
 async fn a_full_queue_is_a_429_until_there_is_room() {
-    let replica = Replica::start(&["--max-running", "1", "--max-queue", "1"]).await;
-    let running = replica.hold().await;
+    let replica = TestReplica::start(&["--max-running", "1", "--max-queue", "1"]).await;
+    let running = replica.open_endless_stream().await;
     let waiting = tokio::spawn(answer(replica.complete(&completion(1, false))));
     replica.wait_for("waiting", 1).await;
     let refused = replica.complete(&completion(1, true)).send().await.unwrap();
@@ -33,8 +33,8 @@ async fn a_full_queue_is_a_429_until_there_is_room() {
 
 #[tokio::test]
 async fn bad_bodies_get_clear_errors_while_a_stream_runs_on() {
-    let replica = Replica::start(&[]).await;
-    let mut stream = replica.hold().await;
+    let replica = TestReplica::start(&[]).await;
+    let mut stream = replica.open_endless_stream().await;
     let post = |body: String| replica.post("/v1/completions").body(body);
     let deep = format!(r#"{{"prompt": [1], "unknown": {}}}"#, "[".repeat(100_000));
     let wide = format!(r#"{{"prompt": [{}1]}}"#, "1,".repeat(2_000_000));
@@ -70,7 +70,7 @@ async fn bad_bodies_get_clear_errors_while_a_stream_runs_on() {
 
 #[tokio::test]
 async fn heads_and_bodies_over_their_limits_are_refused_whether_sized_or_chunked() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     assert_eq!(status_line(&mut replica.send_raw(head(MAX_BODY + 1)).await).await, "HTTP/1.1 413");
     let mut long_head = replica.send_raw(head(0).replace("test", &"x".repeat(70_000))).await;
     assert_eq!(status_line(&mut long_head).await, "HTTP/1.1 431");
@@ -82,7 +82,7 @@ async fn heads_and_bodies_over_their_limits_are_refused_whether_sized_or_chunked
 
 #[tokio::test]
 async fn many_large_uploads_share_a_budget_that_small_requests_are_outside() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     let almost_all = vec![b' '; MAX_BODY - 1];
     let mut uploads = Vec::new();
     for _ in 0..8 {
@@ -97,7 +97,7 @@ async fn many_large_uploads_share_a_budget_that_small_requests_are_outside() {
         if status().await == 429 {
             return true;
         }
-        // That request may have crowded out an upload whose end was still arriving.
+        // The padded request may have crowded out an upload whose end was still arriving.
         let mut another = replica.send_raw(head(MAX_BODY)).await;
         if another.write_all(&almost_all).await.is_ok() {
             uploads.push(another);
@@ -113,7 +113,7 @@ async fn many_large_uploads_share_a_budget_that_small_requests_are_outside() {
 
 #[tokio::test]
 async fn clients_that_stall_are_cut_off() {
-    let replica = Replica::start(&["--client-timeout", "1s"]).await;
+    let replica = TestReplica::start(&["--client-timeout", "1s"]).await;
     let mut half_head = replica.send_raw("POST /v1/completions HTTP/1.1\r\nhost: te").await;
     let mut half_body = replica.send_raw(head(100) + "{").await;
     let verbose =
@@ -130,7 +130,7 @@ async fn clients_that_stall_are_cut_off() {
 
 #[tokio::test]
 async fn a_proxy_may_stall_and_idle_for_longer_than_a_client() {
-    let replica = Replica::start(&["--client-timeout", "1s"]).await;
+    let replica = TestReplica::start(&["--client-timeout", "1s"]).await;
     let from_proxy = |body: &serde_json::Value| {
         let body = body.to_string();
         head(body.len()).replace("host:", &format!("{}: a\r\nhost:", header::PROXY)) + &body
@@ -142,7 +142,7 @@ async fn a_proxy_may_stall_and_idle_for_longer_than_a_client() {
     let _stalled = replica.send_raw(from_proxy(&verbose)).await;
     replica.wait_for("running", 4).await;
 
-    // Each of these starts after the proxy's request, and lasts until it is cut off.
+    // Each client's request starts after the proxy's, and lasts until it is cut off.
     for _ in 0..2 {
         let _client = replica.send_unread(&verbose).await;
         replica.wait_for("running", 8).await;

@@ -7,13 +7,13 @@ use futures::future::join_all;
 use plimsoll_protocol::{header, sse};
 use serde_json::{Value, json};
 
-use crate::replica::{ENDLESS, Replica, answer, completion, head, refusal};
+use crate::replica::{ENDLESS, TestReplica, answer, completion, head, refusal};
 use crate::support::PATIENCE;
 
 #[tokio::test]
 async fn running_and_waiting_requests_count_until_their_clients_leave() {
-    let replica = Replica::start(&["--max-running", "4"]).await;
-    let streams = join_all((0..4).map(|_| replica.hold())).await;
+    let replica = TestReplica::start(&["--max-running", "4"]).await;
+    let streams = join_all((0..4).map(|_| replica.open_endless_stream())).await;
     let bodies: Vec<_> = (0..20).map(|index| completion(ENDLESS, index % 2 == 0)).collect();
     let queued = join_all(bodies.iter().map(|body| replica.send_unread(body))).await;
     replica.wait_for("waiting", 20).await;
@@ -35,7 +35,7 @@ async fn running_and_waiting_requests_count_until_their_clients_leave() {
 
 #[tokio::test]
 async fn load_returns_to_zero_after_answers_errors_and_broken_uploads() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     let uploading = replica.send_raw(head(100) + "{").await;
     let tokenizing = replica.send_raw(head(100).replace("/v1/completions", "/tokenize")).await;
     let requests = (0..60).map(async |index| match index % 3 {
@@ -54,7 +54,7 @@ async fn load_returns_to_zero_after_answers_errors_and_broken_uploads() {
 
 #[tokio::test]
 async fn a_request_with_many_choices_counts_once_and_its_other_sequences_apart() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     let body = json!({"prompt": [[1], [2]], "n": 3, "max_tokens": ENDLESS});
     let open = replica.send_unread(&body).await;
     replica.wait_for("running", 6).await;
@@ -66,14 +66,14 @@ async fn a_request_with_many_choices_counts_once_and_its_other_sequences_apart()
 
 #[tokio::test]
 async fn without_tracking_load_says_so_and_requests_still_work() {
-    let replica = Replica::start(&["--no-load-tracking"]).await;
+    let replica = TestReplica::start(&["--no-load-tracking"]).await;
     assert!(refusal(replica.get("/load"), 503).await.contains("--no-load-tracking"));
     answer(replica.complete(&completion(2, false))).await;
 }
 
 #[tokio::test]
 async fn a_proxy_is_pushed_the_total_and_its_own_share() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     let subscribe = replica.get("/load").header("accept", sse::CONTENT_TYPE);
     let mut reports = subscribe.header(header::PROXY, "a").send().await.unwrap();
     let mut framer = sse::Framer::default();
@@ -91,12 +91,12 @@ async fn a_proxy_is_pushed_the_total_and_its_own_share() {
         };
         tokio::time::timeout(PATIENCE, seen).await.unwrap();
     };
-    // The second of these can only be a heartbeat.
+    // Nothing changes between these two reports, so the second is a heartbeat.
     expect(0, 0).await;
     expect(0, 0).await;
     let from = |proxy| replica.complete(&completion(ENDLESS, true)).header(header::PROXY, proxy);
     let ours = join_all([from("a").send(), from("a").send()]).await;
-    let others = (from("b").send().await, replica.hold().await);
+    let others = (from("b").send().await, replica.open_endless_stream().await);
     expect(4, 2).await;
     drop(ours);
     expect(2, 0).await;
@@ -106,7 +106,7 @@ async fn a_proxy_is_pushed_the_total_and_its_own_share() {
 
 #[tokio::test]
 async fn metrics_count_the_work_and_pass_promtool() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     for _ in 0..2 {
         answer(replica.complete(&json!({"prompt": vec![7; 40], "max_tokens": 5}))).await;
     }

@@ -14,7 +14,10 @@ use crate::support::{Process, client, eventually};
 /// Attention over this many tokens takes hours, so a request for them stays open.
 pub const ENDLESS: usize = 500_000;
 
-pub struct Replica {
+#[allow(unused_imports)] // RENAME
+pub use TestReplica as Replica; // RENAME
+
+pub struct TestReplica {
     pub process: Process,
     pub url: String,
     pub client: reqwest::Client,
@@ -38,7 +41,7 @@ pub fn completion(max_tokens: usize, stream: bool) -> Value {
     json!({"prompt": [1, 2, 3], "max_tokens": max_tokens, "stream": stream, "temperature": 0})
 }
 
-impl Replica {
+impl TestReplica {
     pub async fn start(flags: &[&str]) -> Self {
         let folder = model_folder();
         Self::spawn(command(folder.path()).args(flags), folder).await.ready().await
@@ -73,7 +76,7 @@ impl Replica {
     }
 
     /// A stream that has begun, and runs until it is dropped.
-    pub async fn hold(&self) -> Response {
+    pub async fn open_endless_stream(&self) -> Response {
         let response = self.complete(&completion(ENDLESS, true)).send().await.unwrap();
         response.error_for_status().unwrap()
     }
@@ -117,7 +120,7 @@ pub fn head(length: usize) -> String {
     format!("POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: {length}\r\n\r\n")
 }
 
-/// The body of a 200.
+/// The body of a response, which must have status 200.
 pub async fn answer(request: RequestBuilder) -> Value {
     let response = request.send().await.unwrap();
     let (status, body) = (response.status(), response.json().await.unwrap());

@@ -12,27 +12,28 @@ use tokio::net::TcpStream;
 
 use super::timeout::ClientTimer;
 
-/// Ends the connections of a proxy whose machine has gone, as they have no deadline.
+/// A proxy's connections have no timeout, so only keepalives end them if its machine disappears.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
-pub struct Connection {
+pub struct ClientStream {
     stream: TcpStream,
     timer: ClientTimer,
     write_timeout: Duration,
+    /// The write timeout, which runs while writes make no progress.
     stalled: Option<Pin<Box<dyn Sleep>>>,
 }
 
-impl Connection {
+impl ClientStream {
     pub fn new(stream: TcpStream, timer: ClientTimer, write_timeout: Duration) -> Self {
-        // These fail only for a connection that is already gone, which the first read reports.
+        // Setting options fails only for a connection that is already gone, which the first read reports.
         let _ = stream.set_nodelay(true);
         let _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
         Self { stream, timer, write_timeout, stalled: None }
     }
 }
 
-impl AsyncRead for Connection {
+impl AsyncRead for ClientStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -42,7 +43,7 @@ impl AsyncRead for Connection {
     }
 }
 
-impl AsyncWrite for Connection {
+impl AsyncWrite for ClientStream {
     fn poll_write(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,

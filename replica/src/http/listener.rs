@@ -12,17 +12,17 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-use super::connection::Connection;
+use super::connection::ClientStream;
 use super::timeout::ClientTimer;
-use super::{Server, routes};
+use super::{ServerState, routes};
 
 /// Bounds a request's head, and the response bytes queued for a client that reads slowly.
 const MAX_CONNECTION_BUFFER: usize = 64 << 10;
 /// Lets descriptors free up after `accept` fails for lack of them.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// Returns when the server has drained. It accepts until then, so that probes get an answer.
-pub async fn serve(server: Arc<Server>, listener: TcpListener) {
+pub async fn serve(server: Arc<ServerState>, listener: TcpListener) {
     // Each connection holds a receiver, so the channel is closed when none is open.
     let connections = watch::Sender::new(());
     let mut drained = pin!(async {
@@ -35,25 +35,34 @@ pub async fn serve(server: Arc<Server>, listener: TcpListener) {
             accepted = listener.accept() => accepted,
         };
         match accepted {
-            // These can only be probed or refused, so the drain does not wait for them.
+            // A connection made while draining gets only probes and 503s, so it is not waited for.
             Ok((stream, _)) if server.draining.is_cancelled() => {
-                tokio::spawn(converse(server.clone(), stream, None));
+                tokio::spawn(serve_connection(server.clone(), stream, None));
             }
             Ok((stream, _)) => {
-                tokio::spawn(converse(server.clone(), stream, Some(connections.subscribe())));
+                tokio::spawn(serve_connection(
+                    server.clone(),
+                    stream,
+                    Some(connections.subscribe()),
+                ));
             }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
+                tokio::time::sleep(ACCEPT_BACKOFF).await;
             }
         }
     }
 }
 
-async fn converse(server: Arc<Server>, stream: TcpStream, awaited: Option<watch::Receiver<()>>) {
-    let keep_alive = awaited.is_some();
+/// The drain waits for the connection while `open_guard` lives. Without one, it serves one request.
+async fn serve_connection(
+    server: Arc<ServerState>,
+    stream: TcpStream,
+    open_guard: Option<watch::Receiver<()>>,
+) {
+    let keep_alive = open_guard.is_some();
     let timer = ClientTimer::default();
-    let io = TokioIo::new(Connection::new(stream, timer.clone(), server.client_timeout));
+    let io = TokioIo::new(ClientStream::new(stream, timer.clone(), server.client_timeout));
     let service =
         service_fn(|request| routes::respond(&server, &timer, request).map(Ok::<_, Infallible>));
     let mut connection = pin!(
@@ -65,7 +74,8 @@ async fn converse(server: Arc<Server>, stream: TcpStream, awaited: Option<watch:
             .keep_alive(keep_alive)
             .serve_connection(io, service)
     );
-    // A token of its own: polling the shared one would take a shared lock for every event sent.
+    // The connection has a token of its own, since polling the shared one
+    // would take a shared lock for every event sent.
     let draining = server.draining.child_token();
     let ended = tokio::select! {
         biased;

@@ -7,16 +7,21 @@ use futures::{StreamExt, stream};
 use plimsoll_protocol::{ApiError, LoadReport, sse};
 use tokio::time::{sleep, timeout};
 
-use super::Server;
+use super::ServerState;
 use crate::dialect::{Payload, SseStream};
-use crate::load::{Load, ProxyId};
+use crate::load::{LoadCounter, ProxyId};
 use crate::metrics::Metrics;
 
 /// Changes closer together than this share a report.
-const COALESCE: Duration = Duration::from_millis(5);
+const MIN_INTERVAL: Duration = Duration::from_millis(5);
+/// A report is repeated after this long without a change.
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
-pub fn answer(server: &Server, proxy: Option<ProxyId>, pushed: bool) -> Result<Payload, ApiError> {
+pub fn respond(
+    server: &ServerState,
+    proxy: Option<ProxyId>,
+    pushed: bool,
+) -> Result<Payload, ApiError> {
     let load = server.load.as_ref().ok_or_else(|| {
         let message = "Load tracking is off: this replica was started with --no-load-tracking.";
         ApiError::new(503, message).with_code("load_tracking_off")
@@ -25,17 +30,17 @@ pub fn answer(server: &Server, proxy: Option<ProxyId>, pushed: bool) -> Result<P
         let reports = push(load.clone(), server.metrics.clone(), proxy);
         Payload::Events(reports.take_until(server.draining.clone().cancelled_owned()).boxed())
     } else {
-        // The poller works out its own share, and would subtract it twice.
+        // A polled report has no `own_load`: a proxy that polls subtracts its own requests itself.
         Payload::json(&report(load, &server.metrics, None))
     })
 }
 
-fn push(load: Arc<Load>, metrics: Arc<Metrics>, proxy: Option<ProxyId>) -> SseStream {
+fn push(load: Arc<LoadCounter>, metrics: Arc<Metrics>, proxy: Option<ProxyId>) -> SseStream {
     let reports = stream::unfold(None, move |sent| {
         let (load, metrics) = (load.clone(), metrics.clone());
         async move {
             if let Some(sent) = sent {
-                sleep(COALESCE).await;
+                sleep(MIN_INTERVAL).await;
                 let changed = load.changed();
                 if report(&load, &metrics, proxy) == sent {
                     let _ = timeout(HEARTBEAT, changed).await;
@@ -49,7 +54,7 @@ fn push(load: Arc<Load>, metrics: Arc<Metrics>, proxy: Option<ProxyId>) -> SseSt
     reports.boxed()
 }
 
-fn report(load: &Load, metrics: &Metrics, proxy: Option<ProxyId>) -> LoadReport {
+fn report(load: &LoadCounter, metrics: &Metrics, proxy: Option<ProxyId>) -> LoadReport {
     let (total, own_load) = load.read(proxy);
     let stats = *metrics.stats.lock();
     LoadReport {

@@ -20,28 +20,28 @@ use tokio_util::sync::CancellationToken;
 pub use listener::serve;
 
 use crate::inference::ServedModel;
-use crate::load::Load;
+use crate::load::LoadCounter;
 use crate::metrics::Metrics;
 use crate::settings::ReplicaSettings;
 
 /// What all connections share.
-pub struct Server {
+pub struct ServerState {
     /// Empty while the model loads.
     pub model: OnceLock<Arc<ServedModel>>,
     pub metrics: Arc<Metrics>,
     /// Once cancelled, open requests finish and new ones are refused.
     pub draining: CancellationToken,
-    /// `None` if tracking is off.
-    pub load: Option<Arc<Load>>,
+    /// `None` if load tracking is off.
+    pub load: Option<Arc<LoadCounter>>,
     keys: ApiKeys,
     client_timeout: Duration,
     /// One permit for each byte of request body that may be in memory.
     buffer_budget: Arc<Semaphore>,
-    /// Secretly keyed, so that no client can aim for another's hash.
+    /// Hashes credentials and proxy ids. Its key is random, so that no client can forge a collision.
     hasher: RandomState,
 }
 
-impl Server {
+impl ServerState {
     pub fn new(settings: &ReplicaSettings) -> Self {
         let tracks_load = !settings.no_load_tracking;
         Self {

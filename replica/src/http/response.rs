@@ -17,28 +17,29 @@ use crate::load::LoadGuard;
 const JSON: &str = "application/json";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub enum Body {
+pub enum ResponseBody {
     Whole(Option<Bytes>),
     Events { events: SseStream, _guard: Option<LoadGuard> },
 }
 
-/// hyper drops a whole body as soon as it has queued it, but keeps its bytes until they are sent.
-struct Counted {
+/// Ties the load guard to a whole response's bytes. hyper drops the body as soon as it has queued
+/// them, but keeps the bytes until they are sent.
+struct GuardedBytes {
     bytes: Bytes,
     _guard: LoadGuard,
 }
 
-impl AsRef<[u8]> for Counted {
+impl AsRef<[u8]> for GuardedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-/// The response to whatever `work` ends in: a reply, an error or a panic.
-pub async fn conclude(
+/// The response to whatever `work` ends in: a payload, an error or a panic.
+pub async fn to_response(
     work: impl Future<Output = Result<Payload, ApiError>>,
     guard: Option<LoadGuard>,
-) -> Response<Body> {
+) -> Response<ResponseBody> {
     let outcome = AssertUnwindSafe(work).catch_unwind().await;
     let panicked = |_| Err(ApiError::new(500, "The replica failed while handling this request."));
     let (status, content_type, bytes) = match outcome.unwrap_or_else(panicked) {
@@ -47,20 +48,20 @@ pub async fn conclude(
         Err(error) => (error.status, JSON, error.body()),
         Ok(Payload::Events(events)) => {
             let mut response =
-                build(200, sse::CONTENT_TYPE, Body::Events { events, _guard: guard });
+                build(200, sse::CONTENT_TYPE, ResponseBody::Events { events, _guard: guard });
             response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
             response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
             return response;
         }
     };
     let bytes = match guard {
-        Some(guard) => Bytes::from_owner(Counted { bytes, _guard: guard }),
+        Some(guard) => Bytes::from_owner(GuardedBytes { bytes, _guard: guard }),
         None => bytes,
     };
-    build(status, content_type, Body::Whole(Some(bytes)))
+    build(status, content_type, ResponseBody::Whole(Some(bytes)))
 }
 
-fn build(status: u16, content_type: &'static str, body: Body) -> Response<Body> {
+fn build(status: u16, content_type: &'static str, body: ResponseBody) -> Response<ResponseBody> {
     let mut response = Response::new(body);
     *response.status_mut() = StatusCode::from_u16(status).expect("our own statuses are valid");
     let headers = response.headers_mut();
@@ -73,7 +74,7 @@ fn build(status: u16, content_type: &'static str, body: Body) -> Response<Body> 
     response
 }
 
-impl hyper::body::Body for Body {
+impl hyper::body::Body for ResponseBody {
     type Data = Bytes;
     type Error = ApiError;
 
@@ -105,14 +106,16 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::load::Load;
+    use crate::load::LoadCounter;
 
     #[tokio::test]
     async fn a_panic_is_a_500_that_counts_until_its_bytes_are_gone() {
-        let load = Arc::new(Load::default());
-        let response = conclude(async { panic!("a bug") }, Some(load.enter(None))).await;
+        let load = Arc::new(LoadCounter::default());
+        let response = to_response(async { panic!("a bug") }, Some(load.enter(None))).await;
         assert_eq!(response.status(), 500);
-        let Body::Whole(bytes) = response.into_body() else { panic!("an error is not a stream") };
+        let ResponseBody::Whole(bytes) = response.into_body() else {
+            panic!("an error is not a stream")
+        };
         assert_eq!(load.read(None).0, 1);
         drop(bytes);
         assert_eq!(load.read(None).0, 0);

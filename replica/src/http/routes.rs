@@ -11,20 +11,20 @@ use hyper::http::request::Parts;
 use hyper::{Request, Response};
 use plimsoll_protocol::{ApiError, Route, bearer_token, header, sse};
 
-use super::response::{Body, conclude};
+use super::response::{ResponseBody, to_response};
 use super::timeout::ClientTimer;
-use super::{Server, load_report, upload};
+use super::{ServerState, load_report, upload};
 use crate::dialect::{ApiRoute, Payload, list_models, retrieve_model};
 use crate::inference::{Caller, ServedModel};
 
-/// Where Anthropic's clients put their key.
-const API_KEY: &str = "x-api-key";
+/// The header in which Anthropic's clients send their key.
+const API_KEY_HEADER: &str = "x-api-key";
 
 pub async fn respond(
-    server: &Server,
+    server: &ServerState,
     timer: &ClientTimer,
     request: Request<Incoming>,
-) -> Response<Body> {
+) -> Response<ResponseBody> {
     let (head, mut body) = request.into_parts();
     let route = Route::of(head.method.as_str(), head.uri.path());
     let allowed = authorize(server, route, &head);
@@ -37,17 +37,17 @@ pub async fn respond(
         allowed?;
         dispatch(server, route, &head, &mut body).await
     };
-    let response = conclude(work, guard).await;
-    // A client that waits for permission has sent nothing, and reading would give it permission.
+    let response = to_response(work, guard).await;
+    // A client that sent `Expect: 100-continue` is waiting, and a read would tell it to send its body.
     if !head.headers.contains_key(EXPECT) {
         upload::discard(body);
     }
     response
 }
 
-fn authorize(server: &Server, route: Option<Route>, head: &Parts) -> Result<(), ApiError> {
+fn authorize(server: &ServerState, route: Option<Route>, head: &Parts) -> Result<(), ApiError> {
     let open = server.keys.is_empty() || route.is_some_and(|route| !route.needs_key());
-    if open || key(head).and_then(|key| server.keys.identify(key)).is_some() {
+    if open || presented_key(head).and_then(|key| server.keys.identify(key)).is_some() {
         return Ok(());
     }
     let message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.";
@@ -55,7 +55,7 @@ fn authorize(server: &Server, route: Option<Route>, head: &Parts) -> Result<(), 
 }
 
 async fn dispatch(
-    server: &Server,
+    server: &ServerState,
     route: Option<Route>,
     head: &Parts,
     body: &mut Incoming,
@@ -63,16 +63,19 @@ async fn dispatch(
     let healthy = |_| Payload::Json(Bytes::from_static(br#"{"status":"ok"}"#));
     let path = head.uri.path();
     let api_route = match route {
-        Some(Route::Health) => return loaded(server).map(healthy),
-        Some(Route::Ready) => return ready(server).map(healthy),
-        Some(Route::Models) => return loaded(server).map(|model| list_models(model)),
+        Some(Route::Health) => return loaded_model(server).map(healthy),
+        Some(Route::Ready) => return ready_model(server).map(healthy),
+        Some(Route::Models) => return loaded_model(server).map(|model| list_models(model)),
         Some(Route::Model) => {
-            return retrieve_model(loaded(server)?, &Route::model_id(path).unwrap_or_default());
+            return retrieve_model(
+                loaded_model(server)?,
+                &Route::model_id(path).unwrap_or_default(),
+            );
         }
         Some(Route::Load) => {
             let accept = head.headers.get(ACCEPT).and_then(|accept| accept.to_str().ok());
             let pushed = accept.is_some_and(|accept| accept.contains(sse::CONTENT_TYPE));
-            return load_report::answer(server, proxy_id(server, head), pushed);
+            return load_report::respond(server, proxy_id(server, head), pushed);
         }
         None if path == "/metrics" && head.method == "GET" => {
             let load = server.load.as_ref().map(|load| load.read(None).0);
@@ -82,22 +85,23 @@ async fn dispatch(
             route.and_then(|route| ApiRoute::of(route, path)).ok_or_else(|| no_such_route(head))?
         }
     };
-    let presented = (key(head), head.headers.get(API_KEY), head.headers.get(header::TENANT));
+    let presented =
+        (presented_key(head), head.headers.get(API_KEY_HEADER), head.headers.get(header::TENANT));
     let caller = Caller { identity: server.hasher.hash_one(presented), arrived: Instant::now() };
-    let model = ready(server)?;
+    let model = ready_model(server)?;
     api_route.respond(model, upload::read(server, body).await?, caller).await
 }
 
-fn loaded(server: &Server) -> Result<&Arc<ServedModel>, ApiError> {
+fn loaded_model(server: &ServerState) -> Result<&Arc<ServedModel>, ApiError> {
     let loading = || ApiError::new(503, "The model is loading.").with_code("loading");
     server.model.get().ok_or_else(loading)
 }
 
-fn ready(server: &Server) -> Result<&Arc<ServedModel>, ApiError> {
+fn ready_model(server: &ServerState) -> Result<&Arc<ServedModel>, ApiError> {
     if server.draining.is_cancelled() {
         return Err(ApiError::new(503, "The replica is shutting down.").with_code("draining"));
     }
-    loaded(server)
+    loaded_model(server)
 }
 
 fn no_such_route(head: &Parts) -> ApiError {
@@ -109,12 +113,12 @@ fn no_such_route(head: &Parts) -> ApiError {
     ApiError::new(404, format!("This replica does not serve {method} {path}."))
 }
 
-/// The credential that was presented, in any scheme, checked or not.
-fn key(head: &Parts) -> Option<&[u8]> {
+/// The credential in `Authorization`, in any scheme. It has not been checked.
+fn presented_key(head: &Parts) -> Option<&[u8]> {
     let authorization = head.headers.get(AUTHORIZATION)?.as_bytes();
     Some(bearer_token(authorization).unwrap_or(authorization))
 }
 
-fn proxy_id(server: &Server, head: &Parts) -> Option<u64> {
+fn proxy_id(server: &ServerState, head: &Parts) -> Option<u64> {
     head.headers.get(header::PROXY).map(|id| server.hasher.hash_one(id.as_bytes()))
 }

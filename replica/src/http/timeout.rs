@@ -13,14 +13,14 @@ use std::time::{Duration, Instant};
 use hyper::rt::{Sleep, Timer};
 use hyper_util::rt::TokioTimer;
 
-/// One connection's timer.
+/// One connection's timer. It never fires while the peer is a proxy.
 #[derive(Clone, Default)]
 pub struct ClientTimer {
     is_proxy: Arc<AtomicBool>,
 }
 
 impl ClientTimer {
-    /// Says who sent the latest request.
+    /// Records whether the latest request came from a proxy.
     pub fn set_proxy(&self, is_proxy: bool) {
         self.is_proxy.store(is_proxy, Relaxed);
     }

@@ -1,4 +1,4 @@
-//! Reads a request's body, within limits on its size, its pace and the memory of all bodies.
+//! Reads a request's body, within limits on its size, its pauses and the memory of all bodies.
 
 use std::time::Duration;
 
@@ -9,28 +9,29 @@ use plimsoll_settings::ByteSize;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use super::Server;
+use super::ServerState;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 pub const MAX_BUFFERED_BYTES: usize = 256 << 20;
 /// Bodies up to this size are outside the budget, so that large uploads cannot shut them out.
-const FREE_BYTES: usize = 64 << 10;
+const UNBUDGETED_BYTES: usize = 64 << 10;
+/// How long [`discard`] reads on.
 const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Upload {
+pub struct BufferedBody {
     bytes: Vec<u8>,
     budget: Option<OwnedSemaphorePermit>,
 }
 
-impl AsRef<[u8]> for Upload {
+impl AsRef<[u8]> for BufferedBody {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-pub async fn read(server: &Server, body: &mut Incoming) -> Result<Upload, ApiError> {
-    let mut upload = Upload::default();
+pub async fn read(server: &ServerState, body: &mut Incoming) -> Result<BufferedBody, ApiError> {
+    let mut upload = BufferedBody::default();
     loop {
         let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
         if upload.bytes.len().saturating_add(announced) > MAX_BODY_BYTES {
@@ -51,9 +52,9 @@ pub async fn read(server: &Server, body: &mut Incoming) -> Result<Upload, ApiErr
     }
 }
 
-impl Upload {
-    fn append(&mut self, server: &Server, data: &[u8]) -> Result<(), ApiError> {
-        if self.bytes.len() + data.len() > FREE_BYTES {
+impl BufferedBody {
+    fn append(&mut self, server: &ServerState, data: &[u8]) -> Result<(), ApiError> {
+        if self.bytes.len() + data.len() > UNBUDGETED_BYTES {
             let more = server.buffer_budget.clone().try_acquire_many_owned(data.len() as u32);
             let more = more.map_err(|_| {
                 ApiError::new(429, "Too many large requests are arriving at once. Try again.")

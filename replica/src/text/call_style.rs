@@ -5,19 +5,20 @@ use serde_json::{Value, json};
 use super::template::PROBE;
 use super::{CALL_OPEN, CallFormat, ChatTemplate, TemplateInput};
 
-/// The names of the calls, and in upper case their ids. Mistral's templates need nine characters.
-const NAMES: [&str; 2] = ["probe0001", "probe0002"];
+/// The names of the calls that probe a template. In upper case they are also the calls' ids, of which
+/// Mistral's templates demand nine characters.
+const PROBE_CALLS: [&str; 2] = ["probe0001", "probe0002"];
 
 pub struct CallStyle {
     /// The template has a place for tools.
     pub describes_tools: bool,
-    /// `None` if the template teaches a format that we cannot parse.
+    /// `None` if the template teaches a format that the replica cannot parse.
     pub format: Option<CallFormat>,
     /// The template refuses or drops a message's calls after the first.
     pub one_per_message: bool,
 }
 
-/// For a template that knows nothing of tools.
+/// The style of a template that knows nothing of tools.
 impl Default for CallStyle {
     fn default() -> Self {
         Self { describes_tools: false, format: Some(CallFormat::Hermes), one_per_message: false }
@@ -26,18 +27,20 @@ impl Default for CallStyle {
 
 impl CallStyle {
     pub(super) fn of(template: &ChatTemplate, source: &str) -> Self {
-        let one = lead_up_to_last_call(template, &NAMES[..1]);
+        let one = text_before_last_call(template, &PROBE_CALLS[..1]);
         Self {
             describes_tools: true,
-            one_per_message: one.is_some() && lead_up_to_last_call(template, &NAMES).is_none(),
-            format: one.map_or_else(|| format_taught(source), |lead| format_written(&lead)),
+            one_per_message: one.is_some()
+                && text_before_last_call(template, &PROBE_CALLS).is_none(),
+            format: one
+                .map_or_else(|| format_described_in(source), |lead| format_of_rendered_call(&lead)),
         }
     }
 }
 
 /// What the template writes between a question and the name of the last of the calls that answer
 /// it, without white space. `None` if it does not write that name.
-fn lead_up_to_last_call(template: &ChatTemplate, names: &[&str]) -> Option<String> {
+fn text_before_last_call(template: &ChatTemplate, names: &[&str]) -> Option<String> {
     let call = |name: &&str| {
         let function = json!({"name": name, "arguments": {"a": "b"}});
         json!({"id": name.to_uppercase(), "type": "function", "function": function})
@@ -60,7 +63,7 @@ fn lead_up_to_last_call(template: &ChatTemplate, names: &[&str]) -> Option<Strin
     Some(lead.split_whitespace().collect())
 }
 
-fn format_written(lead: &str) -> Option<CallFormat> {
+fn format_of_rendered_call(lead: &str) -> Option<CallFormat> {
     if lead.rsplit_once(CALL_OPEN).is_some_and(|(_, call)| call.starts_with('{')) {
         return Some(CallFormat::Hermes);
     }
@@ -69,7 +72,7 @@ fn format_written(lead: &str) -> Option<CallFormat> {
 }
 
 /// Some templates leave earlier calls to the message's text, and only describe their format.
-fn format_taught(source: &str) -> Option<CallFormat> {
+fn format_described_in(source: &str) -> Option<CallFormat> {
     if source.contains(CALL_OPEN) && !source.contains("<function=") {
         return Some(CallFormat::Hermes);
     }

@@ -18,12 +18,13 @@ use super::{CALL_CLOSE, CALL_OPEN, CallFormat, ReasoningStart, Vocabulary};
 /// property, `$ref` or rule, and an overflow would end the process. Unused pages cost nothing.
 pub const GRAMMAR_STACK_BYTES: usize = 256 << 20;
 
-/// A mask for JSON takes a small part of this, and one for a grammar of single characters far more.
+/// A token mask that takes longer than this is slow. JSON's take far less, and those of a grammar of
+/// single characters far more.
 const SLOW_MASK: Duration = Duration::from_millis(2);
 
 const ANY_TEXT: &str = r"/(.|\n)*/";
 
-/// What an answer must look like.
+/// The form that an answer must have.
 pub enum OutputShape {
     Json(Value),
     Regex(String),
@@ -31,6 +32,7 @@ pub enum OutputShape {
     Lark(String),
 }
 
+/// The calls that an answer may or must make.
 pub struct ToolGrammar {
     pub format: CallFormat,
     pub tools: Vec<ToolSchema>,
@@ -43,7 +45,7 @@ pub struct ToolSchema {
     pub name: String,
     /// `None` lets the arguments be any object.
     pub schema: Option<Value>,
-    /// A schema that is not binding is given up if it cannot be enforced.
+    /// A binding schema that cannot be enforced is an error. Any other is dropped.
     pub binding: bool,
 }
 
@@ -64,11 +66,11 @@ impl GrammarCompiler {
         anyhow::ensure!(!eos_tokens.is_empty(), "the model has no end-of-sequence token");
         let words: Vec<Vec<u8>> = (0..size as u32)
             .map(|id| {
-                // No pattern matches a marked token: a grammar has to name it.
-                let marked = vocabulary.is_special(id)
+                // No pattern matches a token that is marked as special: a grammar has to name it.
+                let is_special = vocabulary.is_special(id)
                     || eos_tokens.contains(&id)
                     || think_tokens.is_some_and(|tokens| tokens.contains(&id));
-                let marker = marked.then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+                let marker = is_special.then_some(TokTrie::SPECIAL_TOKEN_MARKER);
                 marker.iter().chain(vocabulary.bytes(id)).copied().collect()
             })
             .collect();
@@ -105,12 +107,12 @@ impl GrammarCompiler {
         for (index, tool) in calls.into_iter().flat_map(|calls| calls.tools).enumerate() {
             parts.push(self.arguments(format!("arguments_{index}"), tool, &mut budget)?);
         }
-        parts.extend(answer.map(|shape| named("answer", shape, &mut budget)).transpose()?);
+        parts.extend(answer.map(|shape| named_grammar("answer", shape, &mut budget)).transpose()?);
         parts.insert(0, GrammarWithLexer::from_lark(lark));
 
         let parser = self.parser(parts);
         let mut matcher = Matcher::new(Ok(parser?));
-        let mask = matcher.compute_mask_or_eos().map_err(explain)?;
+        let mask = matcher.compute_mask_or_eos().map_err(simplify_error)?;
         Ok(Grammar { matcher, mask, slow: Arc::default() })
     }
 
@@ -120,27 +122,30 @@ impl GrammarCompiler {
         tool: ToolSchema,
         budget: &mut SchemaBudget,
     ) -> anyhow::Result<GrammarWithLexer> {
-        match tool.schema.map(|schema| named(&name, OutputShape::Json(schema), budget)) {
+        match tool.schema.map(|schema| named_grammar(&name, OutputShape::Json(schema), budget)) {
             Some(part) if tool.binding => part.map_err(|error| anyhow!("{}: {error}", tool.name)),
             Some(Ok(part)) if self.parser(vec![part.clone()]).is_ok() => Ok(part),
-            _ => named(&name, OutputShape::Json(json!({"type": "object"})), budget),
+            _ => named_grammar(&name, OutputShape::Json(json!({"type": "object"})), budget),
         }
     }
 
     fn parser(&self, grammars: Vec<GrammarWithLexer>) -> anyhow::Result<TokenParser> {
-        self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None }).map_err(explain)
+        self.factory
+            .create_parser(TopLevelGrammar { grammars, max_tokens: None })
+            .map_err(simplify_error)
     }
 }
 
 /// llguidance's errors go on to quote the grammar, and have only a code name for a dead end.
-fn explain(error: anyhow::Error) -> anyhow::Error {
+fn simplify_error(error: anyhow::Error) -> anyhow::Error {
     match error.to_string().lines().next().unwrap_or_default() {
         "NoExtension" | "NoExtensionBias" => anyhow!("it leads to a point where no token fits"),
         reason => anyhow!("{reason}"),
     }
 }
 
-fn write_calls(lark: &mut String, calls: &ToolGrammar, shaped: bool) -> std::fmt::Result {
+/// Writes the Lark rule `body` for an answer that may or must be tool calls.
+fn write_calls(lark: &mut String, calls: &ToolGrammar, has_answer_shape: bool) -> std::fmt::Result {
     let (key, open, close, between) = match calls.format {
         CallFormat::Hermes => {
             ("arguments", format!("{CALL_OPEN}\n"), format!("\n{CALL_CLOSE}"), "\n")
@@ -151,7 +156,7 @@ fn write_calls(lark: &mut String, calls: &ToolGrammar, shaped: bool) -> std::fmt
         let head = format!(r#"{{"name": {}, "{key}": "#, json!(name));
         format!("{} @arguments_{index}", json!(head))
     });
-    writeln!(lark, "call: ({}) {}", join(choices), json!(format!("}}{close}")))?;
+    writeln!(lark, "call: ({}) {}", alternation(choices), json!(format!("}}{close}")))?;
     let more = format!("({} call)*", json!(format!("{between}{open}")));
     writeln!(lark, "calls: call {}", if calls.parallel { &more } else { "" })?;
 
@@ -159,7 +164,7 @@ fn write_calls(lark: &mut String, calls: &ToolGrammar, shaped: bool) -> std::fmt
         if open.is_empty() { "calls".to_owned() } else { format!("{} calls", json!(open)) };
     match calls.format {
         _ if !calls.optional => writeln!(lark, "body: {opened}"),
-        _ if shaped => writeln!(lark, "body: {opened} | @answer"),
+        _ if has_answer_shape => writeln!(lark, "body: {opened} | @answer"),
         CallFormat::Hermes => {
             writeln!(lark, "lead[lazy]: TEXT {}", json!(CALL_OPEN))?;
             writeln!(lark, r#"body: lead "\n" calls | TEXT"#)
@@ -168,11 +173,11 @@ fn write_calls(lark: &mut String, calls: &ToolGrammar, shaped: bool) -> std::fmt
     }
 }
 
-fn join(alternatives: impl Iterator<Item = String>) -> String {
+fn alternation(alternatives: impl Iterator<Item = String>) -> String {
     alternatives.collect::<Vec<_>>().join(" | ")
 }
 
-fn named(
+fn named_grammar(
     name: &str,
     shape: OutputShape,
     budget: &mut SchemaBudget,
@@ -189,7 +194,7 @@ fn named(
         }
         OutputShape::Regex(pattern) => GrammarWithLexer::from_regex(&pattern),
         OutputShape::Choice(choices) => {
-            let choices = join(choices.into_iter().map(|choice| json!(choice).to_string()));
+            let choices = alternation(choices.into_iter().map(|choice| json!(choice).to_string()));
             GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {choices}"))
         }
         OutputShape::Lark(source) => GrammarWithLexer::from_lark(source),
@@ -202,7 +207,7 @@ fn named(
 pub struct Grammar {
     matcher: Matcher,
     mask: SimpleVob,
-    /// Shared by clones, so that the first of a request's choices finds it out for the rest.
+    /// Whether masks are slow. Clones share it, so that one choice finds out for all of a request's.
     slow: Arc<AtomicBool>,
 }
 
@@ -214,7 +219,7 @@ impl Grammar {
 
     /// Returns whether the output is complete. If not, [`Self::update_mask`] must follow.
     pub fn advance(&mut self, token: u32) -> anyhow::Result<bool> {
-        self.matcher.consume_token(token).map_err(explain)?;
+        self.matcher.consume_token(token).map_err(simplify_error)?;
         Ok(self.matcher.is_stopped())
     }
 
@@ -222,7 +227,7 @@ impl Grammar {
         let started = Instant::now();
         let mask = self.matcher.compute_mask();
         self.slow.store(started.elapsed() > SLOW_MASK, Relaxed);
-        self.mask = mask.map_err(explain)?;
+        self.mask = mask.map_err(simplify_error)?;
         Ok(())
     }
 

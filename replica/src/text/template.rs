@@ -16,9 +16,9 @@ use super::{THINK_CLOSE, THINK_OPEN};
 const DEFAULT: &str = "default";
 /// Some checkpoints keep a second template, under this name, for requests with tools.
 const TOOL_USE: &str = "tool_use";
-/// Put after the text to be continued, where it keeps `trim` from eating trailing spaces.
+/// Marks the end of a message that is to be continued, and protects its trailing spaces from `trim`.
 const CONTINUE_HERE: &str = "\u{e000}continue here\u{e000}";
-/// A text that no template writes by itself.
+/// A text that no template writes by itself, so finding it shows that a message was rendered.
 pub(super) const PROBE: &str = "probe_text";
 
 pub struct ChatTemplate {
@@ -74,7 +74,7 @@ impl fmt::Display for RenderError {
 }
 
 impl ChatTemplate {
-    /// Templates in files take the place of all those in the config.
+    /// `None` if the checkpoint has no template. Templates in files replace all those in the config.
     pub fn new(
         tokenizer_config: &Json,
         file: Option<&str>,

@@ -9,8 +9,8 @@ use super::Vocabulary;
 
 /// Up to this size a text is always tokenised whole, so that a refusal can give its exact length.
 const ALWAYS_COUNTED_BYTES: usize = 1 << 20;
-/// Cutting a text changes the tokens next to the cut.
-const DISTURBED_TOKENS: usize = 256;
+/// Cutting a text changes the tokens next to the cut, so this many of each piece are not counted.
+const BOUNDARY_TOKENS: usize = 256;
 /// A huge text is counted in pieces of this size.
 const PIECE_BYTES: usize = 256 << 10;
 
@@ -77,7 +77,7 @@ impl Tokenizer {
         })
     }
 
-    /// The start or end of a huge text, if that alone has over `tokens` undisturbed tokens.
+    /// The start or end of a huge text, if that alone is sure to have over `tokens` tokens.
     /// Tokenising can take 50 times a text's size in memory, so it is counted a piece at a time.
     pub fn excerpt<'t>(
         &self,
@@ -94,7 +94,7 @@ impl Tokenizer {
             } else {
                 (piece, unread) = unread.split_at(unread.floor_char_boundary(PIECE_BYTES));
             }
-            counted += self.encode(piece, false, None)?.ids.len().saturating_sub(DISTURBED_TOKENS);
+            counted += self.encode(piece, false, None)?.ids.len().saturating_sub(BOUNDARY_TOKENS);
             if counted > tokens {
                 let read =
                     if from_end { unread.len()..text.len() } else { 0..text.len() - unread.len() };

@@ -30,7 +30,8 @@ pub fn word_piece(lines: &str, config: &Value) -> anyhow::Result<Value> {
         anyhow::Ok(json!([token, id]))
     };
     let (cls, sep) = (with_id(special("cls"))?, with_id(special("sep"))?);
-    let added = ["unk", "sep", "pad", "cls", "mask"].map(|role| entry(&special(role).into(), true));
+    let added =
+        ["unk", "sep", "pad", "cls", "mask"].map(|role| added_token(&special(role).into(), true));
     Ok(json!({
         "added_tokens": added,
         "normalizer": {
@@ -55,10 +56,10 @@ pub fn word_piece(lines: &str, config: &Value) -> anyhow::Result<Value> {
 
 /// Adds the tokens that only `tokenizer_config.json` or the older `added_tokens.json` lists.
 /// Where both the config and the definition list a token, the config's flags count.
-pub fn add_listed_tokens(definition: &mut Value, config: &Value, older: &Value) {
+pub fn add_listed_tokens(definition: &mut Value, config: &Value, legacy: &Value) {
     let mut numbered: Vec<_> = match config["added_tokens_decoder"].as_object() {
         Some(listed) => listed.iter().map(|(id, token)| (id.parse().ok(), token.clone())).collect(),
-        None => entries(older).map(|(token, id)| (id.as_u64(), token.as_str().into())).collect(),
+        None => entries(legacy).map(|(token, id)| (id.as_u64(), token.as_str().into())).collect(),
     };
     numbered.sort_by_key(|&(id, _)| id);
     let named = entries(config).flat_map(|(name, value)| match value {
@@ -77,9 +78,9 @@ pub fn add_listed_tokens(definition: &mut Value, config: &Value, older: &Value) 
     for (token, overrides) in numbered.chain(named.iter().map(|&token| (token, false))) {
         let position = *positions.entry(text(token)).or_insert(added.len());
         if position == added.len() {
-            added.push(entry(token, is_named(token)));
+            added.push(added_token(token, is_named(token)));
         } else if overrides {
-            added[position] = entry(token, is_named(token));
+            added[position] = added_token(token, is_named(token));
         }
     }
     definition["added_tokens"] = added.into();
@@ -89,13 +90,15 @@ fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
     object.as_object().into_iter().flatten()
 }
 
-/// The id is a placeholder: a token has its id in the vocabulary, or else the next free one.
-fn entry(token: &Value, special: bool) -> Value {
+/// An entry of `added_tokens`. Its id is a placeholder:
+/// a token has its id in the vocabulary, or else the next free one.
+fn added_token(token: &Value, special: bool) -> Value {
     let special = special || token["special"] == true;
-    let mut entry = json!({"id": 0, "content": content(token).unwrap_or_default()});
+    let mut added_token = json!({"id": 0, "content": content(token).unwrap_or_default()});
     for flag in FLAGS {
-        entry[flag] = token[flag].as_bool().unwrap_or(flag == "normalized" && !special).into();
+        added_token[flag] =
+            token[flag].as_bool().unwrap_or(flag == "normalized" && !special).into();
     }
-    entry["special"] = special.into();
-    entry
+    added_token["special"] = special.into();
+    added_token
 }

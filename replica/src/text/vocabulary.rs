@@ -54,7 +54,7 @@ impl Vocabulary {
         all
     }
 
-    /// Empty for the ids that pad a model's vocabulary beyond its tokenizer's.
+    /// A token's bytes. They are empty for the ids that pad a model's vocabulary beyond its tokenizer's.
     pub fn bytes(&self, id: u32) -> &[u8] {
         match self.offsets.get(id as usize..) {
             Some(&[start, end, ..]) => &self.bytes[start as usize..end as usize],

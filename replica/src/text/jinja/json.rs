@@ -8,10 +8,10 @@ use minijinja::{Error, Value};
 use super::repr::python_number;
 use super::{bind, invalid};
 
-struct Style {
+struct JsonStyle {
     ensure_ascii: bool,
     indent: Option<String>,
-    /// After an item, and after a key.
+    /// What follows an item, and what follows a key.
     separators: [String; 2],
     sort_keys: bool,
 }
@@ -31,7 +31,7 @@ pub fn tojson(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, E
         }
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(str::to_owned),
     };
-    let style = Style {
+    let style = JsonStyle {
         ensure_ascii: ensure_ascii.is_some_and(|on| on.is_true()),
         indent: indent.map(|indent| match indent.as_i64() {
             Some(width) => " ".repeat(width.clamp(0, u8::MAX.into()) as usize),
@@ -45,7 +45,7 @@ pub fn tojson(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, E
     Ok(json)
 }
 
-impl Style {
+impl JsonStyle {
     fn write(&self, json: &mut String, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
             ValueKind::Undefined | ValueKind::None => json.push_str("null"),

@@ -23,7 +23,7 @@ pub fn call(
             let position = value.try_iter()?.position(|item| item == *wanted);
             position.map(Value::from).ok_or_else(|| invalid("the item is not in the list"))
         }
-        // Slices and sums of lists are lazy here, and lists in Python.
+        // Slices and sums of lists are lazy in minijinja, and are lists in Python.
         (ValueKind::Iterable, ..) => {
             let list = value.try_iter()?.collect();
             pycompat::unknown_method_callback(state, &list, method, arguments)
@@ -71,11 +71,12 @@ fn is_space(character: char) -> bool {
 fn strip<'t>(mut text: &'t str, method: &str, arguments: &[Value]) -> Result<&'t str, Error> {
     let [characters] = bind(arguments, ["chars"])?;
     let characters = as_text(&characters)?;
-    let goes = |found: char| characters.map_or(is_space(found), |listed| listed.contains(found));
+    let is_stripped =
+        |found: char| characters.map_or(is_space(found), |listed| listed.contains(found));
     if method != "rstrip" {
-        text = text.trim_start_matches(goes);
+        text = text.trim_start_matches(is_stripped);
     }
-    Ok(if method == "lstrip" { text } else { text.trim_end_matches(goes) })
+    Ok(if method == "lstrip" { text } else { text.trim_end_matches(is_stripped) })
 }
 
 fn split(text: &str, from_end: bool, arguments: &[Value]) -> Result<Value, Error> {
@@ -94,7 +95,7 @@ fn split(text: &str, from_end: bool, arguments: &[Value]) -> Result<Value, Error
     Ok(parts.into_iter().map(Value::from).collect())
 }
 
-/// The last of `most` words takes the rest of the text.
+/// Splits at whitespace into at most `most` words, of which the last takes the rest of the text.
 fn words(mut rest: &str, most: usize, from_end: bool) -> Vec<&str> {
     let mut words = Vec::new();
     loop {
@@ -114,7 +115,8 @@ fn words(mut rest: &str, most: usize, from_end: bool) -> Vec<&str> {
     }
 }
 
-/// Positions count characters, from the end if they are negative.
+/// Python's `find`, `index` and `count`. Positions count characters,
+/// from the end if they are negative.
 fn search(text: &str, method: &str, arguments: &[Value]) -> Result<Value, Error> {
     let [wanted, start, end] = bind(arguments, ["sub", "start", "end"])?;
     let wanted = as_text(&wanted)?.ok_or_else(|| invalid(format!("{method} takes a string")))?;

@@ -41,7 +41,7 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
 pub struct Jinja(CompiledTemplate<'static>);
 
 impl Jinja {
-    /// Keeps the source for the life of the process, which loads one model.
+    /// Leaks the source, which is bounded because a process loads one model.
     pub fn compile(source: &str) -> Result<Self, Error> {
         let config = TemplateConfig {
             syntax_config: ENVIRONMENT.syntax().clone(),
@@ -77,7 +77,8 @@ impl Jinja {
     }
 }
 
-/// Jinja reads any line ending as `\n`. The `generation` tag only marks text for training.
+/// Removes what minijinja would read differently: CRLF, which Jinja reads as `\n`, and the
+/// `generation` tag of `transformers`, which only marks text for training.
 fn plain_jinja(source: &str) -> String {
     let mut source = source.replace("\r\n", "\n");
     for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
@@ -89,7 +90,7 @@ fn plain_jinja(source: &str) -> String {
     source
 }
 
-/// Formats a string as `printf` does, and takes the remainder of anything else.
+/// Python's `%`: formats a string as `printf` does, and takes the remainder of anything else.
 fn percent(left: Value, right: Value) -> Result<Value, Error> {
     if let (Some(dividend), Some(divisor @ 1..)) = (left.as_i64(), right.as_i64())
         && left.is_integer()

@@ -38,7 +38,8 @@ fn python_repr(value: &Value) -> String {
     }
 }
 
-/// Rust's `Debug` takes to an exponent where Python does, which gives it a sign and two digits.
+/// Rust's `Debug` uses an exponent for the same numbers as Python. Python adds a sign and pads it to
+/// two digits.
 pub fn python_number(number: &Value) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, power)| Some((digits, power.parse().ok()?))) {

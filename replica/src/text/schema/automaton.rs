@@ -15,7 +15,7 @@ use super::{MAX_PATTERN_BYTES, SchemaBudget};
 const MAX_STATES: usize = 200;
 const TOO_COMPLEX: &str = "a pattern's look-ahead is too complex";
 
-/// What leads from one state to another.
+/// For each pair of states, the pattern that leads from the first to the second.
 type Edges = BTreeMap<(usize, usize), String>;
 const ENTRY: usize = usize::MAX - 1;
 const EXIT: usize = usize::MAX;
@@ -23,12 +23,13 @@ const EXIT: usize = usize::MAX;
 /// An anchored pattern for the texts in which a search finds each of `patterns`.
 pub fn without_lookahead(patterns: &[Expr], budget: &mut SchemaBudget) -> Result<String> {
     let everything = ClassUnicode::new([ClassUnicodeRange::new('\0', char::MAX)]);
-    let mut builder = Builder { regexes: RegexBuilder::new(), alphabet: vec![everything], budget };
+    let mut builder =
+        AutomatonBuilder { regexes: RegexBuilder::new(), alphabet: vec![everything], budget };
     let mut all = Vec::new();
     for pattern in patterns {
         // A match at the start may pass `^`, and one after some character may not.
-        let at_start = builder.then(pattern, ExprRef::ANY_BYTE_STRING, Place::Start)?;
-        let later = builder.then(pattern, ExprRef::ANY_BYTE_STRING, Place::Later)?;
+        let at_start = builder.followed_by(pattern, ExprRef::ANY_BYTE_STRING, MatchStart::Start)?;
+        let later = builder.followed_by(pattern, ExprRef::ANY_BYTE_STRING, MatchStart::Later)?;
         let later = RegexAst::Concat(vec![RegexAst::Regex("(?s:.+)".into()), node(later)]);
         all.push(RegexAst::Or(vec![node(at_start), later]));
     }
@@ -37,14 +38,15 @@ pub fn without_lookahead(patterns: &[Expr], budget: &mut SchemaBudget) -> Result
     eliminate(states, edges, budget)
 }
 
+/// Where in the text a match begins, which decides whether `^` holds there.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum MatchStart {
     Start,
     Later,
     Unknown,
 }
 
-struct Builder<'a> {
+struct AutomatonBuilder<'a> {
     regexes: RegexBuilder,
     /// The characters, in classes that no part of the pattern tells apart.
     alphabet: Vec<ClassUnicode>,
@@ -55,33 +57,36 @@ fn node(regex: ExprRef) -> RegexAst {
     RegexAst::ExprRef(regex)
 }
 
-impl Builder<'_> {
+impl AutomatonBuilder<'_> {
     /// The texts that begin with a match of `pattern` and go on with `rest`.
-    fn then(&mut self, pattern: &Expr, rest: ExprRef, place: Place) -> Result<ExprRef> {
+    fn followed_by(&mut self, pattern: &Expr, rest: ExprRef, start: MatchStart) -> Result<ExprRef> {
         let anything = ExprRef::ANY_BYTE_STRING;
         let regex = match pattern {
             _ if is_regular(pattern) => {
                 self.refine(pattern)?;
                 RegexAst::Concat(vec![RegexAst::Regex(source(pattern)), node(rest)])
             }
-            Expr::Assertion(Assertion::StartText) if place == Place::Start => node(rest),
-            Expr::Assertion(Assertion::StartText) if place == Place::Later => RegexAst::NoMatch,
+            Expr::Assertion(Assertion::StartText) if start == MatchStart::Start => node(rest),
+            Expr::Assertion(Assertion::StartText) if start == MatchStart::Later => {
+                RegexAst::NoMatch
+            }
             Expr::Assertion(Assertion::EndText) => {
                 RegexAst::And(vec![RegexAst::EmptyString, node(rest)])
             }
             Expr::LookAround(inner, LookAround::LookAhead) => {
-                RegexAst::And(vec![node(self.then(inner, anything, place)?), node(rest)])
+                RegexAst::And(vec![node(self.followed_by(inner, anything, start)?), node(rest)])
             }
             Expr::LookAround(inner, LookAround::LookAheadNeg) => {
-                let not = RegexAst::Not(node(self.then(inner, anything, place)?).into());
+                let not = RegexAst::Not(node(self.followed_by(inner, anything, start)?).into());
                 RegexAst::And(vec![not, node(rest)])
             }
-            Expr::Group(inner) => node(self.then(inner, rest, place)?),
+            Expr::Group(inner) => node(self.followed_by(inner, rest, start)?),
             Expr::Repeat { child, lo: 0, hi: 1, .. } => {
-                RegexAst::Or(vec![node(self.then(child, rest, place)?), node(rest)])
+                RegexAst::Or(vec![node(self.followed_by(child, rest, start)?), node(rest)])
             }
             Expr::Alt(choices) => {
-                let choices = choices.iter().map(|choice| self.then(choice, rest, place).map(node));
+                let choices =
+                    choices.iter().map(|choice| self.followed_by(choice, rest, start).map(node));
                 RegexAst::Or(choices.collect::<Result<_>>()?)
             }
             Expr::Concat(items) => {
@@ -89,8 +94,12 @@ impl Builder<'_> {
                     |item: &&Expr| matches!(item, Expr::Assertion(_) | Expr::LookAround(..));
                 let leading = items.iter().take_while(is_empty).count();
                 node(items.iter().enumerate().try_rfold(rest, |rest, (index, item)| {
-                    let has_moved = index > leading && place == Place::Start;
-                    self.then(item, rest, if has_moved { Place::Unknown } else { place })
+                    let has_moved = index > leading && start == MatchStart::Start;
+                    self.followed_by(
+                        item,
+                        rest,
+                        if has_moved { MatchStart::Unknown } else { start },
+                    )
                 })?)
             }
             _ => bail!("a pattern has look-behind, `\\b`, a back-reference or repeated look-ahead"),
@@ -98,6 +107,7 @@ impl Builder<'_> {
         self.regexes.mk(&regex)
     }
 
+    /// Splits the alphabet's classes at the boundaries of those in `pattern`.
     fn refine(&mut self, pattern: &Expr) -> Result<()> {
         if pattern.children_iter().next().is_some() {
             return pattern.children_iter().try_for_each(|child| self.refine(child));
@@ -166,6 +176,7 @@ fn source(regular: &Expr) -> String {
     text
 }
 
+/// State elimination: removes the states one by one, until one edge holds the whole pattern.
 fn eliminate(states: usize, mut edges: Edges, budget: &mut SchemaBudget) -> Result<String> {
     let mut left: BTreeSet<_> = (0..states).collect();
     loop {

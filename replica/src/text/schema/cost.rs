@@ -3,7 +3,8 @@
 use anyhow::{Context, ensure};
 use serde_json::{Map, Value};
 
-/// Compiling takes time in the square of each of these, which llguidance's own limits do not see.
+/// Compile time is quadratic in the entries of each of these keywords, which
+/// llguidance's own limits do not see.
 const MAX_ENTRIES: [(&str, usize); 3] =
     [("properties", 500), ("required", 500), ("patternProperties", 8)];
 pub const MAX_PATTERN_BYTES: usize = 8 << 10;
@@ -32,7 +33,8 @@ pub fn check(schema: &Value) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Checks [`MAX_ENTRIES`] on the way. It looks at every value, since `$ref` can point at any.
+/// The sum of the squares of the patterns' sizes. It also checks [`MAX_ENTRIES`], and looks at every
+/// value, since `$ref` can point at any.
 fn pattern_cost(value: &Value) -> anyhow::Result<usize> {
     let entries = match value {
         Value::Object(entries) => entries,

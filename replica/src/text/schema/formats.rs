@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Schema, append};
 
-/// February has a 29th in leap years only, and there is no year 0.
+/// A valid date: February has a 29th in leap years only, and there is no year 0.
 const DATE: &str = concat!(
     r"((\d{3}[1-9]|\d\d[1-9]0|\d[1-9]00|[1-9]000)-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])",
     r"|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)",
@@ -17,7 +17,7 @@ const OCTET: &str = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)";
 const HOST: &str = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*";
 const POINTER: &str = "(/([^~/]|~[01])*)*";
 
-/// llguidance enforces these.
+/// Whether llguidance enforces the format itself.
 pub fn is_built_in(format: &str) -> bool {
     ["duration", "email", "hostname", "uri"].contains(&format)
 }
@@ -38,14 +38,14 @@ pub fn rewrite(schema: &mut Schema) {
         return;
     }
     // Libraries disagree on the formats that they made up, so a pattern beside one defines it.
-    let made_up = || made_up(&format).filter(|_| !schema.contains_key("pattern"));
-    if let Some(body) = standard(&format).or_else(made_up) {
+    let of_library = || library_format(&format).filter(|_| !schema.contains_key("pattern"));
+    if let Some(body) = standard(&format).or_else(of_library) {
         append(schema, "allOf", json!({"pattern": anchored(body)}));
     }
 }
 
 pub fn pattern(format: &str) -> Option<String> {
-    standard(format).or_else(|| made_up(format)).map(anchored)
+    standard(format).or_else(|| library_format(format)).map(anchored)
 }
 
 fn anchored(body: String) -> String {
@@ -82,7 +82,7 @@ fn standard(format: &str) -> Option<String> {
 }
 
 /// Formats of pydantic, zod, schemars and OpenAPI.
-fn made_up(format: &str) -> Option<String> {
+fn library_format(format: &str) -> Option<String> {
     let (v4, v6) = (standard("ipv4")?, ipv6());
     let v4_prefix = format!(r"{v4}/(3[0-2]|[12]?\d)");
     let v6_prefix = format!(r"({v6})/(12[0-8]|1[01]\d|[1-9]?\d)");
@@ -131,7 +131,7 @@ fn ipv6() -> String {
     format!("({group}:){{7}}{group}|{}", shortened.collect::<Vec<_>>().join("|"))
 }
 
-/// Regular expressions whose groups are not nested.
+/// A pattern for the regular expressions whose groups are not nested.
 fn regex() -> String {
     let escape = r"\\[dDwWsSnrt\\^$.|?*+()\[\]{}/]";
     let class = format!(r"\[\^?(a-z|A-Z|a-f|A-F|0-9|1-9|[^\\\[\]^&~|-]|{escape})+-?\]");
@@ -141,7 +141,8 @@ fn regex() -> String {
     format!(r"({piece}|\((\?:)?({piece})*\){repeat})*")
 }
 
-/// Only up to 32 bits: schemas reach llguidance with their numbers as floats.
+/// The bounds of a format such as `int16`. It stops at 32 bits:
+/// schemas reach llguidance with their numbers as floats.
 fn integer_range(format: &str) -> Option<(i64, i64)> {
     let bits: u32 = format.trim_start_matches('u').strip_prefix("int")?.parse().ok()?;
     let values = 1i64 << Some(bits).filter(|bits| [8, 16, 32].contains(bits))?;

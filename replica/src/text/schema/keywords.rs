@@ -1,13 +1,15 @@
-//! Says with keywords that llguidance has what a schema says with ones that it lacks.
+//! Rewrites the keywords that llguidance lacks in terms of those that it has.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::unions::Outline;
-use super::{COMPOSING, Schema, SchemaBudget, append, constants, formats, list, pattern, resolve};
+use super::unions::ObjectSummary;
+use super::{
+    COMBINATORS, Schema, SchemaBudget, append, constants, formats, list, pattern, resolve,
+};
 
 /// An array of unique items is enforced by listing every such array, if there are this few.
-const MAX_ARRANGEMENTS: usize = 400;
+const MAX_UNIQUE_ARRAYS: usize = 400;
 /// A round number below the largest 64-bit integer.
 const LARGEST_BOUND: f64 = 9e18;
 
@@ -16,18 +18,18 @@ const ANNOTATIONS: [&str; 6] =
     ["title", "description", "default", "examples", "$comment", "$schema"];
 
 pub fn rewrite(root: &Value, schema: &mut Schema, budget: &mut SchemaBudget) -> Result<()> {
-    drop_idle(schema);
+    drop_vacuous(schema);
     clamp_bounds(schema);
     formats::rewrite(schema);
     pattern::rewrite(schema, budget)?;
     let not = schema.get("not").and_then(|not| negation(root, not));
     replace(schema, "not", not);
     if let Some(names) = schema.get("propertyNames") {
-        let keys = keys(root, names, budget)?;
+        let keys = key_schema(root, names, budget)?;
         replace(schema, "propertyNames", keys);
     }
     if schema.get("uniqueItems").is_some_and(|unique| unique == true) {
-        let arrays = arrangements(root, schema, budget)?;
+        let arrays = unique_arrays(root, schema, budget)?;
         replace(schema, "uniqueItems", arrays.map(|arrays| json!({"enum": arrays})));
     }
     if schema.get("unevaluatedProperties").is_some_and(|others| others == false) {
@@ -44,24 +46,25 @@ fn replace(schema: &mut Schema, keyword: &str, with: Option<Value>) {
     }
 }
 
-fn demands(schema: &Value) -> impl Iterator<Item = (&str, &Value)> {
+/// The keywords of a schema that are not annotations.
+fn assertions(schema: &Value) -> impl Iterator<Item = (&str, &Value)> {
     let entries = schema.as_object().into_iter().flatten();
     entries.map(|(key, value)| (key.as_str(), value)).filter(|(key, _)| !ANNOTATIONS.contains(key))
 }
 
 /// The target of a schema that is only a `$ref`, or else the schema itself.
-fn follow<'a>(root: &'a Value, schema: &'a Value) -> &'a Value {
-    if demands(schema).nth(1).is_none() { resolve(root, schema) } else { schema }
+fn follow_bare_ref<'a>(root: &'a Value, schema: &'a Value) -> &'a Value {
+    if assertions(schema).nth(1).is_none() { resolve(root, schema) } else { schema }
 }
 
 fn allows_all(schema: &Value) -> bool {
-    *schema == true || schema.is_object() && demands(schema).next().is_none()
+    *schema == true || schema.is_object() && assertions(schema).next().is_none()
 }
 
 /// Removes keywords that every value satisfies.
-fn drop_idle(schema: &mut Schema) {
+fn drop_vacuous(schema: &mut Schema) {
     let has = |keyword| schema.contains_key(keyword);
-    let is_idle = |keyword: &str, value: &Value| match keyword {
+    let is_vacuous = |keyword: &str, value: &Value| match keyword {
         "uniqueItems" => {
             let most = schema.get("maxItems").and_then(Value::as_u64);
             *value == false || most.is_some_and(|most| most <= 1)
@@ -75,17 +78,18 @@ fn drop_idle(schema: &mut Schema) {
         "unevaluatedItems" => {
             allows_all(value) || schema.get("items").is_some_and(|items| !items.is_array())
         }
-        // llguidance takes these for demands, and then cannot follow a recursive `$ref` beside them.
+        // llguidance takes these annotations for assertions,
+        // and then cannot follow a recursive `$ref` beside them.
         "discriminator" | "deprecated" | "example" | "nullable" => true,
         _ => keyword.starts_with("x-") && !value.is_object(),
     };
-    let idle = schema.iter().filter(|(keyword, value)| is_idle(keyword, value));
-    for keyword in idle.map(|(keyword, _)| keyword.clone()).collect::<Vec<_>>() {
+    let vacuous = schema.iter().filter(|(keyword, value)| is_vacuous(keyword, value));
+    for keyword in vacuous.map(|(keyword, _)| keyword.clone()).collect::<Vec<_>>() {
         schema.shift_remove(&keyword);
     }
 }
 
-/// Libraries give numbers the bounds of their type, which llguidance cannot spell.
+/// Narrows bounds that llguidance cannot handle. Libraries give a number the bounds of its type.
 fn clamp_bounds(schema: &mut Schema) {
     for (keyword, sign) in [("minimum", -1.0), ("maximum", 1.0)] {
         if let Some(bound) = schema.get_mut(keyword)
@@ -107,20 +111,22 @@ fn lists_all_but_objects(schema: &Value) -> bool {
 /// a branch of an `anyOf` only narrows it.
 pub fn drop_absent_branches(root: &Value, schema: &mut Schema) {
     let branches = schema.get_mut("anyOf").and_then(Value::as_array_mut).into_iter().flatten();
-    for branch in branches.filter(|branch| lists_all_but_objects(follow(root, &branch["not"]))) {
+    for branch in
+        branches.filter(|branch| lists_all_but_objects(follow_bare_ref(root, &branch["not"])))
+    {
         *branch = false.into();
     }
 }
 
 fn negation(root: &Value, schema: &Value) -> Option<Value> {
-    let schema = follow(root, schema);
+    let schema = follow_bare_ref(root, schema);
     if allows_all(schema) {
         return Some(false.into());
     }
     if lists_all_but_objects(schema) {
         return Some(json!({"type": "object"}));
     }
-    match demands(schema).take(2).collect::<Vec<_>>()[..] {
+    match assertions(schema).take(2).collect::<Vec<_>>()[..] {
         [("const", Value::Number(number))] => {
             Some(json!({"anyOf": [{"exclusiveMaximum": number}, {"exclusiveMinimum": number}]}))
         }
@@ -129,14 +135,14 @@ fn negation(root: &Value, schema: &Value) -> Option<Value> {
 }
 
 /// A schema for objects whose keys all fit `names`.
-fn keys(root: &Value, names: &Value, budget: &mut SchemaBudget) -> Result<Option<Value>> {
+fn key_schema(root: &Value, names: &Value, budget: &mut SchemaBudget) -> Result<Option<Value>> {
     if let Value::Bool(any) = names {
         return Ok(Some(if *any { true.into() } else { json!({"additionalProperties": false}) }));
     }
-    let names = follow(root, names);
+    let names = follow_bare_ref(root, names);
     budget.spend(names.to_string().len())?;
     let (mut patterns, mut listed) = (Vec::new(), None);
-    for (keyword, value) in demands(names) {
+    for (keyword, value) in assertions(names) {
         match (keyword, value) {
             ("type", kind) if kind == "string" => {}
             ("const" | "enum", _) if listed.is_none() => listed = constants(names),
@@ -171,7 +177,7 @@ fn keys(root: &Value, names: &Value, budget: &mut SchemaBudget) -> Result<Option
 }
 
 /// Every array without repeats, if the items come from a short list.
-fn arrangements(
+fn unique_arrays(
     root: &Value,
     schema: &Schema,
     budget: &mut SchemaBudget,
@@ -192,7 +198,7 @@ fn arrangements(
         };
         budget.spend(listed.len())?;
         for item in listed.iter().filter(|item| !start.contains(item)) {
-            if arrays.len() == MAX_ARRANGEMENTS {
+            if arrays.len() == MAX_UNIQUE_ARRAYS {
                 return Ok(None);
             }
             let array = [&start[..], &[item]].concat();
@@ -203,24 +209,24 @@ fn arrangements(
     Ok(Some(arrays.into_iter().map(|array| array.into_iter().cloned().collect()).collect()))
 }
 
-/// `unevaluatedProperties: false`: each alternative may have its own and its parent's properties.
+/// Rewrites `unevaluatedProperties: false`: each branch may have its own and its parent's properties.
 fn close_alternatives(root: &Value, schema: &mut Schema, budget: &mut SchemaBudget) -> Result<()> {
     let branches = list(schema, "anyOf");
     let is_deeper = |part: &Value| {
         let part = resolve(root, part);
-        COMPOSING[2..].iter().chain(&["patternProperties"]).any(|key| part.get(key).is_some())
+        COMBINATORS[2..].iter().chain(&["patternProperties"]).any(|key| part.get(key).is_some())
     };
     if ["oneOf", "patternProperties"].iter().any(|key| schema.contains_key(*key))
         || branches.iter().chain(list(schema, "allOf")).any(is_deeper)
     {
         return Ok(());
     }
-    let shared = Outline::of(root, schema, budget)?;
+    let shared = ObjectSummary::of(root, schema, budget)?;
     let mut closed = Vec::new();
     let whole = [json!({})];
     for branch in if branches.is_empty() { &whole } else { branches } {
         let Value::Object(own) = branch else { return Ok(()) };
-        let own = Outline::of(root, own, budget)?;
+        let own = ObjectSummary::of(root, own, budget)?;
         let allowed = shared.properties.iter().chain(&own.properties);
         let allowed = allowed.filter(|(_, property)| ***property != false);
         let allowed: Schema = allowed.map(|(&name, _)| (name.to_owned(), true.into())).collect();

@@ -15,7 +15,7 @@ pub use cost::{MAX_PATTERN_BYTES, SchemaBudget};
 
 type Schema = Map<String, Value>;
 
-const COMPOSING: [&str; 4] = ["$ref", "allOf", "anyOf", "oneOf"];
+const COMBINATORS: [&str; 4] = ["$ref", "allOf", "anyOf", "oneOf"];
 
 pub fn narrow(schema: &mut Value, budget: &mut SchemaBudget) -> anyhow::Result<()> {
     cost::check(schema)?;
@@ -23,27 +23,28 @@ pub fn narrow(schema: &mut Value, budget: &mut SchemaBudget) -> anyhow::Result<(
         *schema = json!({});
     }
     let root = schema.clone();
-    // Where several schemas describe one object, closing each would make them contradict.
+    // Where several schemas describe one object, forbidding unlisted properties in each would make them
+    // contradict each other.
     let (mut shares_objects, mut has_overlap) = (false, false);
-    visit(schema, &mut |schema| {
+    for_each_subschema(schema, &mut |schema| {
         keywords::drop_absent_branches(&root, schema);
-        let composing = COMPOSING.iter().filter(|key| schema.contains_key(**key)).count();
+        let composing = COMBINATORS.iter().filter(|key| schema.contains_key(**key)).count();
         let describes = schema.contains_key("properties") || schema.contains_key("required");
         shares_objects |= composing + usize::from(describes) > 1 || list(schema, "allOf").len() > 1;
         has_overlap |= unions::may_overlap(&root, schema, budget)?;
         Ok(())
     })?;
     if !shares_objects && !has_overlap {
-        visit(schema, &mut |schema| {
-            close(schema);
+        for_each_subschema(schema, &mut |schema| {
+            close_object(schema);
             Ok(())
         })?;
     }
-    unions::separate(&root, schema, has_overlap, budget)?;
-    visit(schema, &mut |schema| keywords::rewrite(&root, schema, budget))?;
+    unions::make_disjoint(&root, schema, has_overlap, budget)?;
+    for_each_subschema(schema, &mut |schema| keywords::rewrite(&root, schema, budget))?;
     cost::check(schema)?;
     // Given a free choice of whitespace, models write it until they run out of tokens.
-    // This also replaces a client's own options, which could relax the schema.
+    // The fixed layout also replaces a client's own `x-guidance`, which could relax the schema.
     if let Some(schema) = schema.as_object_mut() {
         let layout =
             json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
@@ -77,8 +78,8 @@ fn append(schema: &mut Schema, keyword: &str, item: Value) {
     }
 }
 
-/// An object that lists its properties gets no others unless it asks for them.
-fn close(schema: &mut Schema) {
+/// Forbids unlisted properties in an object that lists some, unless its schema asks for others.
+fn close_object(schema: &mut Schema) {
     let none = Schema::new();
     let [listed, patterns] = ["properties", "patternProperties"]
         .map(|keyword| schema.get(keyword).and_then(Value::as_object).unwrap_or(&none));
@@ -91,9 +92,9 @@ fn close(schema: &mut Schema) {
     }
 }
 
-/// Acts on a schema after those inside it, so it does not see what the action adds. It only follows
-/// keywords that hold schemas: a `const` may look like one and must stay as it is.
-fn visit(
+/// Calls `action` on every subschema in post-order, so never on one that `action` adds. It follows
+/// only keywords that hold schemas: a `const` may look like one and must stay as it is.
+fn for_each_subschema(
     schema: &mut Value,
     action: &mut impl FnMut(&mut Schema) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
@@ -101,12 +102,14 @@ fn visit(
     for (keyword, value) in schema.iter_mut() {
         match (keyword.as_str(), value) {
             ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(all)) => {
-                all.values_mut().try_for_each(|child| visit(child, action))?;
+                all.values_mut().try_for_each(|child| for_each_subschema(child, action))?;
             }
             ("allOf" | "anyOf" | "oneOf" | "prefixItems" | "items", Value::Array(all)) => {
-                all.iter_mut().try_for_each(|child| visit(child, action))?;
+                all.iter_mut().try_for_each(|child| for_each_subschema(child, action))?;
             }
-            ("items" | "additionalItems" | "additionalProperties", child) => visit(child, action)?,
+            ("items" | "additionalItems" | "additionalProperties", child) => {
+                for_each_subschema(child, action)?
+            }
             _ => {}
         }
     }

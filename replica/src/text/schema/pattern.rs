@@ -44,7 +44,7 @@ fn parse(pattern: &str) -> Result<Expr> {
     Ok(tree.map_err(|error| anyhow!("a pattern is not valid: {error}"))?.expr)
 }
 
-/// `^(?=a)(?!b)c` matches what `^a`, `^(?!b)` and `^c` all match. Apart, their automata stay small.
+/// `^(?=a)(?!b)c` matches what `^a`, `^(?!b)` and `^c` all match. Split so, their automata stay small.
 fn conjuncts(pattern: Expr) -> Vec<Expr> {
     let Expr::Concat(items) = &pattern else { return vec![pattern] };
     let Some(items) = items.strip_prefix(&[START]) else { return vec![pattern] };
@@ -74,7 +74,7 @@ fn write(pattern: &Expr, budget: &mut SchemaBudget) -> Result<String> {
     Ok(text)
 }
 
-/// Whether it is made only of characters, alternatives and repeats.
+/// Whether `pattern` is made only of characters, alternatives and repeats.
 pub fn is_regular(pattern: &Expr) -> bool {
     match pattern {
         Expr::Empty | Expr::Any { .. } | Expr::Literal { .. } | Expr::Delegate { .. } => true,

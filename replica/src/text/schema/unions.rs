@@ -6,28 +6,31 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{COMPOSING, Schema, SchemaBudget, append, constants, list, pointer, resolve, visit};
+use super::{
+    COMBINATORS, Schema, SchemaBudget, append, constants, for_each_subschema, list, pointer,
+    resolve,
+};
 
 /// How deep in `$ref` and `allOf` a branch is read.
-const MAX_DEPTH: usize = 4;
-/// What reading one schema takes of the budget, beside its names.
+const MAX_REFERENCE_DEPTH: usize = 4;
+/// What reading one schema costs in budget, beside one unit for each name in it.
 const READING_COST: usize = 16;
 
 /// What a branch demands of an object, at the least.
 #[derive(Default)]
-pub struct Outline<'a> {
+pub struct ObjectSummary<'a> {
     is_object: bool,
-    /// It has no properties but those listed.
+    /// The object may have no properties but those listed.
     is_closed: bool,
     pub properties: BTreeMap<&'a str, &'a Value>,
     required: BTreeSet<&'a str>,
 }
 
-impl<'a> Outline<'a> {
+impl<'a> ObjectSummary<'a> {
     pub fn of(root: &'a Value, schema: &'a Schema, budget: &mut SchemaBudget) -> Result<Self> {
-        let mut outline = Self::default();
-        outline.read(root, schema, MAX_DEPTH, budget)?;
-        Ok(outline)
+        let mut summary = Self::default();
+        summary.read(root, schema, MAX_REFERENCE_DEPTH, budget)?;
+        Ok(summary)
     }
 
     fn read(
@@ -51,40 +54,41 @@ impl<'a> Outline<'a> {
     }
 }
 
-enum Separation {
+/// What makes the branches of a `oneOf` exclude each other.
+enum Discriminator {
     /// Each branch requires this property, and allows it values that no other does.
     Tag(String),
     /// Each branch leaves out these properties, one of which each other branch requires.
     Forbid(Vec<BTreeSet<String>>),
 }
 
-fn separation(
+fn discriminator(
     root: &Value,
     schema: &Schema,
     budget: &mut SchemaBudget,
-) -> Result<Option<Separation>> {
+) -> Result<Option<Discriminator>> {
     let branches = list(schema, "oneOf");
     if branches.is_empty() || schema.contains_key("anyOf") {
         return Ok(None);
     }
-    let parent = Outline::of(root, schema, budget)?;
-    let mut outlines = Vec::new();
+    let parent = ObjectSummary::of(root, schema, budget)?;
+    let mut summaries = Vec::new();
     for branch in branches {
         let Value::Object(branch) = branch else { return Ok(None) };
-        outlines.push(Outline::of(root, branch, budget)?);
+        summaries.push(ObjectSummary::of(root, branch, budget)?);
     }
-    if !parent.is_object && !outlines.iter().all(|outline| outline.is_object) {
+    if !parent.is_object && !summaries.iter().all(|summary| summary.is_object) {
         return Ok(None);
     }
-    for name in outlines[0].properties.keys() {
-        if is_tag(root, &outlines, name, budget)? {
-            return Ok(Some(Separation::Tag((*name).to_owned())));
+    for name in summaries[0].properties.keys() {
+        if is_tag(root, &summaries, name, budget)? {
+            return Ok(Some(Discriminator::Tag((*name).to_owned())));
         }
     }
-    let mut forbidden = vec![BTreeSet::new(); outlines.len()];
-    for (index, own) in outlines.iter().enumerate() {
+    let mut forbidden = vec![BTreeSet::new(); summaries.len()];
+    for (index, own) in summaries.iter().enumerate() {
         let is_used = |name: &str| own.properties.contains_key(name) || own.required.contains(name);
-        for other in outlines[..index].iter().chain(&outlines[index + 1..]) {
+        for other in summaries[..index].iter().chain(&summaries[index + 1..]) {
             let mut names = other.required.iter();
             let name = names.find(|name| !is_used(name) && !parent.required.contains(*name));
             let Some(&name) = name else { return Ok(None) };
@@ -96,22 +100,22 @@ fn separation(
     }
     budget.spend(forbidden.iter().flatten().map(|name| name.len()).sum())?;
     let owned = |names: BTreeSet<&str>| names.into_iter().map(str::to_owned).collect();
-    Ok(Some(Separation::Forbid(forbidden.into_iter().map(owned).collect())))
+    Ok(Some(Discriminator::Forbid(forbidden.into_iter().map(owned).collect())))
 }
 
 fn is_tag(
     root: &Value,
-    outlines: &[Outline],
+    summaries: &[ObjectSummary],
     name: &str,
     budget: &mut SchemaBudget,
 ) -> Result<bool> {
     let mut seen = HashSet::new();
-    for outline in outlines {
-        let property = outline.properties.get(name);
+    for summary in summaries {
+        let property = summary.properties.get(name);
         let values = property.and_then(|tag| constants(tag).or(constants(resolve(root, tag))));
         let Some(values) = values else { return Ok(false) };
         for value in values {
-            // 1 and 1.0 are one value.
+            // Numbers are compared as floats, since 1 and 1.0 are one value.
             let key = value.as_f64().map_or_else(|| value.to_string(), |n| (n + 0.0).to_string());
             budget.spend(key.len())?;
             if value.is_array() || value.is_object() || !seen.insert(key) {
@@ -122,8 +126,9 @@ fn is_tag(
     Ok(true)
 }
 
-/// With `only_tags`, nothing is forbidden: inside another `oneOf`, that could hide an overlap.
-pub fn separate(
+/// Rewrites each `oneOf` that has a [`Discriminator`]. With `only_tags`, no property is forbidden,
+/// since that could hide an overlap between the branches of an outer `oneOf`.
+pub fn make_disjoint(
     root: &Value,
     schema: &mut Value,
     only_tags: bool,
@@ -131,9 +136,9 @@ pub fn separate(
 ) -> Result<()> {
     // llguidance cannot add to a `$ref` that leads back to itself, so its target takes the tag.
     let mut targets = BTreeSet::new();
-    visit(schema, &mut |schema| {
-        let Some(separation) = separation(root, schema, budget)? else { return Ok(()) };
-        if only_tags && matches!(separation, Separation::Forbid(_)) {
+    for_each_subschema(schema, &mut |schema| {
+        let Some(discriminator) = discriminator(root, schema, budget)? else { return Ok(()) };
+        if only_tags && matches!(discriminator, Discriminator::Forbid(_)) {
             return Ok(());
         }
         let mut branches = list(schema, "oneOf").to_vec();
@@ -141,14 +146,16 @@ pub fn separate(
             let target = pointer(branch).map(str::to_owned).filter(|to| {
                 let tags =
                     |tag| root.pointer(to).is_some_and(|to| to["properties"][tag].is_object());
-                matches!(&separation, Separation::Tag(tag) if tags(tag))
+                matches!(&discriminator, Discriminator::Tag(tag) if tags(tag))
             });
             let Value::Object(branch) = branch else { continue };
-            match (&separation, target) {
-                (Separation::Tag(tag), Some(target)) => drop(targets.insert((target, tag.clone()))),
-                (Separation::Tag(tag), None) => require(branch, tag),
-                (Separation::Forbid(names), _) if names[index].is_empty() => {}
-                (Separation::Forbid(names), _) => {
+            match (&discriminator, target) {
+                (Discriminator::Tag(tag), Some(target)) => {
+                    targets.insert((target, tag.clone()));
+                }
+                (Discriminator::Tag(tag), None) => require(branch, tag),
+                (Discriminator::Forbid(names), _) if names[index].is_empty() => {}
+                (Discriminator::Forbid(names), _) => {
                     let names = names[index].iter().map(|name| (name.clone(), false.into()));
                     append(branch, "allOf", json!({"properties": Schema::from_iter(names)}));
                 }
@@ -174,12 +181,12 @@ fn require(schema: &mut Schema, name: &str) {
 /// Whether an object with only one branch's properties could fit another branch as well. Closing
 /// the branches would hide that from llguidance, and `oneOf` forbids it.
 pub fn may_overlap(root: &Value, schema: &Schema, budget: &mut SchemaBudget) -> Result<bool> {
-    if separation(root, schema, budget)?.is_some() {
+    if discriminator(root, schema, budget)?.is_some() {
         return Ok(false);
     }
     let mut objects = Vec::new();
     for branch in list(schema, "oneOf").iter().map(|branch| resolve(root, branch)) {
-        if COMPOSING.iter().any(|key| branch.get(key).is_some()) {
+        if COMBINATORS.iter().any(|key| branch.get(key).is_some()) {
             return Ok(true);
         }
         let required = branch["required"].as_array().map_or(&[][..], Vec::as_slice);

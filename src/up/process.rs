@@ -8,19 +8,20 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// Also how long a child must last for its next restart to be prompt again.
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MIN_BACKOFF: Duration = Duration::from_millis(250);
+/// The backoff doubles up to this, and starts over after a child has run for this long.
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
-pub struct Supervised {
+pub struct SupervisedProcess {
     name: String,
     command: Command,
     child: Option<Child>,
 }
 
-impl Supervised {
+impl SupervisedProcess {
     pub fn new(name: String, mut command: Command) -> Self {
-        // In a group of its own, Ctrl-C reaches only `up`, which then stops the children in order.
+        // The child has a process group of its own, so that Ctrl-C reaches only `up`, which then
+        // stops the children in order.
         command.stdin(Stdio::null()).process_group(0);
         // SAFETY: prctl is async-signal-safe, and the closure allocates nothing.
         unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)) };
@@ -37,24 +38,24 @@ impl Supervised {
         bail!("{} stopped before it was ready ({status})", self.name)
     }
 
-    /// Never returns.
+    /// Restarts the child whenever it exits. It never returns.
     pub async fn keep_running(&mut self) {
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = MIN_BACKOFF;
         loop {
             let since = Instant::now();
-            let ending = match self.child.as_mut().map(Child::wait) {
+            let exit = match self.child.as_mut().map(Child::wait) {
                 Some(wait) => {
                     wait.await.map_or_else(|error| error.to_string(), |status| status.to_string())
                 }
                 None => "it did not start".into(),
             };
             self.child = None;
-            if since.elapsed() > LONGEST_PAUSE {
-                pause = FIRST_PAUSE;
+            if since.elapsed() > MAX_BACKOFF {
+                backoff = MIN_BACKOFF;
             }
-            tracing::warn!("{} stopped ({ending}); restarting it in {pause:?}", self.name);
-            tokio::time::sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            tracing::warn!("{} stopped ({exit}); restarting it in {backoff:?}", self.name);
+            tokio::time::sleep(backoff).await;
+            backoff = MAX_BACKOFF.min(backoff * 2);
             if let Err(error) = self.spawn() {
                 tracing::error!("{error:#}");
             }
