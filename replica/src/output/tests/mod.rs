@@ -1,5 +1,7 @@
 //! Tests of the reasoning and tool-call parsers, through [`OutputParser`].
 
+mod fuzz;
+
 use super::{CallParser, OutputParser, OutputPart};
 use crate::text::{CallFormat, ReasoningStart};
 
@@ -14,13 +16,17 @@ struct ParsedOutput {
     calls: Vec<(String, String)>,
 }
 
+fn parser(start: Option<ReasoningStart>, format: Option<CallFormat>) -> OutputParser {
+    let calls = format.map(|format| CallParser::new(format, TOOLS.map(String::from).into(), true));
+    OutputParser::new(start, false, calls)
+}
+
 fn parse<'a>(
     start: Option<ReasoningStart>,
     format: Option<CallFormat>,
     pieces: impl IntoIterator<Item = &'a str>,
 ) -> ParsedOutput {
-    let calls = format.map(|format| CallParser::new(format, TOOLS.map(String::from).into(), true));
-    let mut parser = OutputParser::new(start, false, calls);
+    let mut parser = parser(start, format);
     let (mut parsed, mut parts) = (ParsedOutput::default(), Vec::new());
     for (piece, last) in pieces.into_iter().map(|piece| (piece, false)).chain([("", true)]) {
         parser.push(piece.to_owned(), last, &mut parts);
