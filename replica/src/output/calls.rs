@@ -146,13 +146,16 @@ impl CallParser {
     }
 
     fn seek_object(&mut self, character: char, out: &mut Vec<OutputPart>) {
-        let start = self.held.len();
-        self.held.push(character);
         if character == '{' {
+            self.state = CallState::Head { start: self.held.len(), tried: false };
+            self.held.push(character);
             self.json.push(character);
-            self.state = CallState::Head { start, tried: false };
-        } else if !(character.is_whitespace() || self.after_call && character == ';') {
+        } else if character.is_whitespace() || self.after_call && character == ';' {
+            self.held.push(character);
+        } else {
+            // The character that rules out this call may begin the next one's marker.
             self.reject(out);
+            self.step(character, out);
         }
     }
 

@@ -117,3 +117,9 @@ fn what_is_not_a_call_stays_text() {
         check_calls(CallFormat::Llama, output, output, &[]);
     }
 }
+
+#[test]
+fn a_call_is_found_right_after_a_marker_that_opens_none() {
+    let output = r#"<tool_call> <tool_call>{"name": "f"}</tool_call>"#;
+    check_calls(CallFormat::Hermes, output, "<tool_call> ", &[("f", "{}")]);
+}
