@@ -42,7 +42,9 @@ enum CallState {
         tried: bool,
     },
     Arguments,
-    /// In a call's object, after its arguments.
+    /// Where the call's object should close or go on, right after its arguments.
+    AfterArguments,
+    /// In the rest of a call's object, which is dropped.
     Tail,
     /// No call can follow.
     Text,
@@ -106,8 +108,19 @@ impl CallParser {
                 self.json.push(character);
                 self.emit_arguments(character.encode_utf8(&mut [0; 4]), out);
                 if self.json.depth() == 1 {
+                    self.state = CallState::AfterArguments;
+                }
+            }
+            CallState::AfterArguments if character.is_whitespace() => {}
+            CallState::AfterArguments => {
+                // A marker or separator here means that the model left out the closing brace.
+                // Waiting for that brace would drop the rest of the answer.
+                if matches!(character, '<' | ';') {
+                    (self.state, self.json) = (CallState::Between, Scanner::default());
+                } else {
                     self.state = CallState::Tail;
                 }
+                self.step(character, out);
             }
             CallState::Tail => {
                 self.json.push(character);

@@ -123,3 +123,13 @@ fn a_call_is_found_right_after_a_marker_that_opens_none() {
     let output = r#"<tool_call> <tool_call>{"name": "f"}</tool_call>"#;
     check_calls(CallFormat::Hermes, output, "<tool_call> ", &[("f", "{}")]);
 }
+
+#[test]
+fn a_call_without_its_closing_brace_does_not_drop_what_follows() {
+    let calls = [("f", "{}"), ("g", "{}")];
+    let hermes = "<tool_call>{\"name\": \"f\", \"arguments\": {}\n</tool_call>\n\
+                  <tool_call>{\"name\": \"g\"}</tool_call> Done.";
+    check_calls(CallFormat::Hermes, hermes, " Done.", &calls);
+    let llama = r#"{"name": "f", "parameters": {}; {"name": "g"}"#;
+    check_calls(CallFormat::Llama, llama, "", &calls);
+}
