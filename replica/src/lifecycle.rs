@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
-use plimsoll_model::Checkpoint;
+use plimsoll_model::{Checkpoint, LoadedModel};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
@@ -78,7 +78,7 @@ fn load_and_run(settings: &ReplicaSettings, server: &ServerState) -> anyhow::Res
     let (files, model) = thread::scope(|scope| {
         let folder = checkpoint.folder();
         let files = scope.spawn(|| TextFiles::load(folder, settings.chat_template.as_deref()));
-        let model = plimsoll_model::Model::open(&checkpoint, &settings.model_options());
+        let model = LoadedModel::open(&checkpoint, &settings.model_options());
         (files.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
     });
     let (model, files) = (model?, files?);

@@ -7,7 +7,7 @@ use plimsoll_protocol::ApiError;
 
 use super::errors::{Wording, abbreviate};
 use super::workers::BlockingWorkers;
-use crate::engine::{Engine, Generator, Pooler, Work};
+use crate::engine::{EngineHandle, Generator, Pooler, Service};
 use crate::settings::ReplicaSettings;
 use crate::text::{ChatTemplate, GenerationDefaults, GrammarCompiler, TextFiles, Tokenizer};
 use crate::text::{THINK_CLOSE, THINK_OPEN, Vocabulary};
@@ -24,7 +24,7 @@ pub struct ServedModel {
     pub text_workers: BlockingWorkers,
     /// Apart from `text_workers`, so that slow schemas cannot hold up long prompts.
     pub(super) grammar_workers: BlockingWorkers,
-    pub(super) engine: Engine,
+    pub(super) engine: EngineHandle,
     pub(super) defaults: GenerationDefaults,
     pub(super) eos_tokens: Vec<u32>,
     /// Texts to embed are put in lower case first.
@@ -36,12 +36,12 @@ pub struct ServedModel {
 }
 
 impl ServedModel {
-    pub fn new(settings: &ReplicaSettings, mut files: TextFiles, mut engine: Engine) -> Self {
+    pub fn new(settings: &ReplicaSettings, mut files: TextFiles, mut engine: EngineHandle) -> Self {
         let (tokenizer, vocabulary) = files.tokenizer.unzip();
         if tokenizer.is_none() {
             tracing::warn!("the model has no tokenizer.json, so prompts must be token ids");
         }
-        if let (Work::Embed(_), None) = (&engine.work, settings.max_model_len) {
+        if let (Service::Embed(_), None) = (&engine.work, settings.max_model_len) {
             let trained_for = files.sentences.max_seq_length.unwrap_or(usize::MAX);
             engine.max_tokens = engine.max_tokens.min(trained_for);
         }
@@ -80,25 +80,25 @@ impl ServedModel {
     }
 
     pub fn generator(&self) -> Result<&Generator, ApiError> {
-        let Work::Generate(generator) = &self.engine.work else { return Err(self.wrong_task()) };
+        let Service::Generate(generator) = &self.engine.work else { return Err(self.wrong_task()) };
         Ok(generator)
     }
 
     pub fn embedder(&self) -> Result<&Pooler, ApiError> {
-        let Work::Embed(pooler) = &self.engine.work else { return Err(self.wrong_task()) };
+        let Service::Embed(pooler) = &self.engine.work else { return Err(self.wrong_task()) };
         Ok(pooler)
     }
 
     pub fn reranker(&self) -> Result<&Pooler, ApiError> {
-        let Work::Rerank(pooler) = &self.engine.work else { return Err(self.wrong_task()) };
+        let Service::Rerank(pooler) = &self.engine.work else { return Err(self.wrong_task()) };
         Ok(pooler)
     }
 
     fn wrong_task(&self) -> ApiError {
         let routes = match self.engine.work {
-            Work::Generate(_) => "/v1/chat/completions and /v1/completions",
-            Work::Embed(_) => "/v1/embeddings",
-            Work::Rerank(_) => "/v1/rerank",
+            Service::Generate(_) => "/v1/chat/completions and /v1/completions",
+            Service::Embed(_) => "/v1/embeddings",
+            Service::Rerank(_) => "/v1/rerank",
         };
         ApiError::invalid("model", format!("The model `{}` serves only {routes}.", self.names[0]))
     }

@@ -18,7 +18,7 @@ use super::request::{
 use super::sampling::engine_options;
 use super::stream::{EventStream, OutputPlan, PromptEcho};
 use super::tools::ToolPlan;
-use crate::engine::{Options, Prompt};
+use crate::engine::{GenerationOptions, HashedPrompt};
 use crate::output::{Detokenizer, OutputParser};
 use crate::text::ReasoningStart;
 
@@ -35,8 +35,8 @@ pub struct Caller {
 
 /// A request that has been checked and tokenised, and is ready to be queued.
 pub struct GenerationPlan {
-    prompts: Vec<Prompt>,
-    options: Options,
+    prompts: Vec<HashedPrompt>,
+    options: GenerationOptions,
     constraint: Option<OutputConstraint>,
     reasoning: Option<ReasoningStart>,
     output: OutputPlan,

@@ -5,7 +5,7 @@ use plimsoll_protocol::ApiError;
 use super::errors::Wording;
 use super::model::ServedModel;
 use super::request::{OutputOptions, SamplingParams, StopConditions};
-use crate::engine::Options;
+use crate::engine::GenerationOptions;
 
 const MAX_BIASED_TOKENS: usize = 1024;
 const MAX_BIAS: f32 = 100.0;
@@ -18,7 +18,7 @@ pub fn engine_options(
     stop: &StopConditions,
     output: OutputOptions,
     wording: &Wording,
-) -> Result<Options, ApiError> {
+) -> Result<GenerationOptions, ApiError> {
     if stop.strings.iter().any(|string| !(1..=MAX_STOP_BYTES).contains(&string.len())) {
         let field = wording.stop_strings;
         let message = format!("Each `{field}` string must have 1 to {MAX_STOP_BYTES} bytes.");
@@ -32,7 +32,7 @@ pub fn engine_options(
 
     let defaults = &model.defaults;
     let default_top_k = defaults.top_k.and_then(|top_k| u32::try_from(top_k).ok());
-    Ok(Options {
+    Ok(GenerationOptions {
         temperature: sampling.temperature.or(defaults.temperature).unwrap_or(1.0),
         top_k: sampling.top_k.or(default_top_k).unwrap_or(0),
         top_p: sampling.top_p.or(defaults.top_p).unwrap_or(1.0),

@@ -10,7 +10,7 @@ use plimsoll_protocol::ApiError;
 use super::event::{ChoiceEnd, ChoiceStart, FinishReason, GenerationEvent, GenerationUsage};
 use super::model::ServedModel;
 use super::request::OutputOptions;
-use crate::engine::{Finish, Generation, Token};
+use crate::engine::{OutputToken, SequenceEnd, TokenStream};
 use crate::output::{Detokenizer, OutputParser, OutputPart};
 
 /// How a request's tokens become events.
@@ -54,7 +54,7 @@ impl PromptEcho {
 /// The events of one request. Dropping it cancels the choices that have not ended.
 pub struct EventStream {
     model: Arc<ServedModel>,
-    tokens: Generation,
+    tokens: TokenStream,
     plan: OutputPlan,
     /// `None` for a choice that has ended.
     choices: Vec<Option<OpenChoice>>,
@@ -74,7 +74,7 @@ struct OpenChoice {
 impl EventStream {
     pub(super) fn new(
         model: Arc<ServedModel>,
-        tokens: Generation,
+        tokens: TokenStream,
         plan: OutputPlan,
         prompt_tokens: usize,
     ) -> Self {
@@ -105,7 +105,7 @@ impl EventStream {
         Ok(self.event(token))
     }
 
-    fn event(&mut self, token: Token) -> Option<GenerationEvent<'_>> {
+    fn event(&mut self, token: OutputToken) -> Option<GenerationEvent<'_>> {
         let Self { model, plan, .. } = self;
         let choice = self.choices[token.choice].as_mut()?;
         let end = if plan.prompt_only {
@@ -148,22 +148,22 @@ impl OpenChoice {
     /// Appends what `token` adds to `parts`, and returns the choice's end if the token ends it.
     fn push(
         &mut self,
-        token: &Token,
+        token: &OutputToken,
         model: &ServedModel,
         plan: &OutputPlan,
         parts: &mut Vec<OutputPart>,
     ) -> Option<ChoiceEnd> {
         self.tokens += 1;
         let hidden = !plan.options.keep_special_tokens && model.vocabulary.is_special(token.id)
-            || !plan.options.include_stop && token.finish == Some(Finish::StopToken);
+            || !plan.options.include_stop && token.finish == Some(SequenceEnd::StopToken);
         let bytes = if hidden { &[] } else { model.vocabulary.bytes(token.id) };
         let (mut text, stop) = self.detokenizer.push(bytes, self.tokens > plan.min_tokens);
         let engine_reason = token.finish.map(|finish| match finish {
-            Finish::StopToken if !model.eos_tokens.contains(&token.id) => {
+            SequenceEnd::StopToken if !model.eos_tokens.contains(&token.id) => {
                 FinishReason::StopToken(token.id)
             }
-            Finish::StopToken | Finish::Complete => FinishReason::Complete,
-            Finish::Length => FinishReason::Length,
+            SequenceEnd::StopToken | SequenceEnd::Complete => FinishReason::Complete,
+            SequenceEnd::Length => FinishReason::Length,
         });
         let reason = stop.map(FinishReason::StopString).or(engine_reason);
         if reason.is_some() {

@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::Context;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args as _, Command, FromArgMatches};
-use plimsoll_model::Options;
+use plimsoll_model::ModelOptions;
 use plimsoll_settings::Secret;
 
 pub use ReplicaSettings as Settings; // RENAME
@@ -90,8 +90,8 @@ pub fn check(path: &Path) -> anyhow::Result<()> {
 }
 
 impl ReplicaSettings {
-    pub fn model_options(&self) -> Options {
-        Options {
+    pub fn model_options(&self) -> ModelOptions {
+        ModelOptions {
             device: self.device,
             threads: self.threads,
             kv_cache_tokens: self.kv_cache_tokens,
@@ -100,7 +100,7 @@ impl ReplicaSettings {
             max_model_len: self.max_model_len,
             max_step_tokens: self.max_step_tokens,
             max_sequences: self.max_running,
-            ..Options::default()
+            ..ModelOptions::default()
         }
     }
 }
