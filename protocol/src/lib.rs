@@ -13,7 +13,6 @@ mod route;
 pub mod sse;
 
 pub use error::ApiError;
-pub use json as skip; // RENAME
 pub use keys::{ApiKeys, bearer_token, stable_hash};
 pub use load::LoadReport;
 pub use route::Route;
