@@ -46,16 +46,3 @@ pub use upstream::UpstreamSpec;
 
 /// A span of time, or a moment counted from any fixed start.
 pub type Seconds = f64;
-
-pub use {EngineGauges as Gauges, TokenUsage as Usage, UpstreamState as State};
-pub use {FleetSnapshot as Snapshot, RoutingRequest as Request}; // RENAME // RENAME
-#[allow(non_upper_case_globals)]
-impl Fault {
-    pub const Died: Self = Self::Disconnected; // RENAME
-    pub const Unserved: Self = Self::Unsupported; // RENAME
-}
-#[allow(non_upper_case_globals)]
-impl Refusal {
-    pub const GaveUp: Self = Self::RetriesExhausted; // RENAME
-    pub const Lethal: Self = Self::PoisonRequest; // RENAME
-}

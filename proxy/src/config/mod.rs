@@ -20,8 +20,6 @@ pub use source::ConfigSource;
 pub use tls::{CaCertificates, TlsConfig};
 pub use upstream::{DiscoveryKind, UpstreamConfig};
 
-pub use {ConfigSource as Source, ProxyConfig as Config}; // RENAME
-
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:9090";
 pub const ADMIN_TOKEN_VARIABLE: &str = "PLIMSOLL_ADMIN_TOKEN";
 

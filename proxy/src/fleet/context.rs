@@ -10,7 +10,7 @@ use http::HeaderValue;
 use plimsoll_routing::Balancer;
 
 use super::upstream::Upstream;
-use crate::{config::ProxyConfig, connector::Connector};
+use crate::config::ProxyConfig;
 
 /// Up to this many upstreams are probed at the full rate. Beyond it, the total rate stays level.
 const FULL_RATE_UPSTREAMS: usize = 500;
@@ -20,7 +20,6 @@ const MAX_SLOWDOWN: f64 = 6.0;
 pub struct FleetContext {
     pub config: ArcSwap<ProxyConfig>,
     pub balancer: Balancer<Upstream>,
-    pub connector: Connector,
     /// Random for each process, so that an upstream can report each proxy's share of its load.
     pub proxy_id: HeaderValue,
     /// Whether any upstream has ever taken model names that it does not list.
@@ -34,7 +33,6 @@ impl FleetContext {
         Self {
             balancer: Balancer::new(config.routing),
             config: ArcSwap::from_pointee(config),
-            connector: Connector::default(),
             proxy_id: proxy_id.try_into().expect("hex digits are a valid header value"),
             has_catch_all: AtomicBool::new(false),
             upstream_count: AtomicUsize::new(0),

@@ -26,10 +26,10 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use plimsoll_routing::Balancer;
 
-pub use upstream::{Engine, Upstream};
+pub use upstream::Upstream;
 
 use crate::config::{ConfigSource, ProxyConfig};
-use crate::connector::Connector;
+use crate::engine::EngineKind;
 use context::FleetContext;
 use membership::Membership;
 use models::{catalog, lookup::ModelLookups};
@@ -42,7 +42,6 @@ pub struct Fleet {
     is_shutting_down: AtomicBool,
     /// Why the last reload failed, if it did. The lock is held throughout a reload.
     reload_error: Mutex<Option<String>>,
-    telemetry: Arc<crate::telemetry::Telemetry>, // RENAME
 }
 
 impl Fleet {
@@ -56,7 +55,6 @@ impl Fleet {
             context,
             is_shutting_down: AtomicBool::new(false),
             reload_error: Mutex::default(),
-            telemetry: Arc::new(crate::telemetry::Telemetry::new()), // RENAME
         }))
     }
 
@@ -71,10 +69,6 @@ impl Fleet {
 
     pub fn balancer(&self) -> &Balancer<Upstream> {
         &self.context.balancer
-    }
-
-    pub(crate) fn connector(&self) -> &Connector {
-        &self.context.connector
     }
 
     /// The value of `x-plimsoll-proxy`.
@@ -166,7 +160,10 @@ impl Fleet {
 
     /// Some of the models that upstreams of these engines serve, unless they all serve a common one.
     /// If there are any, a request that names no model cannot be sent to just any of them.
-    pub fn ambiguous_models(&self, is_candidate: impl Fn(Engine) -> bool) -> Option<Vec<String>> {
+    pub fn ambiguous_models(
+        &self,
+        is_candidate: impl Fn(EngineKind) -> bool,
+    ) -> Option<Vec<String>> {
         catalog::ambiguous_models(&self.membership.upstreams(), is_candidate)
     }
 
@@ -185,16 +182,4 @@ impl Fleet {
     pub async fn refresh_models(&self) {
         self.lookups.run(|| self.membership.spawn_model_refreshes()).await;
     }
-}
-
-pub use crate::telemetry::{RequestRecorder as Record, ResponseEnding as Ending}; // RENAME
-#[rustfmt::skip]
-impl Fleet {
-    pub async fn run(self: Arc<Self>, admin: std::net::TcpListener) -> anyhow::Result<()> { self.start(); crate::admin::serve(self.clone(), self.telemetry.clone(), admin).await } // RENAME
-    pub fn new_record(&self) -> Record<'_> { self.telemetry.start_request() } // RENAME
-    pub fn set_draining(&self) { self.begin_shutdown() } // RENAME
-    pub fn is_draining(&self) -> bool { self.is_shutting_down() } // RENAME
-    pub fn is_model_in_doubt(&self, model: &str) -> bool { self.needs_model_lookup(model) } // RENAME
-    pub async fn look_for_model(&self, model: &str) { self.look_up_model(model).await } // RENAME
-    pub fn rival_models(&self, is: impl Fn(Engine) -> bool) -> Option<Vec<String>> { self.ambiguous_models(is) } // RENAME
 }

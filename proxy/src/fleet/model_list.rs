@@ -5,14 +5,14 @@ use std::{borrow::Cow, collections::HashSet};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::upstream::Engine;
+use crate::engine::{EngineKind, aliases};
 
 /// An upstream's response to `GET /v1/models`.
 #[derive(Debug, Default, PartialEq)]
 pub struct ModelList {
     /// The list's entries. Each has a string `id`. Empty when the list cannot be read.
     pub cards: Vec<Value>,
-    pub engine: Engine,
+    pub engine: EngineKind,
 }
 
 impl ModelList {
@@ -25,8 +25,8 @@ impl ModelList {
         cards.retain(|card| card["id"].is_string());
         let engines = cards.iter().filter_map(|card| card["owned_by"].as_str());
         // Another proxy may list the models of several engines.
-        let agree = |a, b| if a == b { a } else { Engine::Unknown };
-        let engine = engines.map(Engine::from_owner).reduce(agree);
+        let agree = |a, b| if a == b { a } else { EngineKind::UNKNOWN };
+        let engine = engines.map(EngineKind::from_owner).reduce(agree);
         Self { engine: engine.unwrap_or_default(), cards }
     }
 
@@ -43,6 +43,7 @@ impl ModelList {
         self.cards.iter().find(|card| card["id"] == name).or_else(by_alias)
     }
 
+    /// Every name and alias once, or `None` if the list is empty.
     pub fn names(&self) -> Option<Vec<String>> {
         let ids = self.cards.iter().filter_map(|card| card["id"].as_str()).map(Cow::from);
         let mut seen = HashSet::new();
@@ -50,26 +51,6 @@ impl ModelList {
         let names = names.filter(|name| seen.insert(name.clone())).map(Cow::into_owned);
         Some(names.collect()).filter(|_| !self.is_empty())
     }
-
-    /// llama-server ignores a request's model, except as a router, whose cards have a `status`.
-    pub fn ignores_name(&self) -> bool {
-        self.engine == Engine::LlamaCpp
-            && matches!(&self.cards[..], [only] if only["status"].is_null())
-    }
-}
-
-/// The other names that an engine takes for the model on this card.
-fn aliases(card: &Value) -> impl Iterator<Item = Cow<'_, str>> {
-    let id = card["id"].as_str().unwrap_or_default();
-    let implied = match Engine::from_owner(card["owned_by"].as_str().unwrap_or_default()) {
-        Engine::Sglang => card["parent"].as_str().map(|base| format!("{base}:{id}").into()),
-        // Ollama, whose `owned_by` is the model's namespace.
-        Engine::Unknown => id.strip_suffix(":latest").map(Cow::from),
-        _ => None,
-    };
-    // llama.cpp lists its own.
-    let listed = card["aliases"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    listed.map(Cow::from).chain(implied)
 }
 
 #[cfg(test)]
@@ -81,10 +62,10 @@ mod tests {
         let body = br#"{"data":[{"id":"a","aliases":["a","b"],"owned_by":"llamacpp"},{"id":3}]}"#;
         let model_list = ModelList::parse(body);
         assert_eq!(model_list.names().unwrap(), ["a", "b"]);
-        assert_eq!(model_list.engine, Engine::LlamaCpp);
+        assert_eq!(model_list.engine, EngineKind::from_owner("llamacpp"));
 
         let mixed = br#"{"data":[{"id":"a","owned_by":"vllm"},{"id":"b","owned_by":"sglang"}]}"#;
-        assert_eq!(ModelList::parse(mixed).engine, Engine::Unknown);
+        assert_eq!(ModelList::parse(mixed).engine, EngineKind::UNKNOWN);
         for unreadable in ["", "<html>", "{}", r#"{"data":[]}"#, r#"{"data":[7]}"#] {
             assert_eq!(ModelList::parse(unreadable.as_bytes()).names(), None);
         }

@@ -15,47 +15,7 @@ use pingora::{
 use plimsoll_routing::ANY_MODEL;
 
 use super::{group::MemberSpec, model_list::ModelList};
-use crate::config::UpstreamConfig;
-
-/// The program that an upstream runs, as its model list says.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Engine {
-    Plimsoll,
-    Vllm,
-    Sglang,
-    LlamaCpp,
-    #[default]
-    Unknown,
-}
-
-impl Engine {
-    pub(super) fn from_owner(owned_by: &str) -> Self {
-        let known = [Self::Plimsoll, Self::Vllm, Self::Sglang, Self::LlamaCpp];
-        let named = known.into_iter().find(|engine| engine.name() == owned_by);
-        named.unwrap_or_default()
-    }
-
-    /// What its models give as `owned_by`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Plimsoll => "plimsoll",
-            Self::Vllm => "vllm",
-            Self::Sglang => "sglang",
-            Self::LlamaCpp => "llamacpp",
-            Self::Unknown => "unknown",
-        }
-    }
-
-    /// Whether it is known to set `TCP_NODELAY`. llama.cpp does not.
-    pub(crate) fn sends_without_delay(self) -> bool {
-        matches!(self, Self::Plimsoll | Self::Vllm)
-    }
-
-    /// Whether it is known to honour `continue_final_message`.
-    pub(super) fn continues_streams(self) -> bool {
-        matches!(self, Self::Plimsoll | Self::Vllm)
-    }
-}
+use crate::{config::UpstreamConfig, engine::EngineKind};
 
 pub struct Upstream {
     /// Clients see the name, so it is never an address.
@@ -95,7 +55,7 @@ impl Upstream {
         })
     }
 
-    pub fn engine(&self) -> Engine {
+    pub fn engine(&self) -> EngineKind {
         self.model_list.load().engine
     }
 
@@ -124,7 +84,8 @@ impl Upstream {
 
     /// Whether the upstream serves any name with its one model, and is not configured otherwise.
     pub(super) fn ignores_name(&self) -> bool {
-        self.config.models.is_none() && self.model_list.load().ignores_name()
+        let list = self.model_list.load();
+        self.config.models.is_none() && list.engine.ignores_model_name(&list.cards)
     }
 }
 

@@ -88,10 +88,6 @@ impl<'a> RequestRecorder<'a> {
         self.publish(&mut sinks);
     }
 
-    pub fn first_token_came(&mut self) {
-        self.first_token_arrived(); // RENAME
-    }
-
     /// Counts output events as they are relayed, so that a long stream shows before it ends.
     pub fn count_events(&mut self, events: u32) {
         self.events += events;

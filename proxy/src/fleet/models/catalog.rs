@@ -9,7 +9,7 @@ use bytes::Bytes;
 use plimsoll_routing::ANY_MODEL;
 use serde_json::{Value, json};
 
-use crate::fleet::upstream::{Engine, Upstream};
+use crate::{engine::EngineKind, fleet::upstream::Upstream};
 
 /// The most models that an error message names.
 const MAX_NAMED: usize = 20;
@@ -49,7 +49,7 @@ fn minimal_card(id: &str) -> Value {
 /// Some of the models that the candidates list, or `None` if one model is on all their lists.
 pub fn ambiguous_models(
     upstreams: &[Arc<Upstream>],
-    is_candidate: impl Fn(Engine) -> bool,
+    is_candidate: impl Fn(EngineKind) -> bool,
 ) -> Option<Vec<String>> {
     let candidates = upstreams.iter().filter(|upstream| is_candidate(upstream.engine()));
     let mut lists: Vec<_> = candidates.filter_map(|upstream| upstream.models()).collect();

@@ -1,4 +1,4 @@
-//! Asks one upstream how it is, and tells the balancer.
+//! Polls one upstream for its health, models, load and gauges, and tells the balancer.
 
 mod client;
 mod gauges;
@@ -40,7 +40,7 @@ impl Prober {
 
     /// Each loop has its own pace, so that a route that hangs delays no other.
     pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.poll_health(), self.poll_models(), self.poll_load(), self.poll_gauges(),);
+        tokio::join!(self.poll_health(), self.poll_models(), self.poll_load(), self.poll_gauges());
     }
 
     async fn until_up(&self) {
@@ -60,7 +60,7 @@ impl Prober {
         }
     }
 
-    /// A passing fault leaves the last list in place, so that its requests wait rather than fail.
+    /// A transient error leaves the last list in place, so that requests for its models wait and do not fail.
     async fn read_models(&self) {
         let model_list = match self.client.get("/v1/models").await {
             Ok(response) if response.status == 200 => ModelList::parse(&response.body),
@@ -73,6 +73,7 @@ impl Prober {
         }
     }
 
+    /// Tells the balancer what the upstream's model list says of it.
     pub fn publish_models(&self) {
         let (balancer, upstream) = (&self.context.balancer, &self.upstream);
         let (models, ignores_name) = (upstream.models(), upstream.ignores_name());
@@ -81,8 +82,7 @@ impl Prober {
         }
         balancer.set_ignores_name(self.id, ignores_name);
         balancer.set_models(self.id, models);
-        let known = Some(upstream.engine()).filter(|&engine| engine != super::Engine::Unknown);
-        balancer.set_engine(self.id, known.map(|engine| engine as u8));
-        balancer.set_continues(self.id, upstream.engine().continues_streams());
+        balancer.set_engine(self.id, upstream.engine().id());
+        balancer.set_continues(self.id, upstream.engine().profile().continues_streams);
     }
 }
