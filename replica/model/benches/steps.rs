@@ -46,7 +46,7 @@ fn main() -> Result<()> {
                     seconds * 1e3
                 );
             }
-            ["bandwidth"] => bandwidth(2 * checkpoint.config().parameters() as usize)?,
+            ["bandwidth"] => bandwidth(checkpoint.config().weight_bytes())?,
             _ => bail!("unknown test {test}"),
         }
     }
@@ -87,7 +87,8 @@ fn prefill(model: &mut dyn Decoder, stream: usize, length: usize) -> Result<()> 
     {
         let sampling = (position + chunk.len() == length).then(Sampling::default);
         model.submit(&[SequenceInput {
-            input: InputTokens::Tokens(chunk),
+            input: InputTokens::Known(chunk),
+            draft: &[],
             position,
             blocks: &blocks(stream, length),
             sampling,
@@ -104,7 +105,8 @@ fn decode(model: &mut dyn Decoder, streams: usize, context: usize) -> Result<f64
     let tables: Vec<_> = (0..streams).map(|stream| blocks(stream, context)).collect();
     median_seconds(|| {
         let sequences = tables.iter().map(|blocks| SequenceInput {
-            input: InputTokens::Tokens(&[7]),
+            input: InputTokens::Known(&[7]),
+            draft: &[],
             position: context,
             blocks,
             sampling: Some(Sampling::default()),

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 
-use crate::gpu_count;
+use crate::backend::cuda::gpu_count;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Device {

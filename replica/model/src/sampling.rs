@@ -7,8 +7,26 @@
 //! 4. `min_p` keeps probabilities of at least that share of the largest.
 //! 5. `top_k` keeps the k largest and their equals.
 //! 6. `top_p` keeps the fewest largest, and their equals, that reach that share of what is left.
-//! 7. The largest `logit - ln(Noise::exponential(token))` wins. Unlike a walk along the cumulative
-//!    distribution, this race seldom changes its winner when rounding changes the logits a little.
+//! 7. The largest `logit - ln(Noise::exponential(token))` wins (the Gumbel-max trick). Unlike a
+//!    walk along the cumulative distribution, it seldom changes its result when rounding changes
+//!    the logits a little.
+
+/// Log-probabilities from the model's raw logits, before penalties and temperature, as vLLM's.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Logprobs {
+    /// Of the sampled or target token.
+    pub logprob: f32,
+    /// The likeliest tokens, best first; among equals the lowest id first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// A chosen token.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Sampled {
+    pub token: u32,
+    /// Present when [`Sampling::logprobs`] asked for it.
+    pub logprobs: Option<Logprobs>,
+}
 
 /// How to choose a sequence's next token. The default is greedy.
 #[derive(Debug, Clone, Copy)]
@@ -88,13 +106,13 @@ impl Sampling<'_> {
 pub struct Noise(pub [u32; 2]);
 
 impl Noise {
-    /// `position` is [`SequenceInput::end`](crate::SequenceInput::end).
+    /// `position` is the number of tokens before the one that is drawn.
     pub fn new(seed: u64, position: usize) -> Self {
         let key = mix64(mix64(seed) ^ position as u64);
         Self([key as u32, (key >> 32) as u32])
     }
 
-    /// Uniform in (0, 1), and finest near 0, where the race is won.
+    /// Uniform in (0, 1), and finest near 0, where the winning draws lie.
     #[inline(always)]
     pub fn uniform(self, token: u32) -> f32 {
         let bits = mix32(mix32(token ^ self.0[0]).wrapping_add(self.0[1]));

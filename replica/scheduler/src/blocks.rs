@@ -1,4 +1,4 @@
-//! The KV block pool and its prefix cache.
+//! The KV block pool and its prefix cache, with LRU eviction.
 //!
 //! A block is either held by sequences or idle. An idle block keeps its contents, and can be found
 //! by their hash, until it is the longest idle and a new block is needed.
@@ -11,12 +11,12 @@ use crate::BlockHash;
 
 pub type BlockId = u32;
 
-/// No block: it closes the ring of idle blocks.
-const RING: BlockId = BlockId::MAX;
+/// The head of the circular list of idle blocks, which is in LRU order. It is no real block.
+const SENTINEL: BlockId = BlockId::MAX;
 
 #[derive(Debug, Clone, Default)]
-struct Block {
-    holders: u32,
+struct BlockEntry {
+    references: u32,
     hash: Option<BlockHash>,
     older: BlockId,
     newer: BlockId,
@@ -24,9 +24,9 @@ struct Block {
 
 #[derive(Debug)]
 pub(crate) struct BlockPool {
-    /// `RING`'s entry, then each block used so far. So a large pool costs nothing until it fills.
-    blocks: Vec<Block>,
-    /// With those never used.
+    /// `SENTINEL`'s entry, then each block used so far. So a large pool costs nothing until it fills.
+    blocks: Vec<BlockEntry>,
+    /// How many blocks are idle, counting those never used.
     idle: usize,
     count: usize,
     by_hash: HashMap<BlockHash, BlockId>,
@@ -34,9 +34,9 @@ pub(crate) struct BlockPool {
 
 impl BlockPool {
     pub fn new(count: usize) -> Self {
-        assert!(count < RING as usize, "block ids fit in 32 bits");
-        let ring = Block { older: RING, newer: RING, ..Block::default() };
-        Self { blocks: vec![ring], idle: count, count, by_hash: HashMap::default() }
+        assert!(count < SENTINEL as usize, "block ids fit in 32 bits");
+        let sentinel = BlockEntry { older: SENTINEL, newer: SENTINEL, ..BlockEntry::default() };
+        Self { blocks: vec![sentinel], idle: count, count, by_hash: HashMap::default() }
     }
 
     pub fn idle(&self) -> usize {
@@ -44,7 +44,7 @@ impl BlockPool {
     }
 
     pub fn is_idle(&self, id: BlockId) -> bool {
-        self.blocks[entry(id)].holders == 0
+        self.blocks[entry(id)].references == 0
     }
 
     pub fn find(&self, hash: &BlockHash) -> Option<BlockId> {
@@ -56,37 +56,40 @@ impl BlockPool {
         if self.idle == 0 {
             return None;
         }
-        let id = self.blocks[entry(RING)].newer;
+        let id = self.blocks[entry(SENTINEL)].newer;
         let used = self.blocks.len() - 1;
-        if used < self.count && (id == RING || self.blocks[entry(id)].hash.is_some()) {
-            self.blocks.push(Block { holders: 1, ..Block::default() });
+        if used < self.count && (id == SENTINEL || self.blocks[entry(id)].hash.is_some()) {
+            self.blocks.push(BlockEntry { references: 1, ..BlockEntry::default() });
             self.idle -= 1;
             return Some(used as BlockId);
         }
         if let Some(hash) = self.blocks[entry(id)].hash.take() {
             self.by_hash.remove(&hash);
         }
-        self.hold(id);
+        self.retain(id);
         Some(id)
     }
 
-    pub fn hold(&mut self, id: BlockId) {
-        let Block { holders, older, newer, .. } = self.blocks[entry(id)];
-        if holders == 0 {
+    pub fn retain(&mut self, id: BlockId) {
+        let BlockEntry { references, older, newer, .. } = self.blocks[entry(id)];
+        if references == 0 {
             self.blocks[entry(older)].newer = newer;
             self.blocks[entry(newer)].older = older;
             self.idle -= 1;
         }
-        self.blocks[entry(id)].holders += 1;
+        self.blocks[entry(id)].references += 1;
     }
 
     pub fn release(&mut self, id: BlockId) {
         let block = &mut self.blocks[entry(id)];
-        block.holders -= 1;
-        if block.holders == 0 {
+        block.references -= 1;
+        if block.references == 0 {
             // A block that nobody can find is reused first.
             let findable = block.hash.is_some();
-            self.link_after(if findable { self.blocks[entry(RING)].older } else { RING }, id);
+            self.link_after(
+                if findable { self.blocks[entry(SENTINEL)].older } else { SENTINEL },
+                id,
+            );
         }
     }
 
@@ -107,6 +110,7 @@ impl BlockPool {
     }
 }
 
+/// The index of a block, or of [`SENTINEL`], in [`BlockPool::blocks`].
 fn entry(id: BlockId) -> usize {
     id.wrapping_add(1) as usize
 }

@@ -1,4 +1,4 @@
-//! Names for the contents of KV blocks.
+//! Chained hashes that identify the contents of KV blocks, for the prefix cache.
 
 use sha2::{Digest, Sha256};
 

@@ -1,9 +1,9 @@
-//! One generation, as the scheduler knows it.
+//! One sequence of tokens, as the scheduler knows it: counts, blocks and hashes.
 
 use crate::blocks::BlockPool;
 use crate::{BlockHash, BlockId};
 
-/// Never reused, so a step in flight may safely name a sequence that has since been removed.
+/// An id is never reused, so a step in flight may safely name a sequence that has since been removed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SequenceId {
     pub(crate) slot: usize,
@@ -13,13 +13,14 @@ pub struct SequenceId {
 /// Names the sequences that have one share of the steps between them, such as a request's choices.
 pub type GroupId = u64;
 
+/// What the scheduler must know to add a sequence.
 #[derive(Debug, Clone)]
 pub struct SequenceSpec {
     /// At least 1.
     pub prompt_tokens: usize,
     /// At least 1.
     pub max_new_tokens: usize,
-    /// The chain for the full blocks known so far. Blocks beyond it are not cached.
+    /// The hashes of the full blocks known so far. Blocks beyond it are not cached.
     pub block_hashes: Vec<BlockHash>,
     /// False where every prompt position must be computed, as for prompt log-probabilities.
     pub reads_cache: bool,
@@ -31,7 +32,7 @@ pub struct Sequence<T> {
     pub data: T,
     /// Extend this as generated tokens fill blocks, so that a follow-up finds them cached.
     pub block_hashes: Vec<BlockHash>,
-    /// While set, the sequence keeps its place and its blocks but is left out of steps.
+    /// While set, the sequence stays running and keeps its blocks, but is left out of steps.
     pub paused: bool,
     pub(crate) serial: u64,
     pub(crate) group: GroupId,
@@ -41,6 +42,9 @@ pub struct Sequence<T> {
     pub(crate) max_tokens: usize,
     /// Tokens whose KV is written, or will be by a step already scheduled.
     pub(crate) computed: usize,
+    /// Guesses that a scheduled step is verifying. They have room in `blocks`, but count in neither
+    /// `tokens` nor `computed`, so a block that holds one is never offered to the prefix cache.
+    pub(crate) draft: usize,
     pub(crate) blocks: Vec<BlockId>,
     /// How many of `blocks` have been offered to the prefix cache.
     pub(crate) published: usize,
@@ -48,17 +52,18 @@ pub struct Sequence<T> {
 }
 
 impl<T> Sequence<T> {
-    pub(crate) fn new(serial: u64, group: GroupId, request: SequenceSpec, data: T) -> Self {
+    pub(crate) fn new(serial: u64, group: GroupId, spec: SequenceSpec, data: T) -> Self {
         Self {
             data,
-            block_hashes: request.block_hashes,
+            block_hashes: spec.block_hashes,
             paused: false,
             serial,
             group,
-            reads_cache: request.reads_cache,
-            tokens: request.prompt_tokens,
-            max_tokens: request.prompt_tokens + request.max_new_tokens,
+            reads_cache: spec.reads_cache,
+            tokens: spec.prompt_tokens,
+            max_tokens: spec.prompt_tokens + spec.max_new_tokens,
             computed: 0,
+            draft: 0,
             blocks: Vec::new(),
             published: 0,
             cached_tokens: None,
@@ -75,24 +80,25 @@ impl<T> Sequence<T> {
         self.cached_tokens.unwrap_or(0)
     }
 
-    /// Whether its last sample has been scheduled.
-    pub(crate) fn is_spent(&self) -> bool {
-        self.tokens == self.max_tokens
+    /// False once the last sample is scheduled, and while a draft leaves the next position unknown.
+    pub(crate) fn can_continue(&self) -> bool {
+        self.tokens < self.max_tokens && self.draft == 0
     }
 
     pub(crate) fn is_ready(&self) -> bool {
-        !self.paused && !self.is_spent()
+        !self.paused && self.can_continue()
     }
 
     pub(crate) fn uncomputed(&self) -> usize {
         self.tokens - self.computed
     }
 
-    /// A single token left is a decode step.
+    /// The tokens left to compute, unless that is a single one, which counts as a decode.
     pub(crate) fn prefill_left(&self) -> usize {
         Some(self.uncomputed()).filter(|&tokens| tokens > 1).unwrap_or(0)
     }
 
+    /// Offers the blocks that are full, computed and hashed to the prefix cache.
     pub(crate) fn publish(&mut self, pool: &mut BlockPool, block_tokens: usize) {
         while self.published < self.block_hashes.len()
             && (self.published + 1) * block_tokens <= self.computed
@@ -102,7 +108,7 @@ impl<T> Sequence<T> {
         }
     }
 
-    /// Last block first, so that the cache loses the ends of prompts before their beginnings.
+    /// Releases the last block first, so that the cache loses the ends of prompts before their beginnings.
     pub(crate) fn release_blocks(&mut self, pool: &mut BlockPool, block_tokens: usize) {
         self.publish(pool, block_tokens);
         for block in self.blocks.drain(..).rev() {

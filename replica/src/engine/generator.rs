@@ -1,101 +1,42 @@
-//! A request's side of generation: what it asks of the engine thread, and what comes back.
+//! A request's side of generation: it submits choices to the engine, reads their tokens, and
+//! cancels them.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use plimsoll_model::{BLOCK_TOKENS, Logprobs};
+use plimsoll_model::BLOCK_TOKENS;
 use plimsoll_protocol::ApiError;
 use plimsoll_scheduler::BlockHash;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::queue::Queue;
-use super::sequence::{ChoiceState, Outlet};
-use super::stopped;
-use crate::text::Grammar;
+use super::capacity::SequenceCapacity;
+use super::choice::ChoiceState;
+use super::messages::{GenerationOptions, HashedPrompt, OutputToken, engine_failed};
+use super::token_sender::TokenSender;
 
-/// What all of a request's choices share. [`plimsoll_model::Sampling`] explains the numbers.
-#[derive(Default)]
-pub struct GenerationOptions {
-    pub temperature: f32,
-    pub top_k: u32,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub repetition_penalty: f32,
-    pub frequency_penalty: f32,
-    pub presence_penalty: f32,
-    pub logit_bias: Vec<(u32, f32)>,
-    pub seed: Option<u64>,
-    /// A mask with one bit for each token.
-    pub allowed: Option<Vec<u32>>,
-    pub grammar: Option<Grammar>,
-    pub stop_tokens: Vec<u32>,
-    /// Until `min_tokens` have been generated.
-    pub banned_at_first: Vec<u32>,
-    pub min_tokens: usize,
-    pub logprobs: Option<usize>,
-    pub prompt_logprobs: bool,
-    /// Each token is wanted at once. Otherwise they are sent together, which saves a wake-up each.
-    pub is_watched: bool,
-}
-
-#[derive(Clone)]
-pub struct HashedPrompt {
-    pub(super) tokens: Vec<u32>,
-    pub(super) max_tokens: usize,
-    /// `None` if the prefix cache is off.
-    pub(super) salt: Option<BlockHash>,
-    pub(super) block_hashes: Vec<BlockHash>,
-}
-
-impl HashedPrompt {
-    pub fn tokens(&self) -> &[u32] {
-        &self.tokens
-    }
-}
-
-pub struct OutputToken {
-    pub choice: usize,
-    pub id: u32,
-    pub logprobs: Option<Logprobs>,
-    /// With a choice's first token.
-    pub start: Option<PrefillReport>,
-    /// With its last.
-    pub finish: Option<SequenceEnd>,
-}
-
-pub struct PrefillReport {
-    pub cached_tokens: usize,
-    /// For each token of the prompt but the first, if they were asked for.
-    pub prompt_logprobs: Vec<Logprobs>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum SequenceEnd {
-    StopToken,
-    /// The grammar allows nothing more.
-    Complete,
-    Length,
-}
-
-pub(super) enum Command {
+pub(super) enum EngineCommand {
     Add(Vec<ChoiceState>),
-    /// By [`ChoiceState::key`]. Those that have finished are skipped.
+    /// Cancels the choices with these [`ChoiceState::key`]s, unless they have ended.
     Cancel(Range<u64>),
 }
 
+/// The handle through which requests reach a decoder.
 pub struct Generator {
-    commands: mpsc::Sender<Command>,
-    queue: Queue,
+    commands: mpsc::Sender<EngineCommand>,
+    capacity: SequenceCapacity,
     prefix_cache: bool,
     next_key: AtomicU64,
 }
 
 impl Generator {
-    pub(super) fn new(queue: Queue, prefix_cache: bool) -> (Self, mpsc::Receiver<Command>) {
+    pub(super) fn new(
+        capacity: SequenceCapacity,
+        prefix_cache: bool,
+    ) -> (Self, mpsc::Receiver<EngineCommand>) {
         let (commands, receiver) = mpsc::channel();
-        (Self { commands, queue, prefix_cache, next_key: AtomicU64::new(0) }, receiver)
+        (Self { commands, capacity, prefix_cache, next_key: AtomicU64::new(0) }, receiver)
     }
 
     /// Hashes the prompt here, to spare the engine thread.
@@ -117,19 +58,19 @@ impl Generator {
         arrived: Instant,
     ) -> Result<TokenStream, ApiError> {
         let choices = prompts.len() * n;
-        let places = self.queue.enter(choices)?;
+        let permits = self.capacity.acquire(choices)?;
         let first_key = self.next_key.fetch_add(choices as u64, Ordering::Relaxed);
-        let (sender, tokens) = unbounded_channel();
+        let (channel, tokens) = unbounded_channel();
         let options = Arc::new(options);
         let copies = prompts.into_iter().flat_map(|prompt| std::iter::repeat_n(prompt, n));
-        let sequences = copies.zip(places).enumerate().map(|(choice, (prompt, place))| {
+        let states = copies.zip(permits).enumerate().map(|(choice, (prompt, permit))| {
             // As in vLLM, each prompt's choices take consecutive seeds.
             let seed = options.seed.map(|seed| seed.wrapping_add((choice % n) as u64));
-            let outlet = Outlet::new(sender.clone(), choice, place, arrived);
+            let sender = TokenSender::new(channel.clone(), choice, permit, arrived);
             let seed = seed.unwrap_or_else(rand::random);
-            ChoiceState::new(first_key + choice as u64, prompt, options.clone(), seed, outlet)
+            ChoiceState::new(first_key + choice as u64, prompt, options.clone(), seed, sender)
         });
-        self.commands.send(Command::Add(sequences.collect())).map_err(|_| stopped())?;
+        self.commands.send(EngineCommand::Add(states.collect())).map_err(|_| engine_failed())?;
         Ok(TokenStream {
             tokens,
             commands: self.commands.clone(),
@@ -143,7 +84,7 @@ impl Generator {
 /// The tokens of a request's choices. Dropping it frees their KV blocks before the next step.
 pub struct TokenStream {
     tokens: UnboundedReceiver<Result<OutputToken, ApiError>>,
-    commands: mpsc::Sender<Command>,
+    commands: mpsc::Sender<EngineCommand>,
     first_key: u64,
     choices: usize,
     /// The choices whose last token has not been seen.
@@ -160,7 +101,7 @@ impl TokenStream {
     }
 
     pub async fn next(&mut self) -> Result<OutputToken, ApiError> {
-        let token = self.tokens.recv().await.ok_or_else(stopped)??;
+        let token = self.tokens.recv().await.ok_or_else(engine_failed)??;
         self.open -= usize::from(token.finish.is_some());
         Ok(token)
     }
@@ -172,7 +113,7 @@ impl TokenStream {
     fn cancel_range(&self, choices: Range<usize>) {
         let keys = self.first_key + choices.start as u64..self.first_key + choices.end as u64;
         // An engine that has stopped has nothing left to cancel.
-        let _ = self.commands.send(Command::Cancel(keys));
+        let _ = self.commands.send(EngineCommand::Cancel(keys));
     }
 }
 

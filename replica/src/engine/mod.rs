@@ -1,28 +1,34 @@
 //! The thread that owns the model, and the handles through which requests reach it.
+//!
+//! A decoder is served by the step loop in `step_loop`, through a [`Generator`]. An encoder is
+//! served by the simpler loop in `pooler`, through a [`Pooler`].
 
-mod batch;
-mod encoder;
+mod capacity;
+mod choice;
+mod drafter;
 mod generator;
-mod queue;
-mod sequence;
+mod messages;
+mod pooler;
+mod step_loop;
+#[cfg(test)]
+mod tests;
+mod token_sender;
 
 use std::sync::Arc;
 
-use plimsoll_model::config::Task;
-use plimsoll_model::{LoadedModel, ModelLimits};
-use plimsoll_protocol::ApiError;
-
-pub use encoder::Pooler;
-pub use generator::{
-    GenerationOptions, Generator, HashedPrompt, OutputToken, SequenceEnd, TokenStream,
-};
 pub use plimsoll_model::Logprobs;
+use plimsoll_model::config::EncoderTask;
+use plimsoll_model::{LoadedModel, ModelLimits};
 
+use self::capacity::SequenceCapacity;
+pub use self::generator::{Generator, TokenStream};
+pub use self::messages::{GenerationOptions, HashedPrompt, OutputToken, SequenceEnd};
+pub use self::pooler::Pooler;
 use crate::load::Load;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
-use queue::Queue;
 
+/// What requests hold of the engine. Dropping it stops the engine once they have all ended.
 pub struct EngineHandle {
     pub vocabulary_size: usize,
     /// The most tokens in one sequence.
@@ -30,7 +36,7 @@ pub struct EngineHandle {
     pub work: Service,
 }
 
-/// The one kind of work that the model does.
+/// The one kind of request that the model serves.
 pub enum Service {
     Generate(Generator),
     Embed(Pooler),
@@ -47,9 +53,10 @@ pub fn run(
     load: Option<Arc<Load>>,
     ready: impl FnOnce(EngineHandle),
 ) -> anyhow::Result<()> {
-    let queue =
-        |limits: ModelLimits| Queue::new(limits.max_sequences + settings.max_queue, metrics, load);
-    let engine = |limits: ModelLimits, work| EngineHandle {
+    let capacity = |limits: ModelLimits| {
+        SequenceCapacity::new(limits.max_sequences + settings.max_queue, metrics, load)
+    };
+    let handle = |limits: ModelLimits, work| EngineHandle {
         vocabulary_size: limits.vocab_size,
         max_tokens: limits.max_model_len,
         work,
@@ -57,26 +64,22 @@ pub fn run(
     match model {
         LoadedModel::Decoder(decoder) => {
             let limits = decoder.limits();
-            let (generator, commands) = Generator::new(queue(limits), settings.prefix_cache);
-            let batch = batch::Batch::new(decoder, metrics.clone());
-            ready(engine(limits, Service::Generate(generator)));
-            batch.run(&commands)
+            let (generator, commands) = Generator::new(capacity(limits), settings.prefix_cache);
+            let engine = step_loop::Engine::new(decoder, None, metrics.clone());
+            ready(handle(limits, Service::Generate(generator)));
+            engine.run(&commands)
         }
         LoadedModel::Encoder(mut encoder) => {
             let limits = encoder.limits();
-            let (pooler, arrivals) = Pooler::new(queue(limits), encoder.task());
-            let work = match encoder.task() {
-                Task::Embed { .. } => Service::Embed(pooler),
-                Task::Score { .. } => Service::Rerank(pooler),
+            let (pooler, arrivals) = Pooler::new(capacity(limits), encoder.task());
+            let service = match encoder.task() {
+                EncoderTask::Embed { .. } => Service::Embed(pooler),
+                EncoderTask::Score { .. } => Service::Rerank(pooler),
             };
-            ready(engine(limits, work));
-            encoder::run(&mut *encoder, &arrivals, metrics)
+            ready(handle(limits, service));
+            pooler::run(&mut *encoder, &arrivals, metrics)
         }
     }
-}
-
-fn stopped() -> ApiError {
-    ApiError::new(500, "The replica's engine has failed.").with_code("engine_failed")
 }
 
 pub use {EngineHandle as Engine, GenerationOptions as Options, Service as Work}; // RENAME

@@ -1,149 +1,157 @@
-//! The operations that the forward passes are written over.
+//! The operations that layers are written over.
 //!
-//! A back end is opened for one model, so it knows the head counts, rope, window and epsilon from
-//! the [`ModelConfig`](crate::config::ModelConfig) and the sizes to preallocate from the
-//! [`ModelLimits`](crate::ModelLimits). Operations take only weights and buffers. They work on as many rows
-//! as the current step has tokens, and may run asynchronously. Any error from a step is fatal.
+//! A back end knows its device and the largest step, and nothing of the model: each operation is
+//! given its weights and its shape. Operations work on the rows of the current [`Batch`], and may
+//! run asynchronously. Any error from a step is fatal.
 
+mod batch;
 pub mod cpu;
-pub(crate) mod cuda;
+pub mod cuda;
 
 use anyhow::Result;
 
-use crate::{EncoderInput, SequenceInput, SequenceOutput, Tensor};
-
-/// What [`Backend::linear`] does with its product, after adding the bias.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Activation {
-    None,
-    /// The exact form, with `erf`.
-    Gelu,
-    /// The matrix has two parts, gate and up. The output, half as wide, is `silu(gate) * up`.
-    SiluGate,
-}
+pub use self::batch::{Batch, LogitsAction, LogitsRequest, RowToken, SequenceRows};
+use crate::rope::Rope;
+use crate::sampling::Sampled;
+use crate::shapes::{Activation, AttentionShape};
+use crate::weights::LinearWeights;
 
 /// What a buffer holds, so that a back end can choose its precision.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum BufferRole {
     /// The running sum that each layer adds to.
     Residual,
     /// Read only by a matrix product.
     MatrixInput,
-    /// Written by a matrix product, and read by a norm or by attention.
+    /// Written by a matrix product without an activation, and read by a norm or by attention.
     MatrixOutput,
 }
 
-/// The weights of a LayerNorm.
-pub struct LayerNorm<V> {
-    pub weight: V,
-    pub bias: V,
+/// The weights of an RMS norm or a LayerNorm over `width` values.
+pub struct NormWeights<V> {
+    pub gain: V,
+    /// Only a LayerNorm has one.
+    pub bias: Option<V>,
+    pub width: usize,
+    pub epsilon: f32,
 }
 
-/// Qwen3's RMS norm over each query and key head, before rope.
-pub struct HeadNorms<V> {
-    pub query: V,
-    pub key: V,
+/// What happens to each query and key head before attention, in this order.
+pub struct HeadTransform<V, R> {
+    /// RMS norms for the queries and for the keys, with one epsilon.
+    pub norms: Option<[NormWeights<V>; 2]>,
+    pub rope: Option<R>,
 }
 
-/// An encoder's three embedding tables.
-pub struct Embeddings<M> {
-    pub word: M,
-    pub position: M,
-    pub token_type: M,
+/// The rows whose attention the rest of the pass needs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NeededRows {
+    All,
+    /// Only [`Batch::logit_rows`]. The others may be left unwritten.
+    Logits,
 }
 
 pub trait Backend: Sized {
-    /// Weights of shape [outputs, inputs] in bf16, with their bias and activation.
+    /// A linear layer's weights and bias, or an embedding table, in any format.
     type Matrix;
     type Vector;
-    /// Activations: `ModelLimits::max_step_tokens` rows.
+    type Rope;
+    /// One layer's keys and values. The same block ids serve all layers.
+    type KvCache;
+    /// Activations, with room for the rows of the largest step.
     type Buffer;
 
     /// How many steps are worth submitting before the first is collected: 1 or 2.
     const STEPS_IN_FLIGHT: usize;
 
-    /// Stacks the rows of `parts`, which are equally wide. `bias` has a value for each row.
-    fn matrix(
-        &mut self,
-        parts: &[Tensor],
-        bias: Option<&[f32]>,
-        activation: Activation,
-    ) -> Result<Self::Matrix>;
-    fn vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
-    fn buffer(&mut self, width: usize, role: Role) -> Result<Self::Buffer>;
-    /// Called once for a decoder, after everything else is allocated. Returns the block count,
-    /// which the back end chooses unless it is given.
-    fn allocate_kv_cache(&mut self, blocks: Option<usize>) -> Result<usize>;
+    // Loading. A step allocates nothing, so whoever will call an operation prepares it here.
 
+    fn load_matrix(&mut self, weights: &LinearWeights) -> Result<Self::Matrix>;
+    fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
+    /// Equal ropes share one table.
+    fn load_rope(&mut self, rope: &Rope) -> Result<Self::Rope>;
+    fn prepare_linear(&mut self, matrix: &Self::Matrix, activation: Activation) -> Result<()>;
+    fn prepare_attention(&mut self, shape: AttentionShape) -> Result<()>;
+    fn prepare_sampling(&mut self, head: &Self::Matrix) -> Result<()>;
+    /// The cache gets its memory from [`Backend::allocate_kv_blocks`].
+    fn add_kv_cache(&mut self, shape: AttentionShape) -> Self::KvCache;
+    /// Operations may use fewer than `width` columns.
+    fn allocate_buffer(&mut self, width: usize, role: BufferRole) -> Result<Self::Buffer>;
+    /// Called once, after everything else is allocated. Returns the number of blocks in each KV
+    /// cache, which the back end chooses unless it is given.
+    fn allocate_kv_blocks(&mut self, blocks: Option<usize>) -> Result<usize>;
+
+    /// Makes a validated `batch` current and calls `pass`. `pass` makes the same calls on the same
+    /// buffers each time and has no other effect, so a back end may capture it once and replay that.
+    fn run(&mut self, batch: &Batch, pass: impl FnMut(&mut Self) -> Result<()>) -> Result<()>;
+
+    // The operations of a pass.
+
+    /// Looks up each row's token in `words`. With `position_and_type`, adds the rows of those two
+    /// tables for the token's position and type.
+    fn embed(
+        &mut self,
+        words: &Self::Matrix,
+        position_and_type: Option<&[Self::Matrix; 2]>,
+        residual: &mut Self::Buffer,
+    ) -> Result<()>;
+    /// `output = activation(input * matrix^T + bias)`. A gated activation needs paired halves.
     fn linear(
         &mut self,
         input: &Self::Buffer,
         matrix: &Self::Matrix,
+        activation: Activation,
         output: &mut Self::Buffer,
     ) -> Result<()>;
-
-    /// Uploads a validated step and calls `pass`. `pass` makes the same calls on the same buffers
-    /// each time and has no other effect, so a back end may capture it once and replay that.
-    fn run_step(
-        &mut self,
-        step: &[SequenceInput],
-        pass: impl FnMut(&mut Self) -> Result<()>,
-    ) -> Result<()>;
-    /// Looks up the step's tokens in `table`.
-    fn embed(&mut self, table: &Self::Matrix, residual: &mut Self::Buffer) -> Result<()>;
-    /// `residual += delta`, then `output = rms_norm(residual) * weight`.
-    fn add_rms_norm(
+    /// `residual += delta`, then `output = norm(residual)`. A LayerNorm's result also replaces
+    /// `residual`, as encoders need.
+    fn add_norm(
         &mut self,
         residual: &mut Self::Buffer,
         delta: Option<&Self::Buffer>,
-        weight: &Self::Vector,
+        norm: &NormWeights<Self::Vector>,
         output: &mut Self::Buffer,
     ) -> Result<()>;
-    /// Head norms, rope and the KV write, then causal attention over the paged cache. A row of
-    /// `qkv` is the query heads, the key heads and the value heads; it may be overwritten.
+    /// Transforms the queries in place, and writes the transformed keys and the values to `cache`.
+    fn write_kv(
+        &mut self,
+        shape: AttentionShape,
+        qkv: &mut Self::Buffer,
+        transform: &HeadTransform<Self::Vector, Self::Rope>,
+        cache: &Self::KvCache,
+    ) -> Result<()>;
+    /// The queries in `qkv` attend to the keys and values in `cache`.
     fn paged_attention(
         &mut self,
-        layer: usize,
-        qkv: &mut Self::Buffer,
-        norms: Option<&HeadNorms<Self::Vector>>,
+        shape: AttentionShape,
+        qkv: &Self::Buffer,
+        cache: &Self::KvCache,
+        rows: NeededRows,
         output: &mut Self::Buffer,
     ) -> Result<()>;
-    /// Called after the last attention, when only the rows of [`picks`](crate::picks) still matter.
-    /// A back end may drop the others from both buffers and from the rest of the step.
-    fn drop_unpicked_rows(
+    /// Each row attends to all rows of its own sequence, with the keys and values in `qkv`.
+    fn bidirectional_attention(
         &mut self,
-        attended: &mut Self::Buffer,
-        residual: &mut Self::Buffer,
+        shape: AttentionShape,
+        qkv: &mut Self::Buffer,
+        output: &mut Self::Buffer,
     ) -> Result<()>;
-    /// Follows `run_step`, outside `pass`: multiplies the [`picks`](crate::picks) rows of `hidden`
-    /// by `head` into f32 logits, and samples or scores each as [`crate::sampling`] describes.
+    /// Says that only [`Batch::logit_rows`] matter from here on. The back end may drop the other
+    /// rows from the rest of the pass, so `live` has each buffer that is still read, with its width.
+    fn keep_logit_rows(&mut self, live: &mut [(&mut Self::Buffer, usize)]) -> Result<()>;
+
+    // After a pass.
+
+    /// Starts to make f32 logits from `hidden` and `head`, and to answer one request for each of
+    /// [`Batch::logit_rows`]. The pass must have called [`Backend::keep_logit_rows`].
     fn sample(
         &mut self,
-        step: &[SequenceInput],
         hidden: &Self::Buffer,
         head: &Self::Matrix,
+        requests: &[LogitsRequest],
     ) -> Result<()>;
-    /// Waits for the oldest step that has not been collected.
-    fn collect(&mut self) -> Result<Vec<SequenceOutput>>;
-
-    /// Starts an encoder's step with the sum of the three embeddings. Positions start at 0 in
-    /// each input.
-    fn embed_batch(
-        &mut self,
-        batch: &[EncoderInput],
-        tables: &Embeddings<Self::Matrix>,
-        residual: &mut Self::Buffer,
-    ) -> Result<()>;
-    /// `residual = layer_norm(residual + delta)`, with a copy in `output`.
-    fn add_layer_norm(
-        &mut self,
-        residual: &mut Self::Buffer,
-        delta: Option<&Self::Buffer>,
-        norm: &LayerNorm<Self::Vector>,
-        output: &mut Self::Buffer,
-    ) -> Result<()>;
-    /// Each token attends to all of its own input, with no rope and no cache.
-    fn full_attention(&mut self, qkv: &mut Self::Buffer, output: &mut Self::Buffer) -> Result<()>;
-    /// Waits for the batch and returns its rows.
-    fn read(&mut self, residual: &Self::Buffer) -> Result<Vec<f32>>;
+    /// Waits for the oldest `sample` that has not been collected, and gives each request's result.
+    fn collect(&mut self) -> Result<Vec<Sampled>>;
+    /// Waits for the pass, and returns `width` values for each row.
+    fn read_residual(&mut self, residual: &Self::Buffer, width: usize) -> Result<Vec<f32>>;
 }

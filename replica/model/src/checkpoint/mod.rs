@@ -1,17 +1,18 @@
 //! A model's files, in a folder of the user's or in the Hugging Face cache.
 
 mod hub;
+mod store;
 mod tensor;
-mod weights;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use crate::config::{Family, ModelConfig, Task};
+use crate::config::{EncoderTask, ModelConfig, ModelKind};
+pub use store::{TensorScope, TensorStore};
 pub use tensor::Tensor;
-pub(crate) use weights::Scope;
-pub use weights::TensorStore;
+
+use store as weights; // RENAME
 
 /// A folder whose `config.json` describes a model that we can run.
 #[derive(Debug, Clone)]
@@ -47,7 +48,7 @@ impl Checkpoint {
         Ok(Self { config: read_servable(&folder)?, folder, random_weights })
     }
 
-    /// Also holds the files of the tokenizer, the chat template and the generation defaults.
+    /// The folder also holds the files of the tokenizer, the chat template and the generation defaults.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
@@ -56,7 +57,7 @@ impl Checkpoint {
         &self.config
     }
 
-    pub fn weights(&self) -> Result<TensorStore> {
+    pub fn tensors(&self) -> Result<TensorStore> {
         if self.random_weights {
             Ok(TensorStore::random())
         } else {
@@ -69,8 +70,7 @@ impl Checkpoint {
 fn read_servable(folder: &Path) -> Result<ModelConfig> {
     let config = ModelConfig::read(folder)?;
     let has = |name: &str| folder.join(name).exists();
-    let reranks =
-        matches!(&config.family, Family::Encoder(e) if matches!(e.task, Task::Score { .. }));
+    let reranks = matches!(&config.kind, ModelKind::Encoder(e) if matches!(e.task, EncoderTask::Score { .. }));
     if reranks && !has("tokenizer.json") && !has("vocab.txt") {
         bail!(
             "a reranker needs a tokenizer.json or a vocab.txt, and {} has neither",

@@ -27,7 +27,7 @@ pub(super) struct Shard {
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum Source {
+pub(super) enum TensorSource {
     File {
         file: Arc<Shard>,
         offset: u64,
@@ -46,21 +46,21 @@ pub(super) enum Source {
 pub struct Tensor {
     pub rows: usize,
     pub columns: usize,
-    pub(super) source: Source,
+    pub(super) source: TensorSource,
 }
 
 impl Tensor {
     /// The seed, centre and spread of made-up values, so that a device can make them itself.
     pub fn random(&self) -> Option<(u32, f32, f32)> {
         match self.source {
-            Source::Random { seed, centre, spread } => Some((seed, centre, spread)),
-            Source::File { .. } => None,
+            TensorSource::Random { seed, centre, spread } => Some((seed, centre, spread)),
+            TensorSource::File { .. } => None,
         }
     }
 
     /// Waits until the system has the tensor in memory, so that later reads do not wait for a disk.
     pub fn preload(&self) {
-        let Source::File { file, offset, precision } = &self.source else { return };
+        let TensorSource::File { file, offset, precision } = &self.source else { return };
         let value_bytes = if matches!(precision, Precision::F32) { 4 } else { 2 };
         let mut part = MmapOptions::new();
         part.offset(*offset).len(self.rows * self.columns * value_bytes).populate();
@@ -72,7 +72,7 @@ impl Tensor {
     pub fn read_bf16(&self, first_row: usize, output: &mut [bf16]) -> Result<()> {
         let mut start = first_row * self.columns;
         assert!(start + output.len() <= self.rows * self.columns, "read past the end of a tensor");
-        if let Source::File { file, offset, precision: Precision::Bf16 } = &self.source {
+        if let TensorSource::File { file, offset, precision: Precision::Bf16 } = &self.source {
             return read(file, *offset, start, output);
         }
         let mut wide = [0.0; 8192];
@@ -93,20 +93,20 @@ impl Tensor {
 
     fn read_f32(&self, start: usize, output: &mut [f32]) -> Result<()> {
         match self.source {
-            Source::File { ref file, offset, precision: Precision::F32 } => {
+            TensorSource::File { ref file, offset, precision: Precision::F32 } => {
                 read(file, offset, start, output)?
             }
-            Source::File { ref file, offset, precision: Precision::F16 } => {
+            TensorSource::File { ref file, offset, precision: Precision::F16 } => {
                 let mut narrow = vec![f16::ZERO; output.len()];
                 read(file, offset, start, &mut narrow)?;
                 narrow.convert_to_f32_slice(output);
             }
-            Source::File { ref file, offset, precision: Precision::Bf16 } => {
+            TensorSource::File { ref file, offset, precision: Precision::Bf16 } => {
                 let mut narrow = vec![bf16::ZERO; output.len()];
                 read(file, offset, start, &mut narrow)?;
                 narrow.convert_to_f32_slice(output);
             }
-            Source::Random { seed, centre, spread } => {
+            TensorSource::Random { seed, centre, spread } => {
                 for (index, value) in output.iter_mut().enumerate() {
                     let bits = mix32(((start + index) as u32).wrapping_mul(0x9e37_79b9) ^ seed);
                     *value = centre + spread * (bits as i32 as f32 / 2_147_483_648.0);

@@ -1,3 +1,5 @@
+//! Decoders of every shape, in every kind of step.
+
 use plimsoll_model::{
     BLOCK_TOKENS, Checkpoint, InputTokens, LoadedModel, ModelOptions, Sampling, SequenceInput,
     TensorStore,
@@ -5,12 +7,13 @@ use plimsoll_model::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::mixed_layers;
 use crate::support::{
-    Card, Pair, allocations, assert_same, config, decoder, on, scored, tables, text,
+    Card, GpuAndCpu, allocations, assert_same, config, decoder, on, scored, tables, text,
 };
 
 /// Chunked prefill, a mixed batch, and decodes that cross a block's end.
-fn serve(pair: &mut Pair) {
+fn serve(pair: &mut GpuAndCpu) {
     let (texts, tables) = ([0, 1, 2].map(|seed| text(seed, 300)), tables(3, 19));
     let chunk = |index: usize, start, end| scored(&texts[index], &tables[index], start, end);
     pair.step(&[chunk(0, 0, 77), chunk(1, 0, 14)]);
@@ -22,7 +25,7 @@ fn serve(pair: &mut Pair) {
 }
 
 fn serve_random(card: Card, changes: Value) {
-    serve(&mut Pair::random(&config(changes), &on(card)));
+    serve(&mut GpuAndCpu::random(&config(changes), &on(card)));
 }
 
 #[test]
@@ -78,6 +81,14 @@ fn the_largest_group_and_an_uneven_head_size() {
 }
 
 #[test]
+fn layers_that_all_differ() {
+    let mut pair = GpuAndCpu::random(&mixed_layers::config(), &on(Card::Hopper));
+    let at_start = allocations();
+    serve(&mut pair);
+    assert_eq!(allocations(), at_start);
+}
+
+#[test]
 fn checkpoints_match_transformers() {
     let options = on(Card::Hopper);
     let tiny = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/tiny");
@@ -111,7 +122,7 @@ fn checkpoints_match_transformers() {
 #[test]
 fn rows_as_wide_as_a_large_model_has() {
     let changes = json!({"hidden_size": 5120, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2});
-    let mut pair = Pair::random(&config(changes), &on(Card::Hopper));
+    let mut pair = GpuAndCpu::random(&config(changes), &on(Card::Hopper));
     let tokens = text(0, 40);
     for (start, end) in [(0, 20), (20, 30), (30, 31)] {
         pair.step(&[scored(&tokens, &[1, 0], start, end)]);
@@ -120,7 +131,7 @@ fn rows_as_wide_as_a_large_model_has() {
 
 #[test]
 fn a_long_context_is_split_among_short_ones() {
-    let mut pair = Pair::random(
+    let mut pair = GpuAndCpu::random(
         &config(json!({"num_key_value_heads": 1, "num_attention_heads": 2})),
         &on(Card::Hopper),
     );
@@ -140,7 +151,7 @@ fn a_long_context_is_split_among_short_ones() {
 
 #[test]
 fn a_prefix_is_shared_in_the_step_that_writes_it() {
-    let mut pair = Pair::random(&config(json!({})), &on(Card::Hopper));
+    let mut pair = GpuAndCpu::random(&config(json!({})), &on(Card::Hopper));
     let tokens = text(0, 50);
     pair.step(&[
         scored(&tokens, &[3, 1, 4], 32, 33),
@@ -153,9 +164,9 @@ fn a_prefix_is_shared_in_the_step_that_writes_it() {
 fn graphs_of_every_size_give_what_plain_launches_give() {
     let options = on(Card::Hopper);
     let config = config(json!({}));
-    let mut pair = Pair::random(&config, &options);
+    let mut pair = GpuAndCpu::random(&config, &options);
     let plain = ModelOptions { no_cuda_graphs: true, ..options };
-    let mut plain = decoder(LoadedModel::with_weights(&config, &TensorStore::random(), &plain));
+    let mut plain = decoder(LoadedModel::from_tensors(&config, &TensorStore::random(), &plain));
     let (texts, tables): (Vec<_>, _) =
         ((0..40).map(|seed| text(seed, 20)).collect(), tables(40, 2));
     let mut lengths = [0; 40];
@@ -172,7 +183,7 @@ fn graphs_of_every_size_give_what_plain_launches_give() {
 fn no_step_allocates_or_captures() {
     let options = ModelOptions { max_sequences: Some(20), ..on(Card::Ampere) };
     let config = config(json!({"vocab_size": 2000, "num_hidden_layers": 1}));
-    let mut model = decoder(LoadedModel::with_weights(&config, &TensorStore::random(), &options));
+    let mut model = decoder(LoadedModel::from_tensors(&config, &TensorStore::random(), &options));
     let at_start = allocations();
     let (tokens, tables) = (text(0, 20), tables(20, 2));
     let biases: Vec<_> = (0..2000).map(|token| (token, 1.0)).collect();
@@ -185,7 +196,8 @@ fn no_step_allocates_or_captures() {
             ..Sampling::default()
         };
         let sequence = |blocks| SequenceInput {
-            input: InputTokens::Tokens(sampling.prompt),
+            input: InputTokens::Known(sampling.prompt),
+            draft: &[],
             position: 0,
             blocks,
             sampling: Some(sampling),
@@ -202,7 +214,7 @@ fn no_step_allocates_or_captures() {
 
 #[test]
 fn two_steps_in_flight_feed_tokens_forward() {
-    let mut pair = Pair::random(&config(json!({})), &on(Card::Hopper));
+    let mut pair = GpuAndCpu::random(&config(json!({})), &on(Card::Hopper));
     let (prompt, tables) = (text(0, 12), tables(3, 2));
     let favourites: Vec<_> = (0..30).map(|token| [(token * 7, 50.0)]).collect();
     for round in 0..10 {
@@ -210,10 +222,11 @@ fn two_steps_in_flight_feed_tokens_forward() {
         let step: Vec<_> = (0..3)
             .map(|place| SequenceInput {
                 input: if round == 0 {
-                    InputTokens::Tokens(&prompt)
+                    InputTokens::Known(&prompt)
                 } else {
                     InputTokens::Previous((place + 1) % 3)
                 },
+                draft: &[],
                 position: if round == 0 { 0 } else { prompt.len() + round - 1 },
                 blocks: &tables[(place + round) % 3],
                 sampling: Some(Sampling {
@@ -240,7 +253,7 @@ fn two_steps_in_flight_feed_tokens_forward() {
 
 #[test]
 fn a_chunk_that_samples_nothing_is_collected_in_its_turn() {
-    let mut pair = Pair::random(&config(json!({})), &on(Card::Hopper));
+    let mut pair = GpuAndCpu::random(&config(json!({})), &on(Card::Hopper));
     let (tokens, blocks) = (text(0, 100), tables(1, 7).remove(0));
     let silent = |start, end| SequenceInput {
         prompt_logprobs: None,
@@ -256,7 +269,7 @@ fn a_chunk_that_samples_nothing_is_collected_in_its_turn() {
 
 #[test]
 fn the_last_layer_runs_on_the_picked_rows_alone() {
-    let mut pair = Pair::random(&config(json!({})), &on(Card::Hopper));
+    let mut pair = GpuAndCpu::random(&config(json!({})), &on(Card::Hopper));
     let (texts, tables): (Vec<_>, _) = ((0..20).map(|seed| text(seed, 8)).collect(), tables(20, 1));
     let sampling = Sampling { logit_bias: &[(9, 50.0)], logprobs: Some(1), ..Sampling::default() };
     for count in [3, 20] {
@@ -274,11 +287,11 @@ fn blocks_past_four_billion_values_are_addressed() {
     let options = on(Card::Hopper);
     let config =
         config(json!({"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}));
-    let mut pair = Pair::random(&config, &options);
+    let mut pair = GpuAndCpu::random(&config, &options);
     let block_values = 4 * 2 * BLOCK_TOKENS * 64;
     let wrapping = (1 << 32) / block_values;
     let huge = ModelOptions { kv_cache_tokens: Some((wrapping + 2) * BLOCK_TOKENS), ..options };
-    pair.gpu = decoder(LoadedModel::with_weights(&config, &TensorStore::random(), &huge));
+    pair.gpu = decoder(LoadedModel::from_tensors(&config, &TensorStore::random(), &huge));
     // In 32 bits, these would all be the same two blocks.
     let far = [0, wrapping, wrapping / 2, wrapping + 1, 1].map(|block| block as u32);
     let tokens = text(0, 80);

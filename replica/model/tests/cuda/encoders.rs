@@ -1,19 +1,21 @@
-use plimsoll_model::config::{Family, Pooling, Task};
+//! Embedding models and rerankers.
+
+use plimsoll_model::config::{EncoderTask, ModelKind, Pooling};
 use plimsoll_model::{Device, EncoderInput, LoadedModel, ModelOptions, TensorStore};
 use serde_json::json;
 
 use crate::support::{Card, assert_close, config, on, text};
 
-fn compare(head_size: usize, task: Task) {
+fn compare(head_size: usize, task: EncoderTask) {
     let options = on(Card::Hopper);
     let mut config = config(json!({
         "architectures": ["BertModel"], "hidden_size": 3 * head_size, "head_dim": head_size, "num_attention_heads": 3,
         "num_key_value_heads": 3, "max_position_embeddings": 512,
     }));
-    let Family::Encoder(encoder) = &mut config.family else { panic!("not an encoder") };
+    let ModelKind::Encoder(encoder) = &mut config.kind else { panic!("not an encoder") };
     encoder.task = task;
     let mut models = [options.device, Device::Cpu].map(|device| {
-        match LoadedModel::with_weights(
+        match LoadedModel::from_tensors(
             &config,
             &TensorStore::random(),
             &ModelOptions { device, ..options.clone() },
@@ -39,10 +41,10 @@ fn compare(head_size: usize, task: Task) {
 
 #[test]
 fn embeddings_with_heads_of_32() {
-    compare(32, Task::Embed { pooling: Pooling::Mean, normalize: false });
+    compare(32, EncoderTask::Embed { pooling: Pooling::Mean, normalize: false });
 }
 
 #[test]
 fn scores_with_heads_of_64() {
-    compare(64, Task::Score { sigmoid: true });
+    compare(64, EncoderTask::Score { sigmoid: true });
 }

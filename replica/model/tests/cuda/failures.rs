@@ -1,3 +1,5 @@
+//! Cards and models that must be refused, and a card that fails while it serves.
+
 use plimsoll_model::{BLOCK_TOKENS, Device, LoadedModel, ModelOptions, TensorStore, gpu_count};
 use serde_json::{Value, json};
 
@@ -5,7 +7,7 @@ use crate::support::{Card, config, decoder, on, scored, text};
 
 #[track_caller]
 fn assert_refused(options: ModelOptions, changes: Value, expected: &[&str]) {
-    let error = LoadedModel::with_weights(&config(changes), &TensorStore::random(), &options)
+    let error = LoadedModel::from_tensors(&config(changes), &TensorStore::random(), &options)
         .err()
         .unwrap();
     let message = format!("{error:#}");
@@ -58,7 +60,7 @@ fn the_cache_takes_what_is_left_of_the_share() {
     let options =
         ModelOptions { kv_cache_tokens: None, gpu_memory_fraction: Some(0.05), ..on(Card::Hopper) };
     let model =
-        decoder(LoadedModel::with_weights(&config(json!({})), &TensorStore::random(), &options));
+        decoder(LoadedModel::from_tensors(&config(json!({})), &TensorStore::random(), &options));
     let megabytes = (model.kv_blocks() * BLOCK_TOKENS * 1028) >> 20;
     // 4 GiB, less 1 for the driver and a little for the model.
     assert!((3000..3072).contains(&megabytes), "{megabytes}");
@@ -68,7 +70,7 @@ fn the_cache_takes_what_is_left_of_the_share() {
 fn a_fault_reaches_the_caller_and_stays() {
     let options = on(Card::Dying);
     let mut model =
-        decoder(LoadedModel::with_weights(&config(json!({})), &TensorStore::random(), &options));
+        decoder(LoadedModel::from_tensors(&config(json!({})), &TensorStore::random(), &options));
     let tokens = text(0, 17);
     let mut step =
         |i| model.submit(&[scored(&tokens, &[0], i, i + 1)]).and_then(|()| model.collect());

@@ -4,8 +4,12 @@
 //! real host code launches the real kernel source with the real shapes.
 
 mod decoders;
+#[path = "../model/drafting.rs"]
+mod drafting;
 mod encoders;
 mod failures;
+#[path = "../model/mixed_layers.rs"]
+mod mixed_layers;
 mod sampling;
 mod splits;
 mod support;

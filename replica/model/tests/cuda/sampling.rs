@@ -8,24 +8,25 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
-use crate::support::{Card, Pair, config, on, tables};
+use crate::drafting::{generate, guesses};
+use crate::support::{Card, GpuAndCpu, config, on, tables};
 
 const SCALE: f32 = 1e5;
 
-fn open(vocab_size: usize) -> Pair {
+fn open(vocab_size: usize) -> GpuAndCpu {
     let options = ModelOptions { max_sequences: Some(8), ..on(Card::Hopper) };
-    Pair::random(
+    GpuAndCpu::random(
         &config(json!({"vocab_size": vocab_size, "hidden_size": 16, "num_hidden_layers": 1})),
         &options,
     )
 }
 
 fn greedy<'a>(tokens: &'a [u32], position: usize, blocks: &'a [u32]) -> SequenceInput<'a> {
-    let (input, sampling) = (InputTokens::Tokens(tokens), Some(Sampling::default()));
-    SequenceInput { input, position, blocks, sampling, prompt_logprobs: None }
+    let (input, sampling) = (InputTokens::Known(tokens), Some(Sampling::default()));
+    SequenceInput { input, draft: &[], position, blocks, sampling, prompt_logprobs: None }
 }
 
-fn sample(pair: &mut Pair, rows: &[Sampling]) -> Vec<u32> {
+fn sample(pair: &mut GpuAndCpu, rows: &[Sampling]) -> Vec<u32> {
     let (tables, texts): (_, Vec<_>) = (
         tables(rows.len() as u32, 3),
         rows.iter().map(|row| [row.prompt, row.output].concat()).collect(),
@@ -123,7 +124,7 @@ fn cuts_fall_exactly_between_close_logits() {
 #[test]
 fn penalties_count_shared_blocks_and_tokens_fed_back_on_the_gpu() {
     let options = ModelOptions { max_sequences: Some(30), ..on(Card::Ampere) };
-    let mut pair = Pair::random(&config(json!({"num_hidden_layers": 1})), &options);
+    let mut pair = GpuAndCpu::random(&config(json!({"num_hidden_layers": 1})), &options);
     // More sequences than this card samples in one launch. They share their first block.
     let mut tables = tables(30, 3);
     tables.iter_mut().for_each(|table| table[0] = 100);
@@ -165,6 +166,29 @@ fn penalties_count_shared_blocks_and_tokens_fed_back_on_the_gpu() {
     assert_eq!(texts[3][prompt_length..], [0, 1, 2, 4, 5, 6]);
     assert_eq!(texts[1][prompt_length..], [0, 0, 1, 0, 1, 2]);
     assert_eq!(texts[2][prompt_length..], [0, 1, 2, 3, 0, 0]);
+}
+
+#[test]
+fn each_row_of_a_draft_has_its_own_penalties_and_noise() {
+    let mut pair = open(301);
+    let bias: Vec<_> = (0..300).map(|token| (token, SCALE * (9.0 - 0.37 * token as f32))).collect();
+    let greedy = Sampling {
+        prompt: &[0, 1, 0],
+        logit_bias: &bias,
+        allowed: Some(&[!4; 9]),
+        repetition_penalty: 1.1,
+        frequency_penalty: 0.8 * SCALE,
+        ..Sampling::default()
+    };
+    for sampling in [greedy, Sampling { temperature: SCALE, seed: 5, ..greedy }] {
+        let (plain, _) = generate(&mut *pair.cpu, sampling, 25, |_| Vec::new());
+        for right in [0, 2, 4] {
+            let (drafted, accepted) =
+                generate(&mut *pair.gpu, sampling, 15, guesses(&plain, right));
+            assert_eq!(drafted, plain[..15]);
+            assert_eq!(accepted, vec![right; 15 / (right + 1)]);
+        }
+    }
 }
 
 #[test]

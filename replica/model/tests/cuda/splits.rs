@@ -4,12 +4,13 @@ use plimsoll_model::{BLOCK_TOKENS, SequenceInput};
 use serde_json::{Value, json};
 
 use crate::support::{
-    Card, Pair, allocations, config, is_in_own_process, launches, on, scored, set_variable, text,
+    Card, GpuAndCpu, allocations, config, is_in_own_process, launches, on, scored, set_variable,
+    text,
 };
 
 /// A model with five blocks of the cache filled, to make long prefixes from.
-fn open(card: Card, changes: Value) -> Pair {
-    let mut pair = Pair::random(&config(changes), &on(card));
+fn open(card: Card, changes: Value) -> GpuAndCpu {
+    let mut pair = GpuAndCpu::random(&config(changes), &on(card));
     pair.step(&[scored(&text(0, 81), &[0, 1, 2, 3, 4], 0, 80)]);
     pair
 }
@@ -34,7 +35,7 @@ fn after<'a>(
 
 /// Runs a step on both back ends, and returns the blocks of each kernel's first launch, or 0.
 fn grids<const N: usize>(
-    pair: &mut Pair,
+    pair: &mut GpuAndCpu,
     step: &[SequenceInput],
     kernels: [&str; N],
 ) -> [usize; N] {

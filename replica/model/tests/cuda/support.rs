@@ -1,3 +1,5 @@
+//! Loads the emulator, and runs the same model on it and on the CPU.
+
 use std::ffi::{CStr, c_char};
 use std::path::Path;
 use std::process::Command;
@@ -134,7 +136,8 @@ pub fn scored<'a>(
     end: usize,
 ) -> SequenceInput<'a> {
     SequenceInput {
-        input: InputTokens::Tokens(&tokens[start..end]),
+        input: InputTokens::Known(&tokens[start..end]),
+        draft: &[],
         position: start,
         blocks,
         sampling: None,
@@ -143,15 +146,15 @@ pub fn scored<'a>(
 }
 
 /// The same model on both back ends.
-pub struct Pair {
+pub struct GpuAndCpu {
     pub gpu: Box<dyn Decoder>,
     pub cpu: Box<dyn Decoder>,
 }
 
-impl Pair {
+impl GpuAndCpu {
     pub fn random(config: &ModelConfig, options: &ModelOptions) -> Self {
         Self::open(options, |options| {
-            LoadedModel::with_weights(config, &TensorStore::random(), options)
+            LoadedModel::from_tensors(config, &TensorStore::random(), options)
         })
     }
 

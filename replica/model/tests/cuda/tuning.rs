@@ -11,8 +11,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::support::{
-    Card, EMULATOR, Pair, config, is_in_own_process, launches, on, scored, set_variable, tables,
-    text,
+    Card, EMULATOR, GpuAndCpu, config, is_in_own_process, launches, on, scored, set_variable,
+    tables, text,
 };
 
 const FASTEST: [&str; 3] = ["matvec8", "cublasLt-narrow", "cublasLt-wide"];
@@ -54,16 +54,16 @@ fn methods_used() -> String {
     Vec::from_iter(methods).join(" ")
 }
 
-struct Start {
+struct TunedStart {
     has_timed: bool,
     /// In steps of 3, 16 and 17 decodes, which have matched the CPU's.
     methods: [String; 3],
 }
 
-fn start() -> Start {
+fn start() -> TunedStart {
     launches();
     let changes = json!({"attention_bias": true, "num_hidden_layers": 1});
-    let mut pair = Pair::random(&config(changes), &options());
+    let mut pair = GpuAndCpu::random(&config(changes), &options());
     let (has_timed, tokens, tables) = (has_timed(), text(0, 2), tables(17, 1));
     let methods = [3, 16, 17].map(|count| {
         pair.step(&Vec::from_iter(
@@ -71,11 +71,11 @@ fn start() -> Start {
         ));
         methods_used()
     });
-    Start { has_timed, methods }
+    TunedStart { has_timed, methods }
 }
 
 /// On a busy machine tuning takes several starts, each of which times at least one of 30 shapes.
-fn start_once_tuned() -> Start {
+fn start_once_tuned() -> TunedStart {
     (0..=30).map(|_| start()).find(|start| !start.has_timed).expect("every start times again")
 }
 
@@ -129,7 +129,7 @@ fn nothing_is_timed_beside_another_replica_or_under_a_switch_that_would_mislead(
     set_variable("PLIMSOLL_CUDA_DEBUG", "");
     let stuck_replica = File::open(choices_file(&home)).unwrap();
     stuck_replica.lock().unwrap();
-    let Start { has_timed, methods } = start();
+    let TunedStart { has_timed, methods } = start();
     assert!(!has_timed);
     assert_eq!(methods, DEFAULTS);
 }
@@ -146,7 +146,7 @@ fn an_encoder_is_tuned_too() {
     }));
     let start = |_| {
         launches();
-        let model = LoadedModel::with_weights(&bert, &TensorStore::random(), &options()).unwrap();
+        let model = LoadedModel::from_tensors(&bert, &TensorStore::random(), &options()).unwrap();
         (!has_timed()).then_some(model)
     };
     let Some(LoadedModel::Encoder(mut model)) = (0..=24).find_map(start) else {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use plimsoll_model::config::{Family, ModelConfig, Pooling, Task};
+use plimsoll_model::config::{EncoderTask, ModelConfig, ModelKind, Pooling};
 use plimsoll_model::{Checkpoint, LoadedModel, SequenceOutput};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -155,16 +155,16 @@ fn an_encoders_files_decide_its_pooling() {
     let folder = tempfile::tempdir().unwrap();
     let write =
         |name: &str, json: Value| fs::write(folder.path().join(name), json.to_string()).unwrap();
-    let task =
-        || match ModelConfig::read(folder.path()).map_err(|error| format!("{error:#}"))?.family {
-            Family::Encoder(encoder) => Ok::<_, String>(encoder.task),
-            Family::Decoder(_) => panic!("not an encoder"),
-        };
+    let task = || match ModelConfig::read(folder.path()).map_err(|error| format!("{error:#}"))?.kind
+    {
+        ModelKind::Encoder(encoder) => Ok::<_, String>(encoder.task),
+        ModelKind::Decoder(_) => panic!("not an encoder"),
+    };
     write(
         "config.json",
         json!({"model_type": "bert", "vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}),
     );
-    assert_eq!(task(), Ok(Task::Embed { pooling: Pooling::First, normalize: true }));
+    assert_eq!(task(), Ok(EncoderTask::Embed { pooling: Pooling::First, normalize: true }));
     fs::create_dir(folder.path().join("1_Pooling")).unwrap();
     write(
         "modules.json",
@@ -174,7 +174,7 @@ fn an_encoders_files_decide_its_pooling() {
         "1_Pooling/config.json",
         json!({"pooling_mode_cls_token": false, "pooling_mode_mean_tokens": true, "include_prompt": true}),
     );
-    assert_eq!(task(), Ok(Task::Embed { pooling: Pooling::Mean, normalize: false }));
+    assert_eq!(task(), Ok(EncoderTask::Embed { pooling: Pooling::Mean, normalize: false }));
     write("1_Pooling/config.json", json!({"pooling_mode_max_tokens": true}));
     assert!(task().unwrap_err().contains("max_tokens"));
     write(
@@ -185,7 +185,7 @@ fn an_encoders_files_decide_its_pooling() {
     configure(&folder, &json!({"architectures": ["BertForSequenceClassification"]}));
     assert!(task().unwrap_err().contains("2 labels"));
     configure(&folder, &json!({"id2label": {"0": "score"}}));
-    assert_eq!(task(), Ok(Task::Score { sigmoid: true }));
+    assert_eq!(task(), Ok(EncoderTask::Score { sigmoid: true }));
     assert_refused(folder.path(), "a reranker needs a tokenizer.json or a vocab.txt");
 }
 
@@ -197,13 +197,13 @@ fn weights_overwritten_during_the_load_are_refused_and_deleted_ones_are_not() {
         let file = fs::File::options().write(true).open(&path).unwrap();
         file.set_modified(std::time::UNIX_EPOCH).unwrap();
         let checkpoint = Checkpoint::fetch(folder.path().to_str().unwrap()).unwrap();
-        let weights = checkpoint.weights().unwrap();
+        let weights = checkpoint.tensors().unwrap();
         if is_overwritten {
             fs::write(&path, fs::read(&path).unwrap()).unwrap();
         } else {
             fs::remove_file(&path).unwrap();
         }
-        let error = LoadedModel::with_weights(checkpoint.config(), &weights, &options(1)).err();
+        let error = LoadedModel::from_tensors(checkpoint.config(), &weights, &options(1)).err();
         let said = error.map(|error| error.to_string().contains("overwritten"));
         assert_eq!(said, is_overwritten.then_some(true));
     }

@@ -1,8 +1,11 @@
 //! The CPU back end and the checkpoint loader, against `transformers` and against bad input.
 
 mod checkpoints;
+mod drafting;
 mod hub;
 mod hub_server;
+mod layers;
+mod mixed_layers;
 mod reference;
 mod steps;
 mod support;

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use plimsoll_model::backend::cpu::InstructionSet;
-use plimsoll_model::config::{Pooling, Task};
+use plimsoll_model::InstructionSet;
+use plimsoll_model::config::{EncoderTask, Pooling};
 use plimsoll_model::{Checkpoint, EncoderInput, LoadedModel, SequenceOutput};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::support::{decoder, open, open_with, reference_path, score, tiny};
 
 #[derive(Deserialize)]
-struct Prompt {
+struct ReferencePrompt {
     tokens: Vec<u32>,
     logprobs: Vec<f32>,
     next: Vec<(u32, f32)>,
@@ -19,7 +19,7 @@ struct Prompt {
 }
 
 #[derive(Deserialize)]
-struct Encoded {
+struct ReferenceEncoding {
     tokens: Vec<u32>,
     token_types: Vec<u32>,
     output: Vec<f32>,
@@ -30,8 +30,8 @@ fn read<T: DeserializeOwned>(path: &Path) -> Vec<T> {
 }
 
 /// The mean error of a short prompt is a noisy figure, so none counts for less than the longest's.
-fn read_prompts(path: &Path) -> Vec<Prompt> {
-    let mut prompts: Vec<Prompt> = read(path);
+fn read_prompts(path: &Path) -> Vec<ReferencePrompt> {
+    let mut prompts: Vec<ReferencePrompt> = read(path);
     let floor = prompts.iter().max_by_key(|prompt| prompt.tokens.len()).unwrap().bf16_mean_error;
     prompts
         .iter_mut()
@@ -39,7 +39,7 @@ fn read_prompts(path: &Path) -> Vec<Prompt> {
     prompts
 }
 
-impl Prompt {
+impl ReferencePrompt {
     /// The allowance comes from the error of `transformers` itself in bf16 on the same prompt.
     fn check(&self, output: &SequenceOutput, label: &str) {
         assert_eq!(output.prompt_logprobs.len(), self.logprobs.len(), "{label}");
@@ -120,9 +120,9 @@ fn a_real_model_matches_alone_and_in_a_mixed_batch() {
 }
 
 /// Checks the largest difference in any value, alone and in a batch that takes several passes.
-fn check_encoder(id: &str, task: Task, allowed: f32) {
+fn check_encoder(id: &str, task: EncoderTask, allowed: f32) {
     let checkpoint = Checkpoint::fetch(id).unwrap();
-    let cases: Vec<Encoded> =
+    let cases: Vec<ReferenceEncoding> =
         read(&reference_path(&format!("{}.json", id.split_once('/').unwrap().1)));
     let inputs: Vec<_> = cases
         .iter()
@@ -157,12 +157,16 @@ fn check_encoder(id: &str, task: Task, allowed: f32) {
 fn embeddings_match_sentence_transformers() {
     check_encoder(
         "sentence-transformers/all-MiniLM-L6-v2",
-        Task::Embed { pooling: Pooling::Mean, normalize: true },
+        EncoderTask::Embed { pooling: Pooling::Mean, normalize: true },
         0.003,
     );
 }
 
 #[test]
 fn rerank_scores_match_sentence_transformers() {
-    check_encoder("cross-encoder/ms-marco-MiniLM-L6-v2", Task::Score { sigmoid: false }, 0.03);
+    check_encoder(
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        EncoderTask::Score { sigmoid: false },
+        0.03,
+    );
 }

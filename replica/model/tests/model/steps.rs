@@ -5,6 +5,7 @@ use plimsoll_model::{
     testing,
 };
 
+use crate::drafting::{generate, guesses};
 use crate::support::{decoder, open, options, score, tiny};
 
 fn sequence<'a>(
@@ -13,7 +14,14 @@ fn sequence<'a>(
     blocks: &'a [u32],
     sampling: Sampling<'a>,
 ) -> SequenceInput<'a> {
-    SequenceInput { input, position, blocks, sampling: Some(sampling), prompt_logprobs: None }
+    SequenceInput {
+        input,
+        draft: &[],
+        position,
+        blocks,
+        sampling: Some(sampling),
+        prompt_logprobs: None,
+    }
 }
 
 fn seeded(seed: u64) -> Sampling<'static> {
@@ -27,7 +35,7 @@ fn overlapped_steps_and_a_recomputed_prompt_sample_the_same_tokens() {
     let mut texts = [vec![5, 6, 7], vec![5, 6, 7]];
     model
         .submit(&[0, 1].map(|seed| {
-            sequence(InputTokens::Tokens(&texts[seed]), 0, &tables[seed], seeded(seed as u64))
+            sequence(InputTokens::Known(&texts[seed]), 0, &tables[seed], seeded(seed as u64))
         }))
         .unwrap();
     let mut order = [0, 1];
@@ -52,7 +60,7 @@ fn overlapped_steps_and_a_recomputed_prompt_sample_the_same_tokens() {
     for (seed, text) in (0..).zip(&texts) {
         for end in 3..text.len() {
             model
-                .submit(&[sequence(InputTokens::Tokens(&text[..end]), 0, &[8, 9], seeded(seed))])
+                .submit(&[sequence(InputTokens::Known(&text[..end]), 0, &[8, 9], seeded(seed))])
                 .unwrap();
             assert_eq!(model.collect().unwrap()[0].sampled.as_ref().unwrap().token, text[end]);
         }
@@ -66,10 +74,10 @@ fn a_sequence_reads_a_block_that_another_fills_in_the_same_step() {
     let sampling = Sampling { logprobs: Some(5), ..Sampling::default() };
     let filler = SequenceInput {
         sampling: None,
-        ..sequence(InputTokens::Tokens(&prompt[..32]), 0, &[0, 1], sampling)
+        ..sequence(InputTokens::Known(&prompt[..32]), 0, &[0, 1], sampling)
     };
     model
-        .submit(&[sequence(InputTokens::Tokens(&prompt[32..]), 32, &[0, 1, 2], sampling), filler])
+        .submit(&[sequence(InputTokens::Known(&prompt[32..]), 32, &[0, 1, 2], sampling), filler])
         .unwrap();
     let outputs = model.collect().unwrap();
     assert_eq!(outputs[1].sampled, None);
@@ -84,10 +92,10 @@ fn a_step_that_samples_nothing_still_fills_the_cache() {
     model
         .submit(&[SequenceInput {
             sampling: None,
-            ..sequence(InputTokens::Tokens(&prompt[..9]), 0, &[0], sampling)
+            ..sequence(InputTokens::Known(&prompt[..9]), 0, &[0], sampling)
         }])
         .unwrap();
-    model.submit(&[sequence(InputTokens::Tokens(&prompt[9..]), 9, &[0, 1], sampling)]).unwrap();
+    model.submit(&[sequence(InputTokens::Known(&prompt[9..]), 9, &[0, 1], sampling)]).unwrap();
     assert_eq!(model.collect().unwrap()[0].sampled, None);
     assert_eq!(
         model.collect().unwrap()[0].sampled,
@@ -96,15 +104,55 @@ fn a_step_that_samples_nothing_still_fills_the_cache() {
 }
 
 #[test]
+fn right_wrong_and_partly_right_drafts_change_no_token_or_score() {
+    let mut model = open(&tiny("v4-qwen3"), 2);
+    let greedy = Sampling { prompt: &[5, 6, 7], logprobs: Some(3), ..Sampling::default() };
+    let penalized = Sampling {
+        repetition_penalty: 1.3,
+        frequency_penalty: 0.7,
+        presence_penalty: 0.5,
+        ..greedy
+    };
+    let seeded = [greedy, penalized].map(|base| Sampling { temperature: 1.0, seed: 9, ..base });
+    for sampling in [greedy, penalized].into_iter().chain(seeded) {
+        let (plain, _) = generate(&mut *model, sampling, 50, |_| Vec::new());
+        for right in 0..=4 {
+            let (drafted, accepted) = generate(&mut *model, sampling, 40, guesses(&plain, right));
+            assert_eq!(drafted, plain[..drafted.len()]);
+            assert_eq!(accepted, vec![right; 40_usize.div_ceil(right + 1)]);
+        }
+    }
+}
+
+#[test]
+fn a_token_is_fed_back_only_from_a_sequence_without_a_draft() {
+    let mut model = open(&tiny("v4-qwen3"), 1);
+    let (plain, _) =
+        generate(&mut *model, Sampling { prompt: &[1, 2], ..seeded(3) }, 3, |_| vec![]);
+    let prompt = |blocks| sequence(InputTokens::Known(&[1, 2]), 0, blocks, seeded(3));
+    model.submit(&[SequenceInput { draft: &[3, 4], ..prompt(&[0]) }, prompt(&[1])]).unwrap();
+    let draft = &[plain[1].token];
+    let fed = |index| SequenceInput {
+        draft,
+        ..sequence(InputTokens::Previous(index), 2, &[1], seeded(3))
+    };
+    assert!(model.submit(&[fed(0)]).unwrap_err().to_string().contains("verified a draft"));
+    model.submit(&[fed(1)]).unwrap();
+    model.collect().unwrap();
+    let output = model.collect().unwrap().remove(0);
+    assert_eq!(Vec::from_iter(output.accepted.into_iter().chain(output.sampled)), plain[1..]);
+}
+
+#[test]
 fn a_malformed_step_is_refused_before_it_touches_memory() {
     let mut model = open(&tiny("v4-qwen3"), 1);
     let plain = Sampling::default();
-    let good = sequence(InputTokens::Tokens(&[1, 2]), 0, &[0], plain);
+    let good = sequence(InputTokens::Known(&[1, 2]), 0, &[0], plain);
     let with = |sampling| SequenceInput { sampling: Some(sampling), ..good };
     let cases = [
-        (SequenceInput { input: InputTokens::Tokens(&[70]), ..good }, "outside the vocabulary"),
-        (SequenceInput { input: InputTokens::Tokens(&[]), ..good }, "no new tokens"),
-        (SequenceInput { input: InputTokens::Tokens(&[0; 513]), ..good }, "513 tokens"),
+        (SequenceInput { input: InputTokens::Known(&[70]), ..good }, "outside the vocabulary"),
+        (SequenceInput { input: InputTokens::Known(&[]), ..good }, "no new tokens"),
+        (SequenceInput { input: InputTokens::Known(&[0; 513]), ..good }, "513 tokens"),
         (SequenceInput { input: InputTokens::Previous(0), ..good }, "sampled nothing"),
         (SequenceInput { position: 511, ..good }, "the limit is 512"),
         (SequenceInput { position: 15, ..good }, "block table"),
@@ -116,6 +164,9 @@ fn a_malformed_step_is_refused_before_it_touches_memory() {
             },
             "2 targets",
         ),
+        (SequenceInput { draft: &[70], ..good }, "outside the vocabulary"),
+        (SequenceInput { draft: &[1; 15], ..good }, "block table"),
+        (SequenceInput { draft: &[1], sampling: None, ..good }, "has a draft"),
         (with(Sampling { logit_bias: &[(70, 1.0)], ..plain }), "outside the vocabulary"),
         (with(Sampling { banned: &[70], ..plain }), "outside the vocabulary"),
         (

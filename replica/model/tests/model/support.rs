@@ -1,9 +1,10 @@
+//! Opens the reference checkpoints, and scores prompts with them.
+
 use std::path::{Path, PathBuf};
 
-use plimsoll_model::backend::cpu::InstructionSet;
 use plimsoll_model::{
-    BLOCK_TOKENS, Checkpoint, Decoder, Device, InputTokens, LoadedModel, ModelLimits, ModelOptions,
-    PromptLogprobs, Sampling, SequenceInput, SequenceOutput,
+    BLOCK_TOKENS, Checkpoint, Decoder, Device, InputTokens, InstructionSet, LoadedModel,
+    ModelOptions, PromptLogprobs, Sampling, SequenceInput, SequenceOutput,
 };
 
 pub fn reference_path(name: &str) -> PathBuf {
@@ -24,14 +25,7 @@ pub fn options(threads: usize) -> ModelOptions {
 }
 
 pub fn open_with(set: InstructionSet, checkpoint: &Checkpoint, threads: usize) -> LoadedModel {
-    let (config, options) = (checkpoint.config(), options(threads));
-    set.open(
-        config,
-        &checkpoint.weights().unwrap(),
-        ModelLimits::new(config, &options).unwrap(),
-        &options,
-    )
-    .unwrap()
+    set.open(checkpoint.config(), &checkpoint.tensors().unwrap(), &options(threads)).unwrap()
 }
 
 pub fn decoder(model: LoadedModel) -> Box<dyn Decoder> {
@@ -67,7 +61,8 @@ pub fn score(
         let sequence = |&index: &usize| {
             let (prompt, start, end) = (prompts[index], done[index], end(index));
             SequenceInput {
-                input: InputTokens::Tokens(&prompt[start..end]),
+                input: InputTokens::Known(&prompt[start..end]),
+                draft: &[],
                 position: start,
                 blocks: &tables[index],
                 sampling: (end == prompt.len())

@@ -1,4 +1,4 @@
-//! Which sequences run. Groups are admitted round robin, a share of the places at a turn, and a
+//! Which sequences run. Groups are admitted round robin, a fair share of sequences at a turn, and a
 //! group that holds more than its share is the first to be preempted.
 
 use super::{SHARES, Scheduler};
@@ -8,10 +8,10 @@ use crate::{BlockId, GroupId};
 const BLOCKS_PER_CHOICE: usize = 2;
 
 /// Why a group's next sequence does not start in this step.
-enum Obstacle {
-    /// It lacks a place or KV blocks.
+enum NotAdmitted {
+    /// The batch is full, or KV blocks are lacking.
     NoRoom,
-    /// It would gain nothing by starting now.
+    /// The sequence would gain nothing by starting in this step.
     TooEarly,
 }
 
@@ -21,7 +21,7 @@ impl<T> Scheduler<T> {
         let mut next = 0;
         while let Some(&slot) = self.running.get(next) {
             let sequence = &mut self.sequences[slot];
-            let has_room = sequence.blocks.len() * self.limits.block_tokens >= sequence.tokens;
+            let has_room = sequence.blocks.len() * self.config.block_tokens >= sequence.tokens;
             if has_room || !sequence.is_ready() {
                 next += 1;
             } else if let Some(block) = self.pool.allocate() {
@@ -35,17 +35,17 @@ impl<T> Scheduler<T> {
     }
 
     pub(super) fn admit_waiting(&mut self) {
-        let (share, mut passed_over, mut reserved) = (self.limits.share_of_places(), 0, 0);
+        let (share, mut skipped, mut reserved) = (self.config.fair_share(), 0, 0);
         // The first group that waits for room with nothing running. Later arrivals could keep taking
         // that room, so they get only a share of the blocks in all while it waits.
         let mut blocked: Option<GroupId> = None;
-        while passed_over <= self.limits.places()
-            && let Some(&id) = self.turns.get(passed_over)
+        while skipped <= self.config.max_batch()
+            && let Some(&id) = self.admission_order.get(skipped)
         {
             let idle = self.pool.idle();
             let yielded = blocked.map(|blocked| self.groups[&blocked].yielded_blocks);
             let allowed = yielded.map_or(idle, |yielded| {
-                let in_all = self.limits.blocks / SHARES;
+                let in_all = self.config.blocks / SHARES;
                 // More would crowd the answers that are growing, and cause preemptions.
                 let spare = idle.saturating_sub(self.running.len());
                 in_all.saturating_sub(yielded).min(in_all / SHARES).min(spare)
@@ -58,47 +58,47 @@ impl<T> Scheduler<T> {
             }
             let group = self.groups.get_mut(&id).expect("a group lasts while it has sequences");
             match admitted {
-                Ok(()) if group.waiting.is_empty() => drop(self.turns.remove(passed_over)),
+                Ok(()) if group.waiting.is_empty() => drop(self.admission_order.remove(skipped)),
                 Ok(()) if group.admitted.is_multiple_of(share) => {
-                    self.turns.remove(passed_over);
-                    self.turns.push_back(id);
+                    self.admission_order.remove(skipped);
+                    self.admission_order.push_back(id);
                 }
                 Ok(()) => {}
-                // It was preempted, so the free blocks hold its cached work.
-                Err(Obstacle::NoRoom) if group.running == 0 && group.admitted > 0 => break,
-                Err(Obstacle::NoRoom) => {
+                // The group was preempted, so the free blocks hold its cached work.
+                Err(NotAdmitted::NoRoom) if group.running == 0 && group.admitted > 0 => break,
+                Err(NotAdmitted::NoRoom) => {
                     blocked = blocked.or((group.running == 0).then_some(id));
-                    passed_over += 1;
+                    skipped += 1;
                 }
                 // Choices that run together keep one copy of their prompt in the cache, and for
                 // the shortest time. So later groups leave them room.
-                Err(Obstacle::TooEarly) => {
+                Err(NotAdmitted::TooEarly) => {
                     reserved += BLOCKS_PER_CHOICE * group.waiting.len().min(share);
-                    passed_over += 1;
+                    skipped += 1;
                 }
             }
         }
     }
 
     /// Starts a group's next sequence if its whole prompt fits, so that no prefill stalls halfway.
-    fn admit(&mut self, id: GroupId, reserved_blocks: usize) -> Result<(), Obstacle> {
-        let (group, block_tokens) = (&self.groups[&id], self.limits.block_tokens);
-        let victim = if self.running.len() < self.limits.places() {
+    fn admit(&mut self, id: GroupId, reserved_blocks: usize) -> Result<(), NotAdmitted> {
+        let (group, block_tokens) = (&self.groups[&id], self.config.block_tokens);
+        let victim = if self.running.len() < self.config.max_batch() {
             None
-        } else if group.running < self.limits.share_of_places() {
-            Some(self.newest_over_share().ok_or(Obstacle::NoRoom)?)
+        } else if group.running < self.config.fair_share() {
+            Some(self.newest_over_share().ok_or(NotAdmitted::NoRoom)?)
         } else {
-            return Err(Obstacle::NoRoom);
+            return Err(NotAdmitted::NoRoom);
         };
         let slot = group.waiting[0];
-        if self.sequences[slot].is_spent() || group.running > 0 && self.fills_a_step(id) {
-            return Err(Obstacle::TooEarly);
+        if !self.sequences[slot].can_continue() || group.running > 0 && self.fills_a_step(id) {
+            return Err(NotAdmitted::TooEarly);
         }
         let hits = self.cached_prefix(slot)?;
         let fresh = self.sequences[slot].tokens.div_ceil(block_tokens) - hits.len();
-        let revived = hits.iter().filter(|&&block| self.pool.is_idle(block)).count();
-        if fresh + revived + reserved_blocks > self.pool.idle() {
-            return Err(Obstacle::NoRoom);
+        let idle_hits = hits.iter().filter(|&&block| self.pool.is_idle(block)).count();
+        if fresh + idle_hits + reserved_blocks > self.pool.idle() {
+            return Err(NotAdmitted::NoRoom);
         }
 
         if let Some(victim) = victim {
@@ -113,7 +113,7 @@ impl<T> Scheduler<T> {
         self.totals.prefill_tokens_waiting -= sequence.prefill_left();
         self.running.push(slot);
 
-        hits.iter().for_each(|&block| self.pool.hold(block));
+        hits.iter().for_each(|&block| self.pool.retain(block));
         sequence.published = hits.len();
         sequence.computed = hits.len() * block_tokens;
         sequence.blocks = hits;
@@ -126,47 +126,49 @@ impl<T> Scheduler<T> {
         Ok(())
     }
 
+    /// Whether a group's running sequences already have a whole step of tokens left to compute.
     fn fills_a_step(&self, id: GroupId) -> bool {
         let members = self.running_sequences().filter(|sequence| sequence.group == id);
-        members.map(|sequence| sequence.uncomputed()).sum::<usize>() >= self.limits.max_step_tokens
+        members.map(|sequence| sequence.uncomputed()).sum::<usize>() >= self.config.max_step_tokens
     }
 
-    /// Waiting for a block that a running sequence is about to compute is cheaper than computing it
-    /// twice.
-    fn cached_prefix(&self, slot: usize) -> Result<Vec<BlockId>, Obstacle> {
-        let (sequence, block_tokens) = (&self.sequences[slot], self.limits.block_tokens);
+    /// The cached blocks that a waiting sequence starts with. If a running sequence is about to
+    /// compute the next, waiting for that is cheaper than computing it twice.
+    fn cached_prefix(&self, slot: usize) -> Result<Vec<BlockId>, NotAdmitted> {
+        let (sequence, block_tokens) = (&self.sequences[slot], self.config.block_tokens);
         // The last token is always computed, because sampling needs its logits.
         let reusable = if sequence.reads_cache { (sequence.tokens - 1) / block_tokens } else { 0 };
         let hashes = &sequence.block_hashes[..reusable.min(sequence.block_hashes.len())];
         let hits: Vec<_> = hashes.iter().map_while(|hash| self.pool.find(hash)).collect();
         let next = hits.len();
-        let is_coming = hashes.get(next).is_some_and(|missing| {
+        let is_being_computed = hashes.get(next).is_some_and(|missing| {
             self.running_sequences().any(|other| {
                 (other.published..other.tokens / block_tokens).contains(&next)
                     && other.block_hashes.get(next) == Some(missing)
             })
         });
-        if is_coming { Err(Obstacle::TooEarly) } else { Ok(hits) }
+        if is_being_computed { Err(NotAdmitted::TooEarly) } else { Ok(hits) }
     }
 
     /// The index in `running` of the largest group's newest sequence, if that group is over its share.
     fn newest_over_share(&self) -> Option<usize> {
         let sizes = self.running_sequences().map(|sequence| self.groups[&sequence.group].running);
         let (index, size) = sizes.enumerate().max_by_key(|&(_, size)| size)?;
-        (size > self.limits.share_of_places()).then_some(index)
+        (size > self.config.fair_share()).then_some(index)
     }
 
+    /// Frees the blocks of `running[index]`, and makes it the next of its group to be admitted.
     fn preempt(&mut self, index: usize) {
         let slot = self.running.remove(index);
         let sequence = &mut self.sequences[slot];
-        sequence.release_blocks(&mut self.pool, self.limits.block_tokens);
+        sequence.release_blocks(&mut self.pool, self.config.block_tokens);
         let group = self.groups.get_mut(&sequence.group).expect("it has this sequence");
         group.running -= 1;
         if group.waiting.is_empty() {
-            if group.running < self.limits.share_of_places() {
-                self.turns.push_front(sequence.group);
+            if group.running < self.config.fair_share() {
+                self.admission_order.push_front(sequence.group);
             } else {
-                self.turns.push_back(sequence.group);
+                self.admission_order.push_back(sequence.group);
             }
         }
         group.waiting.push_front(slot);

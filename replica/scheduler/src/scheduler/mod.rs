@@ -1,8 +1,9 @@
 //! Chooses the tokens of each step, with chunked prefill and preemption.
 //!
-//! Groups share the steps. Within a group it is first come, first served.
+//! Groups of sequences get fair shares of each step. Within a group it is first come, first served.
 
 mod admission;
+mod rollback;
 mod step;
 
 use std::collections::VecDeque;
@@ -13,7 +14,8 @@ use slab::Slab;
 use crate::blocks::BlockPool;
 use crate::{GroupId, Sequence, SequenceId, SequenceSpec};
 
-/// A group's share is one in this many of a step's places and tokens. It has more while they are spare.
+/// A group's fair share is one in this many of a step's sequences and tokens. It gets more while
+/// nobody else wants them.
 const SHARES: usize = 8;
 
 #[derive(Debug, Clone, Copy)]
@@ -29,13 +31,13 @@ impl SchedulerConfig {
         self.blocks * self.block_tokens
     }
 
-    /// Each running sequence can have a token in each step.
-    fn places(&self) -> usize {
+    /// The most running sequences. Each must be able to have a token in each step.
+    fn max_batch(&self) -> usize {
         self.max_running.min(self.max_step_tokens)
     }
 
-    fn share_of_places(&self) -> usize {
-        self.places().div_ceil(SHARES)
+    fn fair_share(&self) -> usize {
+        self.max_batch().div_ceil(SHARES)
     }
 }
 
@@ -47,16 +49,18 @@ pub struct Chunk {
     pub len: usize,
     /// Whether the chunk reaches the sequence's end, so that a token is sampled from it.
     pub samples: bool,
+    /// How many of the last positions are guesses, which [`Scheduler::add_drafts`] added.
+    pub draft: usize,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Stats {
     pub running: usize,
     pub waiting: usize,
-    /// Held by sequences. Idle cached blocks count as free.
+    /// KV cache that sequences hold. Idle cached blocks count as free.
     pub kv_tokens_used: usize,
     pub kv_tokens_total: usize,
-    /// Not yet scheduled. A waiting prompt counts in full, since its cache hit is not yet known.
+    /// Prefill that is not yet scheduled. A waiting prompt counts in full, since its cache hit is not yet known.
     pub prefill_tokens_waiting: usize,
     pub preemptions_total: u64,
     pub prompt_tokens_total: u64,
@@ -71,16 +75,16 @@ pub struct TooLong {
 }
 
 #[derive(Debug, Default)]
-struct Group {
+struct SequenceGroup {
     running: usize,
-    /// Slots in order of arrival.
+    /// The waiting sequences' slots in `sequences`, in order of arrival.
     waiting: VecDeque<usize>,
     /// The prefill that `waiting` needs.
     waiting_tokens: usize,
     /// Sequences started and tokens prefilled so far.
     admitted: usize,
     prefilled: usize,
-    /// The blocks that later groups have taken while it waited for room.
+    /// The blocks that later groups have taken while this one waited for room.
     yielded_blocks: usize,
 }
 
@@ -88,61 +92,61 @@ struct Group {
 /// must therefore run in order and without fail. The caller removes a sequence when it ends.
 #[derive(Debug)]
 pub struct Scheduler<T> {
-    limits: SchedulerConfig,
+    config: SchedulerConfig,
     pool: BlockPool,
     sequences: Slab<Sequence<T>>,
-    /// Those that have a sequence.
-    groups: HashMap<GroupId, Group>,
-    /// Slots in order of admission.
+    /// The groups that have a sequence.
+    groups: HashMap<GroupId, SequenceGroup>,
+    /// The running sequences' slots in `sequences`, in order of admission.
     running: Vec<usize>,
     /// The groups that have a sequence waiting, next to be admitted first.
-    turns: VecDeque<GroupId>,
+    admission_order: VecDeque<GroupId>,
     next_serial: u64,
     /// The counters, and the prefill of the sequences that wait.
     totals: Stats,
 }
 
 impl<T> Scheduler<T> {
-    pub fn new(limits: SchedulerConfig) -> Self {
-        assert!(limits.block_tokens > 0 && limits.max_step_tokens > 0 && limits.max_running > 0);
+    pub fn new(config: SchedulerConfig) -> Self {
+        assert!(config.block_tokens > 0 && config.max_step_tokens > 0 && config.max_running > 0);
         Self {
-            limits,
-            pool: BlockPool::new(limits.blocks),
+            config,
+            pool: BlockPool::new(config.blocks),
             sequences: Slab::new(),
             groups: HashMap::default(),
             running: Vec::new(),
-            turns: VecDeque::new(),
+            admission_order: VecDeque::new(),
             next_serial: 0,
             totals: Stats::default(),
         }
     }
 
-    pub fn limits(&self) -> SchedulerConfig {
-        self.limits
+    pub fn config(&self) -> SchedulerConfig {
+        self.config
     }
 
     pub fn is_empty(&self) -> bool {
         self.sequences.is_empty()
     }
 
-    /// Refuses a request that could not finish even with the cache to itself.
+    /// Refuses a sequence that could not finish even with the cache to itself.
     pub fn add(
         &mut self,
         group: GroupId,
-        request: SequenceSpec,
+        spec: SequenceSpec,
         data: T,
     ) -> Result<SequenceId, TooLong> {
-        assert!(request.prompt_tokens > 0 && request.max_new_tokens > 0);
-        let needed = request.prompt_tokens.saturating_add(request.max_new_tokens);
-        if needed > self.limits.kv_tokens() {
-            return Err(TooLong { needed, capacity: self.limits.kv_tokens() });
+        assert!(spec.prompt_tokens > 0 && spec.max_new_tokens > 0);
+        let needed = spec.prompt_tokens.saturating_add(spec.max_new_tokens);
+        if needed > self.config.kv_tokens() {
+            return Err(TooLong { needed, capacity: self.config.kv_tokens() });
         }
         self.next_serial += 1;
-        let slot = self.sequences.insert(Sequence::new(self.next_serial, group, request, data));
+        let slot = self.sequences.insert(Sequence::new(self.next_serial, group, spec, data));
         let (members, prefill) =
             (self.groups.entry(group).or_default(), self.sequences[slot].prefill_left());
         if members.waiting.is_empty() {
-            self.turns.push_back(group);
+            self.admission_order.push_back(group);
         }
         members.waiting.push_back(slot);
         members.waiting_tokens += prefill;
@@ -174,7 +178,7 @@ impl<T> Scheduler<T> {
             group.waiting_tokens -= sequence.prefill_left();
             self.totals.prefill_tokens_waiting -= sequence.prefill_left();
             if group.waiting.is_empty() {
-                self.turns.retain(|&other| other != sequence.group);
+                self.admission_order.retain(|&other| other != sequence.group);
             }
         } else {
             self.running.retain(|&slot| slot != id.slot);
@@ -183,25 +187,18 @@ impl<T> Scheduler<T> {
         if group.running == 0 && group.waiting.is_empty() {
             self.groups.remove(&sequence.group);
         }
-        sequence.release_blocks(&mut self.pool, self.limits.block_tokens);
+        sequence.release_blocks(&mut self.pool, self.config.block_tokens);
         Some(sequence.data)
     }
 
-    /// Takes back the sample in a sequence's latest chunk, whose last token is then computed again.
-    pub fn retract(&mut self, id: SequenceId) {
-        if let Some(sequence) = self.get_mut(id) {
-            sequence.tokens -= 1;
-            sequence.computed -= 1;
-        }
-    }
-
     /// Replaces `chunks` with the next step. It is empty only if there is nothing to compute until
-    /// one is added, resumed or removed. No chunk reads a block that another in the step writes.
+    /// a sequence is added, resumed or removed, or a draft is resolved. No chunk reads a block that
+    /// another in the step writes.
     pub fn schedule(&mut self, chunks: &mut Vec<Chunk>) {
         chunks.clear();
         let preemptions = self.totals.preemptions_total;
         self.extend_block_tables();
-        // What was just preempted would only be preempted again.
+        // A sequence admitted right after a preemption would only be preempted again.
         if self.totals.preemptions_total == preemptions {
             self.admit_waiting();
         }
@@ -214,8 +211,8 @@ impl<T> Scheduler<T> {
         Stats {
             running: self.running.len(),
             waiting: self.sequences.len() - self.running.len(),
-            kv_tokens_used: (self.limits.blocks - self.pool.idle()) * self.limits.block_tokens,
-            kv_tokens_total: self.limits.kv_tokens(),
+            kv_tokens_used: (self.config.blocks - self.pool.idle()) * self.config.block_tokens,
+            kv_tokens_total: self.config.kv_tokens(),
             prefill_tokens_waiting: self.totals.prefill_tokens_waiting + unscheduled,
             ..self.totals
         }

@@ -6,33 +6,39 @@ use plimsoll_scheduler::{
     BlockHash, Chunk, GroupId, Scheduler, SchedulerConfig, SequenceId, SequenceSpec, TooLong,
 };
 
-pub struct Generation {
+pub struct TestSequence {
     salt: BlockHash,
     /// Grows when a step is run; `collected` of them are known to the host.
     tokens: Vec<u32>,
     collected: usize,
     final_len: usize,
+    /// The guesses in the sequence's latest chunk.
+    draft: Vec<u32>,
 }
 
 pub struct Harness {
-    pub scheduler: Scheduler<Generation>,
+    pub scheduler: Scheduler<TestSequence>,
     /// Each slot holds a digest of the salt and the tokens up to its position.
     kv: Vec<u64>,
-    in_flight: VecDeque<Vec<Chunk>>,
+    /// Each chunk, with the number of its guesses that were right.
+    in_flight: VecDeque<Vec<(Chunk, usize)>>,
     pub finished_with_cached: Vec<usize>,
     /// The group that `add` adds to.
     pub group: GroupId,
+    /// Gives the draft for each chunk that samples. The stand-in model always samples 0.
+    pub propose: Box<dyn FnMut() -> Vec<u32>>,
 }
 
 impl Harness {
-    pub fn new(limits: SchedulerConfig) -> Self {
-        let kv = vec![0; limits.kv_tokens()];
+    pub fn new(config: SchedulerConfig) -> Self {
+        let kv = vec![0; config.kv_tokens()];
         Self {
-            scheduler: Scheduler::new(limits),
+            scheduler: Scheduler::new(config),
             kv,
             in_flight: VecDeque::new(),
             finished_with_cached: Vec::new(),
             group: 0,
+            propose: Box::new(Vec::new),
         }
     }
 
@@ -44,44 +50,51 @@ impl Harness {
     ) -> Result<SequenceId, TooLong> {
         let (salt, prompt_tokens) = (BlockHash::salt([key.as_bytes()]), tokens.len());
         let mut block_hashes = Vec::new();
-        salt.extend_chain(&mut block_hashes, &tokens, self.scheduler.limits().block_tokens);
-        let request =
-            SequenceSpec { prompt_tokens, max_new_tokens, block_hashes, reads_cache: true };
+        salt.extend_chain(&mut block_hashes, &tokens, self.scheduler.config().block_tokens);
+        let spec = SequenceSpec { prompt_tokens, max_new_tokens, block_hashes, reads_cache: true };
         let final_len = prompt_tokens + max_new_tokens;
         self.scheduler.add(
             self.group,
-            request,
-            Generation { salt, tokens, collected: prompt_tokens, final_len },
+            spec,
+            TestSequence { salt, tokens, collected: prompt_tokens, final_len, draft: Vec::new() },
         )
     }
 
     /// Schedules and runs a step, then collects all but `overlap` of the steps in flight.
     pub fn step(&mut self, overlap: usize) -> Vec<Chunk> {
-        let limits = self.scheduler.limits();
+        let config = self.scheduler.config();
         let mut chunks = Vec::new();
         self.scheduler.schedule(&mut chunks);
-        assert!(chunks.iter().map(|chunk| chunk.len).sum::<usize>() <= limits.max_step_tokens);
-        assert!(self.scheduler.stats().running <= limits.max_running);
+        self.scheduler.add_drafts(&mut chunks, |data, _, most| {
+            data.draft = (self.propose)();
+            data.draft.len().min(most)
+        });
+        assert!(chunks.iter().map(|chunk| chunk.len).sum::<usize>() <= config.max_step_tokens);
+        assert!(self.scheduler.stats().running <= config.max_running);
         // Backwards, so that a chunk that depends on an earlier one of the same step fails.
-        chunks.iter().rev().for_each(|chunk| self.compute(chunk));
-        self.in_flight.push_back(chunks.clone());
+        let mut results: Vec<_> =
+            chunks.iter().rev().map(|&chunk| (chunk, self.compute(chunk))).collect();
+        results.reverse();
+        self.in_flight.push_back(results);
         while self.in_flight.len() > overlap {
             self.collect();
         }
         chunks
     }
 
-    fn compute(&mut self, chunk: &Chunk) {
-        let block_tokens = self.scheduler.limits().block_tokens;
+    /// Returns how many of the chunk's guesses were right.
+    fn compute(&mut self, chunk: Chunk) -> usize {
+        let block_tokens = self.scheduler.config().block_tokens;
         let sequence = self.scheduler.get_mut(chunk.id).unwrap();
-        assert!(chunk.len > 0);
+        let (end, draft) =
+            (chunk.start + chunk.len - chunk.draft, &sequence.data.draft[..chunk.draft]);
+        assert!(end > chunk.start);
         assert!(
-            chunk.len == 1 || chunk.start + chunk.len <= sequence.data.collected,
+            end == chunk.start + 1 || end <= sequence.data.collected,
             "a prefill needs known tokens"
         );
         let mut digest = sequence.data.salt.0 as u64;
-        for (position, &token) in sequence.data.tokens[..chunk.start + chunk.len].iter().enumerate()
-        {
+        for (position, &token) in sequence.data.tokens[..end].iter().chain(draft).enumerate() {
             digest =
                 (digest ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23);
             let slot = sequence.block_table()[position / block_tokens] as usize * block_tokens
@@ -92,18 +105,25 @@ impl Harness {
                 self.kv[slot] = digest;
             }
         }
-        assert_eq!(chunk.samples, chunk.start + chunk.len == sequence.data.tokens.len());
+        assert_eq!(chunk.samples, end == sequence.data.tokens.len());
+        let accepted = draft.iter().take_while(|&&guess| guess == 0).count();
         if chunk.samples {
-            sequence.data.tokens.push(0);
-            assert!(sequence.data.tokens.len() <= sequence.data.final_len);
+            sequence.data.tokens.resize(end + accepted + 1, 0);
+            assert!(end + chunk.draft < sequence.data.final_len);
         }
+        accepted
     }
 
     fn collect(&mut self) {
-        let block_tokens = self.scheduler.limits().block_tokens;
-        for chunk in self.in_flight.pop_front().unwrap().iter().filter(|chunk| chunk.samples) {
-            let Some(sequence) = self.scheduler.get_mut(chunk.id) else { continue };
-            sequence.data.collected += 1;
+        let block_tokens = self.scheduler.config().block_tokens;
+        for (chunk, accepted) in self.in_flight.pop_front().unwrap() {
+            if chunk.draft > 0 {
+                self.scheduler.resolve_draft(chunk.id, accepted);
+            }
+            let Some(sequence) = self.scheduler.get_mut(chunk.id).filter(|_| chunk.samples) else {
+                continue;
+            };
+            sequence.data.collected += 1 + accepted;
             let known = &sequence.data.tokens[..sequence.data.collected];
             sequence.data.salt.extend_chain(&mut sequence.block_hashes, known, block_tokens);
             if known.len() == sequence.data.final_len {

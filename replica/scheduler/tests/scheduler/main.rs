@@ -1,5 +1,6 @@
 //! The scheduler's steps, its cache and its preemption.
 
+mod drafts;
 mod harness;
 mod sharing;
 
@@ -14,6 +15,11 @@ const ROOMY: SchedulerConfig =
 
 #[test]
 fn random_arrivals_and_cancellations_never_corrupt_leak_or_starve() {
+    run_random_traffic(0);
+}
+
+/// Each chunk that samples gets up to `longest_draft` guesses, of which some are wrong.
+fn run_random_traffic(longest_draft: usize) {
     let (mut preemptions, mut cached) = (0, 0);
     for seed in 0..900 {
         let mut random = StdRng::seed_from_u64(seed);
@@ -22,6 +28,11 @@ fn random_arrivals_and_cancellations_never_corrupt_leak_or_starve() {
             blocks: random.random_range(4..30),
             max_step_tokens: random.random_range(1..40),
             max_running: random.random_range(1..12),
+        });
+        let mut guesses = StdRng::seed_from_u64(seed);
+        harness.propose = Box::new(move || {
+            let length = guesses.random_range(0..=longest_draft);
+            (0..length).map(|_| u32::from(guesses.random_bool(0.3))).collect()
         });
         let overlap = random.random_range(0..2);
         let new_groups = [0.0, 0.2, 1.0][seed as usize % 3];

@@ -154,13 +154,13 @@ fn requests_within_their_share_preempt_nothing() {
 
 /// The time that `clients` take for 60 requests, in tokens, where a step costs 16 on top of its own.
 fn makespan(
-    limits: SchedulerConfig,
+    config: SchedulerConfig,
     clients: usize,
     longest: usize,
     most_n: usize,
     shares: bool,
 ) -> usize {
-    let (mut harness, mut random) = (Harness::new(limits), StdRng::seed_from_u64(1));
+    let (mut harness, mut random) = (Harness::new(config), StdRng::seed_from_u64(1));
     let (mut open, mut sent, mut time) = (Vec::<Vec<SequenceId>>::new(), 0, 0);
     while sent < 60 || !harness.scheduler.is_empty() {
         open.retain(|ids| ids.iter().any(|&id| harness.scheduler.get(id).is_some()));

@@ -24,7 +24,7 @@ impl Arena {
         Ok(Self { map: Arc::new(map.into()), used: 0 })
     }
 
-    /// As [`Grid::dense`].
+    /// A grid in this arena whose rows follow each other with no gap.
     pub fn dense<T>(&mut self, rows: usize, width: usize) -> Result<Grid<T>> {
         self.grid(rows, width, width)
     }
@@ -100,9 +100,12 @@ impl<T: Pod> Grid<T> {
         unsafe { std::slice::from_raw_parts_mut(self.pointer(row, 1).add(start), length) }
     }
 
-    pub fn copy_row(&mut self, from: usize, to: usize) {
-        // SAFETY: both rows are mapped, and `self` is borrowed exclusively.
-        unsafe { self.pointer(from, 1).copy_to(self.pointer(to, 1), self.width) }
+    /// Moves `rows`, which ascend, to the top of the grid.
+    pub fn keep_rows(&mut self, rows: &[usize]) {
+        for (to, &from) in rows.iter().enumerate().filter(|&(to, &from)| to != from) {
+            // SAFETY: both rows are mapped, and `self` is borrowed exclusively.
+            unsafe { self.pointer(from, 1).copy_to(self.pointer(to, 1), self.width) }
+        }
     }
 }
 

@@ -1,149 +1,121 @@
-//! The KV cache, and the launches that make up attention.
+//! The launches that make up attention of one shape. All layers of that shape share one plan.
 
 use std::rc::Rc;
 
 use anyhow::Result;
 
 use super::gpu::{Gpu, arguments};
-use super::kernels::{Kernels, TILE_QUERIES};
-use super::memory::Memory;
-use super::plan::Plan;
-use crate::backend::HeadNorms;
-use crate::config::ModelConfig;
-use crate::{BLOCK_TOKENS, ModelLimits};
+use super::kernels::{AttentionKernels, TILE_QUERIES};
+use super::memory::DeviceMemory;
+use super::plan::AttentionPlan;
+use crate::backend::HeadTransform;
+use crate::shapes::AttentionShape;
 
 /// Blocks of `decode` to aim at for each multiprocessor: two rounds of the three that fit.
 const DECODE_BLOCKS_PER_MULTIPROCESSOR: usize = 6;
 /// Blocks of `prefill` that fit a multiprocessor at once.
 const PREFILL_BLOCKS_PER_MULTIPROCESSOR: usize = 2;
-/// Far more than any context, and safe to subtract from one in an `int`.
-const NO_WINDOW: usize = 1 << 30;
 
-/// Where the current step's lists are on the GPU.
-#[derive(Default, Clone, Copy)]
-pub struct Lists {
-    pub rows: u64,
-    pub splits: u64,
-    pub tiles: u64,
-    pub merges: u64,
-    pub pages: u64,
-    pub kept: u64,
-}
-
-const HISTORY_BLOCK_BYTES: usize = BLOCK_TOKENS * size_of::<u32>();
-
-fn layer_block_bytes(config: &ModelConfig) -> usize {
-    config.kv_heads * 2 * BLOCK_TOKENS * config.head_size * 2
-}
-
-/// Bytes of one KV block over all layers, with its tokens.
-pub fn block_bytes(config: &ModelConfig) -> usize {
-    config.layers * layer_block_bytes(config) + HISTORY_BLOCK_BYTES
-}
-
-pub struct Attention {
-    pub plan: Plan,
-    pub lists: Lists,
-    /// The live splits, and in a graph some of the padding after them.
-    pub launched_splits: usize,
-    /// One for each layer. Never cleared: kernels do not read past a sequence's end.
-    cache: Vec<Memory>,
-    history: Option<Memory>,
-    rope_table: Option<Memory>,
+pub struct GpuAttention {
+    pub shape: AttentionShape,
+    pub plan: AttentionPlan,
+    /// The addresses of [`AttentionPlan::lists`].
+    lists: [u64; 3],
+    /// The splits that have work, and in a graph some of the padding after them.
+    launched_splits: usize,
     /// The records of partial.cuh. A step's prefill is done with them before its decodes start.
-    partials: Memory,
-    arrivals: Memory,
-    config: ModelConfig,
-    window: usize,
-    kernels: Rc<Kernels>,
+    partials: DeviceMemory,
+    /// For each split sequence and KV head, how many of its blocks have finished.
+    arrivals: DeviceMemory,
+    kernels: AttentionKernels,
     gpu: Rc<Gpu>,
 }
 
-impl Attention {
+impl GpuAttention {
     pub fn new(
         gpu: &Rc<Gpu>,
-        kernels: &Rc<Kernels>,
-        config: &ModelConfig,
-        limits: ModelLimits,
+        kernels: AttentionKernels,
+        shape: AttentionShape,
+        max_sequences: usize,
     ) -> Result<Self> {
-        let decoder = config.decoder();
-        let window = decoder.and_then(|decoder| decoder.sliding_window).unwrap_or(NO_WINDOW);
+        let AttentionShape { heads, kv_heads, head_size, .. } = shape;
         let spare_splits =
-            (gpu.multiprocessors * DECODE_BLOCKS_PER_MULTIPROCESSOR).div_ceil(config.kv_heads);
-        let slots = match decoder {
-            Some(_) if !gpu.switches.no_split => {
-                gpu.multiprocessors * PREFILL_BLOCKS_PER_MULTIPROCESSOR / config.kv_heads
-            }
-            _ => 0,
+            (gpu.multiprocessors * DECODE_BLOCKS_PER_MULTIPROCESSOR).div_ceil(kv_heads);
+        let slots = if shape.is_bidirectional() || gpu.switches.no_split {
+            0
+        } else {
+            gpu.multiprocessors * PREFILL_BLOCKS_PER_MULTIPROCESSOR / kv_heads
         };
-        let plan = Plan::new(config.heads / config.kv_heads, window, spare_splits, slots);
-        let splits = plan.split_count(limits.max_sequences);
-        let records = (splits * config.heads).max(slots * config.kv_heads * TILE_QUERIES);
-        let rope_table =
-            decoder.map(|decoder| Memory::holding(gpu, &decoder.rope.table(limits.max_model_len)));
+        let plan = AttentionPlan::new(shape, spare_splits, slots);
+        let splits = plan.split_count(max_sequences);
+        let records = (splits * heads).max(slots * kv_heads * TILE_QUERIES);
         Ok(Self {
+            shape,
             plan,
-            lists: Lists::default(),
+            lists: [0; 3],
             launched_splits: 0,
-            cache: Vec::new(),
-            history: None,
-            rope_table: rope_table.transpose()?,
-            partials: Memory::uninitialized(gpu, records * (config.head_size + 4) * 4)?,
-            arrivals: Memory::zeroed(gpu, splits * config.kv_heads * 4)?,
-            config: config.clone(),
-            window,
-            kernels: kernels.clone(),
+            partials: DeviceMemory::uninitialized(gpu, records * (head_size + 4) * 4)?,
+            arrivals: DeviceMemory::zeroed(gpu, splits * kv_heads * 4)?,
+            kernels,
             gpu: gpu.clone(),
         })
     }
 
-    pub fn allocate_cache(&mut self, blocks: usize) -> Result<()> {
-        let layer_bytes = blocks * layer_block_bytes(&self.config);
-        self.cache = (0..self.config.layers)
-            .map(|_| Memory::uninitialized(&self.gpu, layer_bytes))
-            .collect::<Result<_>>()?;
-        self.history = Some(Memory::uninitialized(&self.gpu, blocks * HISTORY_BLOCK_BYTES)?);
-        Ok(())
+    /// Follows the upload of the plan's lists to these addresses.
+    pub fn begin_step(&mut self, lists: [u64; 3]) {
+        self.lists = lists;
+        self.launched_splits = self.plan.live_splits;
     }
 
-    /// The address of the token in each slot of the cache, which penalties read.
-    pub fn history(&self) -> u64 {
-        self.history.as_ref().map_or(0, |history| history.address)
+    /// Makes the next launches use [`AttentionPlan::graph_splits`], so that they can be captured.
+    pub fn fix_grid(&mut self, rows: usize, halvings: usize) {
+        self.launched_splits = self.plan.graph_splits(rows, halvings);
     }
 
-    /// Head norms and rope, and the step's keys and values into the cache.
-    pub fn write_cache(
+    /// Head norms and rope, and the step's keys and values into `cache`. `rows` is the address and
+    /// the length of the step's list of rows.
+    pub fn write_kv(
         &self,
-        layer: usize,
-        qkv: &Memory,
-        norms: Option<&HeadNorms<Memory>>,
+        qkv: &DeviceMemory,
+        transform: &HeadTransform<DeviceMemory, Rc<DeviceMemory>>,
+        cache: u64,
+        (rows, tokens): (u64, usize),
     ) -> Result<()> {
-        let ModelConfig { heads, kv_heads, head_size, norm_epsilon, .. } = self.config;
+        let AttentionShape { heads, kv_heads, head_size, .. } = self.shape;
         let kernel = &self.kernels.rope;
-        let tokens = self.plan.rows.len();
         let threads = tokens * (heads + 2 * kv_heads) * (head_size / 16).next_power_of_two();
+        let (query_gain, key_gain, epsilon) = match &transform.norms {
+            Some([query, key]) => (query.gain.address, key.gain.address, query.epsilon),
+            None => (0, 0, 0.0),
+        };
+        let table = transform.rope.as_ref().map_or(0, |table| table.address);
         let arguments = arguments![
             qkv.address,
-            self.cache[layer].address,
-            self.lists.rows,
-            self.rope_table.as_ref().map_or(0, |table| table.address),
-            norms.map_or(0, |norms| norms.query.address),
-            norms.map_or(0, |norms| norms.key.address),
+            cache,
+            rows,
+            table,
+            query_gain,
+            key_gain,
             tokens,
             heads,
             kv_heads,
-            norm_epsilon,
+            epsilon
         ];
         self.gpu.launch(kernel, threads.div_ceil(kernel.threads), arguments)
     }
 
-    /// Over a layer's cache, or for an encoder over `qkv` itself.
-    pub fn attend(&self, layer: Option<usize>, qkv: &Memory, output: &Memory) -> Result<()> {
-        let ModelConfig { heads, kv_heads, head_size, .. } = self.config;
-        let Lists { splits, tiles, merges, pages, .. } = self.lists;
+    /// Bidirectional attention reads its keys and values from `qkv`, and ignores `cache` and `pages`.
+    pub fn attend(
+        &self,
+        qkv: &DeviceMemory,
+        cache: u64,
+        pages: u64,
+        output: &DeviceMemory,
+    ) -> Result<()> {
+        let AttentionShape { kv_heads, head_size, .. } = self.shape;
+        let [splits, tiles, merges] = self.lists;
         let (output, qkv, partials) = (output.address, qkv.address, self.partials.address);
-        let cache = layer.map_or(0, |layer| self.cache[layer].address);
-        let (group, window) = (heads / kv_heads, self.window);
+        let (group, window) = (self.shape.group(), self.plan.window);
         let scale = std::f32::consts::LOG2_E / (head_size as f32).sqrt();
         if !self.plan.tiles.is_empty() {
             let arguments = arguments![

@@ -10,13 +10,13 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t as Attribute;
-use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t as Wish;
+use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t as PreferenceAttribute;
 use cudarc::cublaslt::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
 use cudarc::cublaslt::{result, sys};
 use serde::{Deserialize, Serialize};
 
 use super::gpu::Gpu;
-use super::memory::Memory;
+use super::memory::DeviceMemory;
 
 /// What NVIDIA recommends for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -26,7 +26,7 @@ const CANDIDATES: usize = 8;
 const TRANSPOSE: i32 = 1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Shape {
+pub struct MatmulShape {
     pub tokens: usize,
     pub height: usize,
     pub width: usize,
@@ -42,18 +42,18 @@ pub fn settings() -> String {
 }
 
 /// A cuBLASLt object and the function that destroys it.
-struct Owned<T: Copy>(T, unsafe fn(T) -> Result<(), result::CublasError>);
+struct BlasObject<T: Copy>(T, unsafe fn(T) -> Result<(), result::CublasError>);
 
-impl<T: Copy> Drop for Owned<T> {
+impl<T: Copy> Drop for BlasObject<T> {
     fn drop(&mut self) {
         // SAFETY: the object is ours, and work in the stream does not refer to it.
         let _ = unsafe { self.1(self.0) };
     }
 }
 
-struct Description(Owned<sys::cublasLtMatmulDesc_t>);
+struct BlasDescription(BlasObject<sys::cublasLtMatmulDesc_t>);
 
-impl Description {
+impl BlasDescription {
     fn set<T>(&self, attribute: Attribute, value: T) -> Result<()> {
         let value = std::ptr::from_ref(&value).cast();
         // SAFETY: the library checks the size, and copies the value.
@@ -62,10 +62,10 @@ impl Description {
     }
 }
 
-struct Preference(Owned<sys::cublasLtMatmulPreference_t>);
+struct BlasPreference(BlasObject<sys::cublasLtMatmulPreference_t>);
 
-impl Preference {
-    fn set<T>(&self, attribute: Wish, value: T) -> Result<()> {
+impl BlasPreference {
+    fn set<T>(&self, attribute: PreferenceAttribute, value: T) -> Result<()> {
         let value = std::ptr::from_ref(&value).cast();
         // SAFETY: the library checks the size, and copies the value.
         unsafe { result::set_matmul_pref_attribute(self.0.0, attribute, value, size_of::<T>()) }
@@ -73,20 +73,20 @@ impl Preference {
     }
 }
 
-struct Plan {
-    description: Description,
-    weights: Owned<sys::cublasLtMatrixLayout_t>,
-    input: Owned<sys::cublasLtMatrixLayout_t>,
-    output: Owned<sys::cublasLtMatrixLayout_t>,
+struct BlasPlan {
+    description: BlasDescription,
+    weights: BlasObject<sys::cublasLtMatrixLayout_t>,
+    input: BlasObject<sys::cublasLtMatrixLayout_t>,
+    output: BlasObject<sys::cublasLtMatrixLayout_t>,
     /// At least one, from the quickest by the heuristic's estimate.
     candidates: Vec<sys::cublasLtMatmulAlgo_t>,
 }
 
-impl Plan {
-    fn new(handle: sys::cublasLtHandle_t, shape: Shape, bias: u64) -> Result<Self> {
+impl BlasPlan {
+    fn new(handle: sys::cublasLtHandle_t, shape: MatmulShape, bias: u64) -> Result<Self> {
         let compute = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
         let description = result::create_matmul_desc(compute, CUDA_R_32F)?;
-        let description = Description(Owned(description, result::destroy_matmul_desc));
+        let description = BlasDescription(BlasObject(description, result::destroy_matmul_desc));
         description.set(Attribute::CUBLASLT_MATMUL_DESC_TRANSA, TRANSPOSE)?;
         if shape.has_bias {
             let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32;
@@ -96,7 +96,7 @@ impl Plan {
         }
         let layout = |kind, rows: usize, columns: usize| {
             result::create_matrix_layout(kind, rows as u64, columns as u64, rows as i64)
-                .map(|layout| Owned(layout, result::destroy_matrix_layout))
+                .map(|layout| BlasObject(layout, result::destroy_matrix_layout))
         };
         let weights = layout(CUDA_R_16BF, shape.width, shape.height)?;
         let input = layout(CUDA_R_16BF, shape.width, shape.tokens)?;
@@ -104,11 +104,14 @@ impl Plan {
         let output = layout(kind, shape.height, shape.tokens)?;
 
         let preference =
-            Preference(Owned(result::create_matmul_pref()?, result::destroy_matmul_pref));
-        preference.set(Wish::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
+            BlasPreference(BlasObject(result::create_matmul_pref()?, result::destroy_matmul_pref));
+        preference.set(
+            PreferenceAttribute::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+            WORKSPACE_BYTES as u64,
+        )?;
         // Its other ways of splitting a sum between blocks round each part to bf16.
         let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
-        preference.set(Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_f32)?;
+        preference.set(PreferenceAttribute::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_f32)?;
         let mut count = 0;
         // SAFETY: every object is live, zeros are a valid result, and there is room for them all.
         let results = unsafe {
@@ -139,9 +142,9 @@ impl Plan {
 
 pub struct Blas {
     /// First, so that dropping waits for the stream before the handle goes.
-    workspace: Memory,
-    plans: HashMap<Shape, Plan>,
-    handle: Owned<sys::cublasLtHandle_t>,
+    workspace: DeviceMemory,
+    plans: HashMap<MatmulShape, BlasPlan>,
+    handle: BlasObject<sys::cublasLtHandle_t>,
     gpu: Rc<Gpu>,
 }
 
@@ -149,17 +152,17 @@ impl Blas {
     pub fn new(gpu: &Rc<Gpu>) -> Result<Self> {
         let handle = result::create_handle().context("cannot start cuBLASLt")?;
         Ok(Self {
-            handle: Owned(handle, result::destroy_handle),
-            workspace: Memory::uninitialized(gpu, WORKSPACE_BYTES)?,
+            handle: BlasObject(handle, result::destroy_handle),
+            workspace: DeviceMemory::uninitialized(gpu, WORKSPACE_BYTES)?,
             plans: HashMap::new(),
             gpu: gpu.clone(),
         })
     }
 
     /// How many algorithms [`Blas::multiply`] has for the shape.
-    pub fn candidates(&mut self, shape: Shape, bias: u64) -> Result<usize> {
+    pub fn candidates(&mut self, shape: MatmulShape, bias: u64) -> Result<usize> {
         if let Entry::Vacant(entry) = self.plans.entry(shape) {
-            let plan = Plan::new(self.handle.0, shape, bias);
+            let plan = BlasPlan::new(self.handle.0, shape, bias);
             entry.insert(plan.with_context(|| format!("cuBLASLt has no plan for {shape:?}"))?);
         }
         Ok(self.plans[&shape].candidates.len())
@@ -169,7 +172,7 @@ impl Blas {
     /// on offer stands for the first.
     pub fn multiply(
         &mut self,
-        shape: Shape,
+        shape: MatmulShape,
         candidate: usize,
         output: u64,
         input: u64,
@@ -181,7 +184,7 @@ impl Blas {
         if shape.has_bias {
             plan.description.set(Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
         }
-        let Shape { tokens, height, width, .. } = shape;
+        let MatmulShape { tokens, height, width, .. } = shape;
         self.gpu.traced(format_args!("cuBLASLt {tokens}x{height}x{width}"), || {
             let (alpha, beta) = (1.0_f32, 0.0_f32);
             // SAFETY: the operands have the plan's shapes, and are freed only after a wait for

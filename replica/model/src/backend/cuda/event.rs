@@ -8,12 +8,12 @@ use cudarc::driver::{result, sys};
 use super::gpu::Gpu;
 
 /// A point in the stream that the host can wait for.
-pub struct Event {
+pub struct GpuEvent {
     event: sys::CUevent,
     gpu: Rc<Gpu>,
 }
 
-impl Event {
+impl GpuEvent {
     pub fn new(gpu: &Rc<Gpu>) -> Result<Self> {
         let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
         Ok(Self { event, gpu: gpu.clone() })
@@ -29,13 +29,14 @@ impl Event {
 
     /// Between two timestamps. Waits for this one.
     pub fn milliseconds_since(&self, earlier: &Self) -> Result<f32> {
-        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
+        type ElapsedTimeFn =
+            unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
         self.wait()?;
         let mut milliseconds = 0.0;
         // SAFETY: that is its signature in cuda.h, and both handles are live.
         unsafe {
             // cudarc calls the second version, which drivers before CUDA 12.8 lack.
-            let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime")?;
+            let elapsed = sys::culib().get::<ElapsedTimeFn>(b"cuEventElapsedTime")?;
             elapsed(&mut milliseconds, earlier.event, self.event).result()?;
         }
         Ok(milliseconds)
@@ -52,7 +53,7 @@ impl Event {
     }
 }
 
-impl Drop for Event {
+impl Drop for GpuEvent {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and the driver keeps it until pending work has passed it.
         let _ = unsafe { result::event::destroy(self.event) };

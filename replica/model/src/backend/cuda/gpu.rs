@@ -12,26 +12,35 @@ use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::{result, sys};
 
-use super::kernels::Kernel;
 use super::probe;
-use super::switches::Switches;
+use super::switches::DebugSwitches;
 
 /// From CUDA 12.3 on, graphs keep the overlap between kernels.
 const OVERLAP_DRIVER: i32 = 12_030;
 const MAX_ARGUMENTS: usize = 15;
 
-/// Its context is current on the thread that opened it, which `Rc` keeps it from leaving.
+/// A compiled kernel, with the size of its thread blocks.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    pub name: &'static str,
+    pub function: sys::CUfunction,
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+/// The card's context is current on the thread that opened it, which `Rc` keeps it from leaving.
 pub struct Gpu {
     pub name: String,
     /// Compute capability: 90 for 9.0.
-    pub architecture: u32,
+    pub capability: u32,
     pub multiprocessors: usize,
     pub l2_bytes: usize,
-    pub switches: Switches,
+    pub switches: DebugSwitches,
     pub stream: sys::CUstream,
-    /// Bytes of live [`Memory`](super::memory::Memory).
+    /// Bytes of live device memory.
     pub allocated: Cell<usize>,
     device: sys::CUdevice,
+    /// Whether a kernel may start before the one ahead ends (programmatic dependent launch).
     overlaps: bool,
     /// Kernels read uploads before they wait, so only a kernel may be overlapped, never a copy.
     follows_kernel: Cell<bool>,
@@ -40,7 +49,7 @@ pub struct Gpu {
 impl Gpu {
     pub fn open(ordinal: usize) -> Result<Rc<Self>> {
         probe::require(ordinal)?;
-        let switches = Switches::from_environment()?;
+        let switches = DebugSwitches::from_environment()?;
         let device = result::device::get(ordinal as i32)?;
         let name = result::device::get_name(device)?;
         // SAFETY: the driver gave us `device`.
@@ -60,7 +69,7 @@ impl Gpu {
             .with_context(|| format!("cannot open cuda:{ordinal} ({name})"))?;
         Ok(Rc::new(Self {
             name,
-            architecture: (10 * major + minor) as u32,
+            capability: (10 * major + minor) as u32,
             multiprocessors: multiprocessors as usize,
             l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             switches,
@@ -145,25 +154,25 @@ impl Drop for Gpu {
 }
 
 /// A kernel's argument.
-pub trait Argument {
+pub trait KernelArgument {
     fn bits(self) -> u64;
 }
 
 /// An address, or 0 for none.
-impl Argument for u64 {
+impl KernelArgument for u64 {
     fn bits(self) -> u64 {
         self
     }
 }
 
 /// An `int` or `u32`.
-impl Argument for usize {
+impl KernelArgument for usize {
     fn bits(self) -> u64 {
         self as u64
     }
 }
 
-impl Argument for f32 {
+impl KernelArgument for f32 {
     fn bits(self) -> u64 {
         self.to_bits().into()
     }
@@ -171,7 +180,7 @@ impl Argument for f32 {
 
 macro_rules! arguments {
     ($($argument:expr),* $(,)?) => {
-        &[$($crate::backend::cuda::gpu::Argument::bits($argument)),*]
+        &[$($crate::backend::cuda::gpu::KernelArgument::bits($argument)),*]
     };
 }
 pub(super) use arguments;

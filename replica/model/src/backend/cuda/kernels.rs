@@ -6,28 +6,20 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use cudarc::driver::{result, sys};
 
-use super::cache;
-use super::compile::{self, Target, UNITS};
-use super::gpu::Gpu;
-use crate::BLOCK_TOKENS;
+use super::compile::{self, ATTENTION_UNITS, AttentionVariant, COMMON_UNITS, CompileTarget};
+use super::disk_cache;
+use super::gpu::{Gpu, Kernel};
+use crate::shapes::{AttentionShape, BLOCK_TOKENS};
 
 /// Queries in one block of `prefill`.
 pub const TILE_QUERIES: usize = 128;
 
-#[derive(Clone, Copy)]
-pub struct Kernel {
-    pub name: &'static str,
-    pub function: sys::CUfunction,
-    pub threads: usize,
-    pub shared_bytes: usize,
-}
-
-struct Module {
+struct KernelModule {
     module: sys::CUmodule,
     gpu: Rc<Gpu>,
 }
 
-impl Module {
+impl KernelModule {
     fn load(gpu: &Rc<Gpu>, cubin: &[u8]) -> Result<Self> {
         let (major, minor) = compile::nvrtc_version()?;
         // SAFETY: `cubin` is a whole image from NVRTC.
@@ -55,11 +47,37 @@ impl Module {
     }
 }
 
-impl Drop for Module {
+impl Drop for KernelModule {
     fn drop(&mut self) {
         let _ = self.gpu.synchronize();
         // SAFETY: none of its kernels is running.
         let _ = unsafe { result::module::unload(self.module) };
+    }
+}
+
+/// The kernels for one [`AttentionVariant`]. They are valid while their [`Kernels`] lives.
+#[derive(Clone, Copy)]
+pub struct AttentionKernels {
+    pub rope: Kernel,
+    pub decode: Kernel,
+    pub prefill: Kernel,
+    pub merge_tiles: Kernel,
+}
+
+impl AttentionKernels {
+    fn find(modules: &[KernelModule; ATTENTION_UNITS.len()], head_size: usize) -> Result<Self> {
+        let [rope, decode, prefill] = modules;
+        let shared_row = (head_size + 8) * 2;
+        // Four warps with two stages of keys and values each, and the queries.
+        let decode_rows = (4 * 2 * 2 + 1) * BLOCK_TOKENS;
+        // The queries, and four pages each of keys and values.
+        let prefill_rows = TILE_QUERIES + 2 * 4 * BLOCK_TOKENS;
+        Ok(Self {
+            rope: rope.kernel("rope", 256, 0)?,
+            decode: decode.kernel("decode", 128, decode_rows * shared_row)?,
+            prefill: prefill.kernel("prefill", 128, prefill_rows * shared_row)?,
+            merge_tiles: prefill.kernel("merge_tiles", TILE_QUERIES, 0)?,
+        })
     }
 }
 
@@ -68,52 +86,60 @@ pub struct Kernels {
     /// Its thread count is the most it takes; a launch uses one thread for 16 columns.
     pub add_norm: Kernel,
     pub activate: Kernel,
-    pub rope: Kernel,
     pub compact: Kernel,
     pub gather: Kernel,
     pub fill_random: Kernel,
     pub matvec8: Kernel,
     pub matvec16: Kernel,
-    pub decode: Kernel,
-    pub prefill: Kernel,
-    pub merge_tiles: Kernel,
     pub sample: Kernel,
-    _modules: [Module; UNITS.len()],
+    attention: Vec<(AttentionVariant, AttentionKernels)>,
+    _modules: Vec<KernelModule>,
 }
 
 impl Kernels {
-    pub fn load(gpu: &Rc<Gpu>, head_size: usize, encoder: bool) -> Result<Rc<Self>> {
-        let target = Target { architecture: gpu.architecture, head_size, encoder };
-        let cache = cache::folder();
-        let cache = cache.as_deref();
-        let cubins = std::thread::scope(|scope| {
-            let jobs = UNITS.map(|unit| scope.spawn(move || compile::cubin(unit, target, cache)));
-            jobs.map(|job| job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        });
-        let [rows, matvec, decode, prefill, sample] =
-            cubins.map(|cubin| Module::load(gpu, &cubin?));
-        let (rows, matvec, decode, prefill, sample) = (rows?, matvec?, decode?, prefill?, sample?);
+    /// Compiles the common kernels and those for attention of each of `shapes`, all at once.
+    pub fn load(gpu: &Rc<Gpu>, shapes: impl Iterator<Item = AttentionShape>) -> Result<Rc<Self>> {
+        let mut variants: Vec<_> = shapes.map(AttentionVariant::of).collect();
+        variants.sort_unstable();
+        variants.dedup();
+        let target = |attention| CompileTarget { capability: gpu.capability, attention };
+        let mut units = COMMON_UNITS.map(|unit| (unit, target(None))).to_vec();
+        for &variant in &variants {
+            units.extend(ATTENTION_UNITS.map(|unit| (unit, target(Some(variant)))));
+        }
+        let folder = disk_cache::folder();
+        let folder = folder.as_deref();
+        let modules = std::thread::scope(|scope| {
+            let spawn = |(unit, target)| scope.spawn(move || compile::cubin(unit, target, folder));
+            let jobs: Vec<_> = units.into_iter().map(spawn).collect();
+            let cubins = jobs.into_iter().map(|job| job.join());
+            cubins
+                .map(|cubin| cubin.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .map(|cubin| KernelModule::load(gpu, &cubin?))
+                .collect::<Result<Vec<_>>>()
+        })?;
 
-        let shared_row = (head_size + 8) * 2;
-        // Four warps with two stages of keys and values each, and the queries.
-        let decode_rows = (4 * 2 * 2 + 1) * BLOCK_TOKENS;
-        // The queries, and four pages each of keys and values.
-        let prefill_rows = TILE_QUERIES + 2 * 4 * BLOCK_TOKENS;
+        let ([rows, matvec, sample], rest) = modules.split_first_chunk().expect("they come first");
+        let attention = variants.into_iter().zip(rest.as_chunks().0).map(|(variant, modules)| {
+            Ok((variant, AttentionKernels::find(modules, variant.head_size)?))
+        });
         Ok(Rc::new(Self {
             embed: rows.kernel("embed", 256, 0)?,
             add_norm: rows.kernel("add_norm", 1024, 0)?,
             activate: rows.kernel("activate", 256, 0)?,
-            rope: rows.kernel("rope", 256, 0)?,
             compact: rows.kernel("compact", 256, 0)?,
             gather: rows.kernel("gather", 256, 0)?,
             fill_random: rows.kernel("fill_random", 256, 0)?,
             matvec8: matvec.kernel("matvec8", 256, 0)?,
             matvec16: matvec.kernel("matvec16", 256, 0)?,
-            decode: decode.kernel("decode", 128, decode_rows * shared_row)?,
-            prefill: prefill.kernel("prefill", 128, prefill_rows * shared_row)?,
-            merge_tiles: prefill.kernel("merge_tiles", TILE_QUERIES, 0)?,
             sample: sample.kernel("sample", 1024, 0)?,
-            _modules: [rows, matvec, decode, prefill, sample],
+            attention: attention.collect::<Result<_>>()?,
+            _modules: modules,
         }))
+    }
+
+    pub(super) fn attention(&self, shape: AttentionShape) -> Result<AttentionKernels> {
+        let found = self.attention.iter().find(|(known, _)| *known == AttentionVariant::of(shape));
+        Ok(found.with_context(|| format!("no kernels were compiled for {shape:?}"))?.1)
     }
 }

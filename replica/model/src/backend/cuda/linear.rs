@@ -4,107 +4,127 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::blas::{Blas, Shape};
+use super::blas::{Blas, MatmulShape};
 use super::gpu::{Gpu, arguments};
 use super::kernels::Kernels;
-use super::matrix::{BLOCK_ROWS, Matrix};
-use super::memory::Memory;
-use crate::backend::Activation;
+use super::matrix::{BLOCK_ROWS, GpuMatrix, MatrixData};
+use super::memory::DeviceMemory;
+use crate::shapes::Activation;
 
 const MAX_MATVEC_TOKENS: usize = 16;
 
-/// Mirrors the enum in matvec.cu.
+/// What is done with the sums. Mirrors the enum in matvec.cu.
 #[derive(Clone, Copy, PartialEq)]
-enum Epilogue {
+pub enum Epilogue {
     Plain,
     Gelu,
     SiluGate,
+    /// They are stored as f32, in rows of the matrix's `height`. The others give bf16.
     Logits,
+}
+
+impl From<Activation> for Epilogue {
+    fn from(activation: Activation) -> Self {
+        match activation {
+            Activation::None => Self::Plain,
+            Activation::Gelu => Self::Gelu,
+            Activation::SiluGate => Self::SiluGate,
+        }
+    }
+}
+
+impl Epilogue {
+    pub fn shape(self, matrix: &GpuMatrix, tokens: usize) -> MatmulShape {
+        let &GpuMatrix { height, width, ref bias, .. } = matrix;
+        MatmulShape {
+            tokens,
+            height,
+            width,
+            has_bias: bias.is_some(),
+            f32_output: self == Self::Logits,
+        }
+    }
+
+    pub fn output_row_bytes(self, matrix: &GpuMatrix) -> usize {
+        match self {
+            Self::Plain | Self::Gelu => matrix.height * 2,
+            Self::SiluGate => matrix.height,
+            Self::Logits => matrix.height * 4,
+        }
+    }
 }
 
 /// A way to do a projection. They differ only in the order of their additions.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Method {
+pub enum MatmulMethod {
     Matvec,
     /// By its rank among cuBLASLt's candidates.
     Blas(usize),
 }
 
-pub type Choices = HashMap<Shape, Method>;
-
 /// One product's operands.
 #[derive(Clone, Copy)]
-pub struct Product<'a> {
-    pub output: &'a Memory,
-    pub input: &'a Memory,
-    pub matrix: &'a Matrix,
+pub struct Matmul<'a> {
+    pub output: &'a DeviceMemory,
+    pub input: &'a DeviceMemory,
+    pub matrix: &'a GpuMatrix,
     pub tokens: usize,
-    /// Whether the output is logits: f32, in rows of `matrix.height`. Otherwise it is bf16, after
-    /// the matrix's bias and activation.
-    pub f32_output: bool,
+    pub epilogue: Epilogue,
 }
 
-impl Product<'_> {
-    fn shape(&self) -> Shape {
-        let Self { tokens, f32_output, matrix: &Matrix { height, width, .. }, .. } = *self;
-        Shape { tokens, height, width, has_bias: self.matrix.bias.is_some(), f32_output }
+impl Matmul<'_> {
+    fn shape(&self) -> MatmulShape {
+        self.epilogue.shape(self.matrix, self.tokens)
     }
 
     fn bias(&self) -> u64 {
         self.matrix.bias.as_ref().map_or(0, |bias| bias.address)
     }
-
-    fn epilogue(&self) -> Epilogue {
-        match self.matrix.activation {
-            _ if self.f32_output => Epilogue::Logits,
-            Activation::None => Epilogue::Plain,
-            Activation::Gelu => Epilogue::Gelu,
-            Activation::SiluGate => Epilogue::SiluGate,
-        }
-    }
 }
 
-pub struct Linear {
-    choices: Choices,
+pub struct GpuLinear {
+    /// What tuning has chosen. Any other shape takes the first of [`Self::methods`].
+    pub tuned: HashMap<MatmulShape, MatmulMethod>,
     blas: Blas,
     /// cuBLASLt's gate and up products, on their way to `activate`.
-    gate_up: Option<Memory>,
+    gate_up: Option<DeviceMemory>,
     kernels: Rc<Kernels>,
     gpu: Rc<Gpu>,
 }
 
-impl Linear {
-    /// `gate_up_values` is the size of the largest gated product, if the model has one.
-    pub fn new(
-        gpu: &Rc<Gpu>,
-        kernels: &Rc<Kernels>,
-        gate_up_values: Option<usize>,
-        choices: Choices,
-    ) -> Result<Self> {
+impl GpuLinear {
+    pub fn new(gpu: &Rc<Gpu>, kernels: &Rc<Kernels>) -> Result<Self> {
         Ok(Self {
-            choices,
+            tuned: HashMap::new(),
             blas: Blas::new(gpu)?,
-            gate_up: gate_up_values
-                .map(|values| Memory::uninitialized(gpu, values * 2))
-                .transpose()?,
+            gate_up: None,
             kernels: kernels.clone(),
             gpu: gpu.clone(),
         })
     }
 
-    pub fn multiply(&mut self, product: Product) -> Result<()> {
-        let method = self.choices.get(&product.shape()).copied().unwrap_or(Method::Matvec);
-        self.multiply_by(method, product)
+    /// Allocates what a product of up to `tokens` rows needs beside its operands.
+    pub fn reserve(&mut self, matrix: &GpuMatrix, epilogue: Epilogue, tokens: usize) -> Result<()> {
+        let bytes = tokens * matrix.height * 2;
+        if epilogue == Epilogue::SiluGate && self.gate_up.as_ref().is_none_or(|m| m.bytes < bytes) {
+            self.gate_up = Some(DeviceMemory::uninitialized(&self.gpu, bytes)?);
+        }
+        Ok(())
     }
 
-    /// Every method for the product. The first is the one taken when none has been chosen.
-    pub fn methods(&mut self, product: Product) -> Result<Vec<Method>> {
-        let matvec = self.suits_matvec(product.tokens).then_some(Method::Matvec);
-        let candidates = self.blas.candidates(product.shape(), product.bias())?;
-        Ok(matvec.into_iter().chain((0..candidates).map(Method::Blas)).collect())
+    pub fn multiply(&mut self, matmul: Matmul) -> Result<()> {
+        let method = self.tuned.get(&matmul.shape()).copied().unwrap_or(MatmulMethod::Matvec);
+        self.multiply_by(method, matmul)
+    }
+
+    /// Every method for the product, the default first.
+    pub fn methods(&mut self, matmul: Matmul) -> Result<Vec<MatmulMethod>> {
+        let matvec = self.suits_matvec(matmul.tokens).then_some(MatmulMethod::Matvec);
+        let candidates = self.blas.candidates(matmul.shape(), matmul.bias())?;
+        Ok(matvec.into_iter().chain((0..candidates).map(MatmulMethod::Blas)).collect())
     }
 
     fn suits_matvec(&self, tokens: usize) -> bool {
@@ -112,30 +132,43 @@ impl Linear {
     }
 
     /// Where `matvec` does not suit, cuBLASLt's first candidate takes its place.
-    pub fn multiply_by(&mut self, method: Method, product: Product) -> Result<()> {
-        let (shape, bias, epilogue) = (product.shape(), product.bias(), product.epilogue());
-        let Shape { tokens, height, width, .. } = shape;
-        let (output, input) = (product.output.address, product.input.address);
-        let weights = product.matrix.weights.address;
-        if method == Method::Matvec && self.suits_matvec(tokens) {
-            let kernel = if tokens <= 8 { &self.kernels.matvec8 } else { &self.kernels.matvec16 };
-            let arguments =
-                arguments![output, input, weights, bias, tokens, height, width, epilogue as usize];
-            return self.gpu.launch(kernel, height / BLOCK_ROWS, arguments);
+    pub fn multiply_by(&mut self, method: MatmulMethod, matmul: Matmul) -> Result<()> {
+        match (&matmul.matrix.data, method) {
+            (MatrixData::Bf16(weights), MatmulMethod::Matvec)
+                if self.suits_matvec(matmul.tokens) =>
+            {
+                self.matvec(weights, matmul)
+            }
+            (MatrixData::Bf16(weights), MatmulMethod::Matvec) => self.cublas(0, weights, matmul),
+            (MatrixData::Bf16(weights), MatmulMethod::Blas(rank)) => {
+                self.cublas(rank, weights, matmul)
+            }
         }
+    }
 
-        let gated = epilogue == Epilogue::SiluGate;
-        let sums = match &self.gate_up {
-            Some(gate_up) if gated => gate_up.address,
-            _ => output,
+    fn matvec(&self, weights: &DeviceMemory, matmul: Matmul) -> Result<()> {
+        let MatmulShape { tokens, height, width, .. } = matmul.shape();
+        let (output, input, weights) =
+            (matmul.output.address, matmul.input.address, weights.address);
+        let (bias, epilogue) = (matmul.bias(), matmul.epilogue as usize);
+        let kernel = if tokens <= 8 { &self.kernels.matvec8 } else { &self.kernels.matvec16 };
+        let arguments = arguments![output, input, weights, bias, tokens, height, width, epilogue];
+        self.gpu.launch(kernel, height / BLOCK_ROWS, arguments)
+    }
+
+    fn cublas(&mut self, rank: usize, weights: &DeviceMemory, matmul: Matmul) -> Result<()> {
+        let (shape, output, input) = (matmul.shape(), matmul.output.address, matmul.input.address);
+        let gated = matmul.epilogue == Epilogue::SiluGate;
+        let sums = match gated {
+            true => self.gate_up.as_ref().context("a gated projection was not prepared")?.address,
+            false => output,
         };
-        let candidate = if let Method::Blas(rank) = method { rank } else { 0 };
-        self.blas.multiply(shape, candidate, sums, input, weights, bias)?;
+        self.blas.multiply(shape, rank, sums, input, weights.address, matmul.bias())?;
         // cuBLASLt's own GELU is the tanh approximation, which is not BERT's.
-        if gated || epilogue == Epilogue::Gelu {
-            let (kernel, columns) =
-                (&self.kernels.activate, if gated { height / 2 } else { height });
-            let blocks = tokens * columns.div_ceil(8 * kernel.threads);
+        if gated || matmul.epilogue == Epilogue::Gelu {
+            let kernel = &self.kernels.activate;
+            let columns = if gated { shape.height / 2 } else { shape.height };
+            let blocks = shape.tokens * columns.div_ceil(8 * kernel.threads);
             self.gpu.launch(
                 kernel,
                 blocks,

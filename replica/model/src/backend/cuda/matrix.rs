@@ -1,4 +1,4 @@
-//! Puts a checkpoint's matrices on the GPU.
+//! Puts a linear layer's weights on the GPU, in a form that the kernels multiply by.
 
 use std::rc::Rc;
 
@@ -7,9 +7,9 @@ use half::bf16;
 
 use super::gpu::{Gpu, arguments};
 use super::kernels::Kernels;
-use super::memory::{Memory, Pinned};
-use crate::Tensor;
-use crate::backend::Activation;
+use super::memory::{DeviceMemory, PinnedMemory};
+use crate::checkpoint::Tensor;
+use crate::weights::{LinearWeights, WeightFormat};
 
 const STAGING_BYTES: usize = 64 << 20;
 /// One thread reads the page cache at a fraction of what the bus carries.
@@ -18,62 +18,83 @@ const READERS: usize = 8;
 /// Rows of weights that one block of `matvec` takes.
 pub const BLOCK_ROWS: usize = 16;
 
-/// Row-major bf16.
-pub struct Matrix {
-    pub weights: Memory,
-    pub bias: Option<Memory>,
-    /// Rounded up to [`BLOCK_ROWS`] with zeros. Only a vocabulary is ever padded.
+/// The forms in which the GPU holds weights. `linear` and `embed` choose their kernels by it.
+pub enum MatrixData {
+    /// Row-major.
+    Bf16(DeviceMemory),
+}
+
+pub struct GpuMatrix {
+    pub data: MatrixData,
+    /// In bf16.
+    pub bias: Option<DeviceMemory>,
+    pub outputs: usize,
+    /// `outputs` rounded up to [`BLOCK_ROWS`] with zeros. Only a table is ever padded.
     pub height: usize,
     pub width: usize,
-    pub activation: Activation,
 }
 
-/// Holds the pinned memory that weights pass through.
-#[derive(Default)]
-pub struct Loader {
-    staging: Option<Pinned>,
+impl GpuMatrix {
+    pub fn bytes(&self) -> usize {
+        match &self.data {
+            MatrixData::Bf16(values) => values.bytes,
+        }
+    }
 }
 
-impl Loader {
-    pub fn load(
-        &mut self,
-        gpu: &Rc<Gpu>,
-        kernels: &Kernels,
-        parts: &[Tensor],
-        bias: Option<&[f32]>,
-        activation: Activation,
-    ) -> Result<Matrix> {
+pub struct MatrixLoader {
+    /// The pinned memory that weights pass through.
+    staging: Option<PinnedMemory>,
+    kernels: Rc<Kernels>,
+    gpu: Rc<Gpu>,
+}
+
+impl MatrixLoader {
+    pub fn new(gpu: &Rc<Gpu>, kernels: &Rc<Kernels>) -> Self {
+        Self { staging: None, kernels: kernels.clone(), gpu: gpu.clone() }
+    }
+
+    pub fn free_staging(&mut self) {
+        self.staging = None;
+    }
+
+    pub fn load(&mut self, weights: &LinearWeights) -> Result<GpuMatrix> {
+        let (outputs, width) = weights.shape();
+        let height = outputs.next_multiple_of(BLOCK_ROWS);
+        let data = match &weights.format {
+            WeightFormat::Dense(dense) => MatrixData::Bf16(self.load_bf16(dense.parts(), height)?),
+        };
+        let bias = weights.bias.as_ref().map(|bias| {
+            let bias: Vec<_> = bias.iter().copied().map(bf16::from_f32).collect();
+            DeviceMemory::from_slice(&self.gpu, &bias)
+        });
+        Ok(GpuMatrix { data, bias: bias.transpose()?, outputs, height, width })
+    }
+
+    /// Stacks the rows of `parts`, and pads them with zeros to `height`.
+    pub fn load_bf16(&mut self, parts: &[Tensor], height: usize) -> Result<DeviceMemory> {
         let width = parts[0].columns;
-        let height = parts.iter().map(|part| part.rows).sum::<usize>().next_multiple_of(BLOCK_ROWS);
-        let weights = Memory::uninitialized(gpu, height * width * 2)?;
+        let values = DeviceMemory::uninitialized(&self.gpu, height * width * 2)?;
         let mut offset = 0;
         for part in parts {
             match part.random() {
-                Some((seed, centre, spread)) => gpu.launch(
-                    &kernels.fill_random,
-                    part.rows,
-                    arguments![
-                        weights.address + offset as u64,
-                        width,
-                        seed as usize,
-                        centre,
-                        spread
-                    ],
-                )?,
-                None => self.copy(gpu, part, &weights, offset)?,
+                Some((seed, centre, spread)) => {
+                    let start = values.address + offset as u64;
+                    let arguments = arguments![start, width, seed as usize, centre, spread];
+                    self.gpu.launch(&self.kernels.fill_random, part.rows, arguments)?;
+                }
+                None => self.copy(part, &values, offset)?,
             }
             offset += part.rows * width * 2;
         }
-        weights.zero_from(offset)?;
-        let bias = bias.map(|bias| bias.iter().copied().map(bf16::from_f32).collect::<Vec<_>>());
-        let bias = bias.map(|bias| Memory::holding(gpu, &bias)).transpose()?;
-        Ok(Matrix { weights, bias, height, width, activation })
+        values.zero_from(offset)?;
+        Ok(values)
     }
 
-    fn copy(&mut self, gpu: &Rc<Gpu>, part: &Tensor, to: &Memory, offset: usize) -> Result<()> {
+    fn copy(&mut self, part: &Tensor, to: &DeviceMemory, offset: usize) -> Result<()> {
         let staging = match &mut self.staging {
             Some(staging) => staging,
-            empty => empty.insert(Pinned::new(gpu, STAGING_BYTES)?),
+            empty => empty.insert(PinnedMemory::new(&self.gpu, STAGING_BYTES)?),
         };
         let staging = staging.as_mut::<bf16>();
         let chunk_rows = staging.len() / part.columns;

@@ -9,29 +9,29 @@ use cudarc::driver::result;
 use super::gpu::Gpu;
 
 /// Bytes as people read them.
-pub fn size(bytes: usize) -> String {
+pub fn format_bytes(bytes: usize) -> String {
     match bytes {
         ..1_000_000_000 => format!("{:.1} MB", bytes as f64 / 1e6),
         _ => format!("{:.1} GB", bytes as f64 / 1e9),
     }
 }
 
-/// Aligned to 256 bytes, which cuBLASLt assumes.
-pub struct Memory {
+/// An allocation on the card. It is aligned to 256 bytes, which cuBLASLt assumes.
+pub struct DeviceMemory {
     pub address: u64,
     pub bytes: usize,
     gpu: Rc<Gpu>,
 }
 
-impl Memory {
+impl DeviceMemory {
     pub fn uninitialized(gpu: &Rc<Gpu>, bytes: usize) -> Result<Self> {
         // SAFETY: the host never dereferences the address.
         let address = unsafe { result::malloc_sync(bytes) }.with_context(|| {
             format!(
                 "cannot allocate {} on the {} beside the {} that this model holds",
-                size(bytes),
+                format_bytes(bytes),
                 gpu.name,
-                size(gpu.allocated.get())
+                format_bytes(gpu.allocated.get())
             )
         })?;
         gpu.allocated.update(|allocated| allocated + bytes);
@@ -44,7 +44,7 @@ impl Memory {
         Ok(memory)
     }
 
-    pub fn holding<T: Pod>(gpu: &Rc<Gpu>, values: &[T]) -> Result<Self> {
+    pub fn from_slice<T: Pod>(gpu: &Rc<Gpu>, values: &[T]) -> Result<Self> {
         let memory = Self::uninitialized(gpu, size_of_val(values))?;
         memory.write(0, values)?;
         Ok(memory)
@@ -93,7 +93,7 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for DeviceMemory {
     fn drop(&mut self) {
         let _ = self.gpu.synchronize();
         // SAFETY: nothing in the stream uses the memory any more.
@@ -102,19 +102,19 @@ impl Drop for Memory {
     }
 }
 
-/// Host memory that the GPU copies to and from without holding up the host.
-pub struct Pinned {
+/// Host memory that the GPU copies to and from without from_slice up the host.
+pub struct PinnedMemory {
     start: *mut u8,
     bytes: usize,
     gpu: Rc<Gpu>,
 }
 
-impl Pinned {
+impl PinnedMemory {
     pub fn new(gpu: &Rc<Gpu>, bytes: usize) -> Result<Self> {
         // SAFETY: the allocation is initialised before any slice of it exists.
         let start = unsafe {
             let start = result::malloc_host(bytes, 0)
-                .with_context(|| format!("cannot pin {} of host memory", size(bytes)))?;
+                .with_context(|| format!("cannot pin {} of host memory", format_bytes(bytes)))?;
             start.cast::<u8>().write_bytes(0, bytes);
             start.cast()
         };
@@ -127,7 +127,7 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for PinnedMemory {
     fn drop(&mut self) {
         let _ = self.gpu.synchronize();
         // SAFETY: no copy uses the memory any more.
@@ -139,20 +139,20 @@ impl Drop for Pinned {
 ///
 /// The stream orders a copy after the kernels that read the one before, so one device buffer is
 /// enough. The host runs a step ahead, so it takes turns between two.
-pub struct Upload {
-    device: Memory,
-    hosts: [Pinned; 2],
+pub struct ListUpload {
+    device: DeviceMemory,
+    hosts: [PinnedMemory; 2],
 }
 
-impl Upload {
+impl ListUpload {
     /// Kernels read lists 16 bytes at a time.
     const ALIGNMENT: usize = 16;
 
     /// Has room for lists of these sizes in bytes.
     pub fn new(gpu: &Rc<Gpu>, lists: &[usize]) -> Result<Self> {
         let bytes = Self::room_for(lists);
-        let hosts = [Pinned::new(gpu, bytes)?, Pinned::new(gpu, bytes)?];
-        Ok(Self { device: Memory::uninitialized(gpu, bytes)?, hosts })
+        let hosts = [PinnedMemory::new(gpu, bytes)?, PinnedMemory::new(gpu, bytes)?];
+        Ok(Self { device: DeviceMemory::uninitialized(gpu, bytes)?, hosts })
     }
 
     fn room_for(lists: &[usize]) -> usize {
@@ -163,8 +163,8 @@ impl Upload {
     ///
     /// # Safety
     /// The stream must have passed the send before the last one.
-    pub unsafe fn send<const N: usize>(&mut self, lists: [&[u8]; N]) -> Result<[u64; N]> {
-        let sizes = lists.map(<[u8]>::len);
+    pub unsafe fn send(&mut self, lists: &[&[u8]]) -> Result<Vec<u64>> {
+        let sizes: Vec<_> = lists.iter().map(|list| list.len()).collect();
         ensure!(
             Self::room_for(&sizes) <= self.device.bytes,
             "no room for lists of {sizes:?} bytes"
@@ -172,12 +172,13 @@ impl Upload {
         self.hosts.swap(0, 1);
         let host = self.hosts[0].as_mut::<u8>();
         let mut end = 0_usize;
-        let addresses = lists.map(|list| {
+        let addresses = lists.iter().map(|list| {
             let start = end.next_multiple_of(Self::ALIGNMENT);
             end = start + list.len();
             host[start..end].copy_from_slice(list);
             self.device.address + start as u64
         });
+        let addresses = addresses.collect();
         // SAFETY: this host buffer is next written two sends from now.
         unsafe { self.device.start_write(0, &host[..end]) }?;
         Ok(addresses)

@@ -3,84 +3,188 @@
 //! The driver, NVRTC and cuBLASLt are loaded at run time, so building needs no toolkit. Tests
 //! put an emulator in the place of those three libraries and run all of this code against it.
 
-mod adjust;
 mod attention;
 mod blas;
-mod budget;
-mod cache;
-mod check;
 mod compile;
+mod disk_cache;
+mod draws;
 mod event;
 mod gpu;
 mod graph;
 mod kernels;
+mod kv_cache;
 mod linear;
 mod matrix;
 mod memory;
+mod memory_budget;
 mod operations;
 mod plan;
 mod probe;
 mod sampler;
+pub mod supported;
 mod switches;
 mod tuning;
-mod warm;
 
-use std::time::Instant;
+use std::collections::BTreeMap;
+use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-pub use probe::gpu_count;
+use self::attention::GpuAttention;
+pub use self::gpu::Gpu;
+use self::graph::Graph;
+pub use self::kernels::Kernels;
+use self::kv_cache::KvBlocks;
+use self::linear::GpuLinear;
+use self::matrix::MatrixLoader;
+pub use self::memory::format_bytes;
+use self::memory::{DeviceMemory, ListUpload};
+pub use self::memory_budget::MemoryBudget;
+use self::plan::RowPlan;
+pub use self::plan::{MAX_GRAPH_ROWS, padded};
+pub use self::probe::gpu_count;
+use self::sampler::GpuSampler;
+use self::tuning::Tuner;
+use super::Batch;
+use crate::options::{ModelLimits, ModelOptions};
+use crate::rope::Rope;
+use crate::shapes::{AttentionShape, BLOCK_TOKENS};
 
-use self::budget::Budget;
-use self::gpu::Gpu;
-use self::kernels::Kernels;
-use self::linear::Choices;
-use self::operations::Cuda;
-use crate::config::ModelConfig;
-use crate::{LoadedModel, ModelLimits, ModelOptions, TensorStore};
+/// Where the current step's lists are on the GPU.
+#[derive(Default, Clone, Copy)]
+struct StepLists {
+    rows: u64,
+    /// The block tables.
+    pages: u64,
+    kept_rows: u64,
+}
 
-/// Loads a model on `cuda:ordinal`, once that GPU has agreed with the CPU on a small one.
-pub(crate) fn open(
-    ordinal: usize,
-    config: &ModelConfig,
-    weights: &TensorStore,
+/// The residual is f32, and every other buffer bf16.
+pub struct Cuda {
+    /// By padded rows, and by how often attention's grid is halved. `None` when graphs are off.
+    graphs: Option<BTreeMap<(usize, usize), Graph>>,
+    upload: ListUpload,
+    row_plan: RowPlan,
+    lists: StepLists,
+    /// One for each distinct shape.
+    attention: Vec<GpuAttention>,
+    kv: KvBlocks,
+    /// Each distinct rope, with its cosines and sines for every position.
+    ropes: Vec<(Rope, Rc<DeviceMemory>)>,
+    linear: GpuLinear,
+    tuner: Tuner,
+    sampler: Option<GpuSampler>,
+    loader: MatrixLoader,
+    budget: MemoryBudget,
     limits: ModelLimits,
-    options: &ModelOptions,
-) -> Result<LoadedModel> {
-    budget::check_shape(config)?;
-    let start = Instant::now();
-    let gpu = Gpu::open(ordinal)?;
-    Budget::new(options.gpu_memory_fraction)?.check_weights(&gpu, config)?;
-    let opened = start.elapsed();
-    let kernels = Kernels::load(&gpu, config.head_size, config.decoder().is_none())?;
-    let compiled = start.elapsed();
-    let load =
-        |config: &ModelConfig, weights: &TensorStore, limits, options: &ModelOptions, choices| {
-            let backend = Cuda::new(&gpu, &kernels, config, limits, options, choices)?;
-            LoadedModel::on_backend(backend, config, weights, limits, options)
-        };
-    check::against_cpu(config, options, |config, weights, limits, options| {
-        load(config, weights, limits, options, Choices::new())
-    })?;
-    let checked = start.elapsed();
-    let choices = tuning::choose(&gpu, &kernels, config, limits, options)?;
-    let tuned = start.elapsed();
-    let mut model = load(config, weights, limits, options, choices)?;
-    gpu.synchronize()?;
-    let loaded = start.elapsed();
-    if let LoadedModel::Decoder(decoder) = &mut model {
-        warm::every_size(decoder.as_mut())?;
+    /// The padded rows that operations work on.
+    rows: usize,
+    kernels: Rc<Kernels>,
+    gpu: Rc<Gpu>,
+}
+
+impl Cuda {
+    pub fn new(
+        gpu: &Rc<Gpu>,
+        kernels: &Rc<Kernels>,
+        limits: ModelLimits,
+        options: &ModelOptions,
+    ) -> Result<Self> {
+        Ok(Self {
+            graphs: (!options.no_cuda_graphs && !gpu.switches.sync).then(BTreeMap::new),
+            upload: allocate_upload(gpu, limits, &[])?,
+            row_plan: RowPlan::default(),
+            lists: StepLists::default(),
+            attention: Vec::new(),
+            kv: KvBlocks::default(),
+            ropes: Vec::new(),
+            linear: GpuLinear::new(gpu, kernels)?,
+            tuner: Tuner::default(),
+            sampler: None,
+            loader: MatrixLoader::new(gpu, kernels),
+            budget: MemoryBudget::new(options.gpu_memory_fraction)?,
+            limits,
+            rows: 0,
+            kernels: kernels.clone(),
+            gpu: gpu.clone(),
+        })
     }
-    tracing::info!(
-        "cuda:{ordinal} ({}, sm_{}) holds {}; the driver took {opened:.2?}, kernels {:.2?}, the check {:.2?}, tuning {:.2?}, weights {:.2?}, first steps {:.2?}",
-        gpu.name,
-        gpu.architecture,
-        memory::size(gpu.allocated.get()),
-        compiled - opened,
-        checked - compiled,
-        tuned - checked,
-        loaded - tuned,
-        start.elapsed() - loaded,
-    );
-    Ok(model)
+
+    /// Waits for the weights to reach the card, and frees the host memory that they passed through.
+    pub fn finish_loading(&mut self) -> Result<()> {
+        self.loader.free_staging();
+        self.gpu.synchronize()
+    }
+
+    /// Chooses how to run each linear layer that has been prepared, by timing its own weights.
+    pub fn tune(&mut self) -> Result<()> {
+        let has_graphs = self.graphs.is_some();
+        self.tuner.tune(&self.gpu, &mut self.linear, &mut self.loader, self.limits, has_graphs)
+    }
+
+    fn attention(&self, shape: AttentionShape) -> Result<&GpuAttention> {
+        let found = self.attention.iter().find(|attention| attention.shape == shape);
+        found.with_context(|| format!("attention of {shape:?} was not prepared"))
+    }
+
+    /// Plans the step, and starts the one copy that takes all its lists to the GPU.
+    ///
+    /// # Safety
+    /// As [`ListUpload::send`].
+    unsafe fn upload_batch(&mut self, batch: &Batch) -> Result<()> {
+        self.row_plan.update(batch);
+        self.attention.iter_mut().for_each(|attention| attention.plan.update(batch));
+        // A graph fixes addresses, so the lists whose lengths vary within a graph come last.
+        let mut lists = vec![bytemuck::cast_slice(&self.row_plan.rows)];
+        lists.extend(self.attention.iter().flat_map(|attention| attention.plan.lists()));
+        lists.extend(
+            [&batch.blocks, &self.row_plan.kept].map(|list| bytemuck::cast_slice::<_, u8>(list)),
+        );
+        // SAFETY: the caller's promise.
+        let addresses = unsafe { self.upload.send(&lists) }?;
+        let &[rows, ref of_attention @ .., pages, kept_rows] = addresses.as_slice() else {
+            unreachable!("each list has an address")
+        };
+        self.lists = StepLists { rows, pages, kept_rows };
+        for (attention, &lists) in self.attention.iter_mut().zip(of_attention.as_chunks().0) {
+            attention.begin_step(lists);
+        }
+        self.rows = self.row_plan.rows.len();
+        Ok(())
+    }
+
+    /// Runs a step of only decodes by a graph, and captures this size's graphs if it has none.
+    fn run_as_graph(&mut self, mut pass: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        let rows = self.rows;
+        let plans = || self.attention.iter().map(|attention| &attention.plan);
+        let levels = plans().map(|plan| plan.most_halvings(rows)).max().unwrap_or(0);
+        let fits = |&halvings: &usize| plans().all(|plan| plan.fits_grid(rows, halvings));
+        let smallest = (0..=levels).rfind(fits).unwrap_or(0);
+        if let Some(graph) = self.graphs.as_ref().and_then(|all| all.get(&(rows, smallest))) {
+            return graph.launch();
+        }
+        // The first step of a size runs plainly, so that cuBLASLt plans and loads its kernels
+        // outside any capture. The warm-up makes that step at start.
+        pass(self)?;
+        for halvings in 0..=levels {
+            self.attention.iter_mut().for_each(|attention| attention.fix_grid(rows, halvings));
+            let graph = Graph::capture(&self.gpu.clone(), || pass(self))
+                .context("cannot capture a CUDA graph; --no-cuda-graphs runs without them")?;
+            self.graphs.get_or_insert_default().insert((rows, halvings), graph);
+        }
+        Ok(())
+    }
+}
+
+/// Has room for the lists of the largest step.
+fn allocate_upload(
+    gpu: &Rc<Gpu>,
+    limits: ModelLimits,
+    attention: &[GpuAttention],
+) -> Result<ListUpload> {
+    let ModelLimits { max_step_tokens: tokens, max_sequences: sequences, .. } = limits;
+    let mut lists = RowPlan::capacity(tokens, sequences).to_vec();
+    lists.extend(attention.iter().flat_map(|attention| attention.plan.capacity(tokens, sequences)));
+    lists.push(sequences * limits.max_model_len.div_ceil(BLOCK_TOKENS) * size_of::<u32>());
+    ListUpload::new(gpu, &lists)
 }

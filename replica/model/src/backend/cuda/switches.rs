@@ -1,9 +1,9 @@
-//! `PLIMSOLL_CUDA_DEBUG`: each word takes one suspect out of play.
+//! `PLIMSOLL_CUDA_DEBUG`: each word turns off one optimisation, to find which causes a fault.
 
 use anyhow::{Result, bail};
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Switches {
+pub struct DebugSwitches {
     /// Wait for each launch, so that an error names its kernel, and log its time. No graphs.
     pub sync: bool,
     /// Start no kernel before the one ahead has ended.
@@ -16,7 +16,7 @@ pub struct Switches {
     pub no_tuning: bool,
 }
 
-impl Switches {
+impl DebugSwitches {
     pub fn from_environment() -> Result<Self> {
         let mut switches = Self::default();
         for word in std::env::var("PLIMSOLL_CUDA_DEBUG").unwrap_or_default().split(',') {

@@ -4,28 +4,28 @@ mod edits;
 
 use std::f32::consts::LOG2_E;
 
-use self::edits::Edits;
+use self::edits::LogitEdits;
 use super::simd::Simd;
-use crate::sampling::Noise;
-use crate::{Logprobs, Sampled, Sampling};
+use crate::sampling::{Logprobs, Noise, Sampled, Sampling};
 
 /// Rows are padded to a multiple of this. A scan tests a whole chunk before it looks inside.
 const CHUNK: usize = 32;
 
-pub struct Sampler<S> {
+pub struct CpuSampler<S> {
     simd: S,
     vocab_size: usize,
-    edits: Edits,
+    edits: LogitEdits,
+    /// A copy of the logits before any edit, for log-probabilities.
     raw: Vec<f32>,
     candidates: Vec<(u32, f32)>,
 }
 
-impl<S: Simd> Sampler<S> {
+impl<S: Simd> CpuSampler<S> {
     pub fn new(simd: S, vocab_size: usize) -> Self {
         Self {
             simd,
             vocab_size,
-            edits: Edits::new(vocab_size),
+            edits: LogitEdits::new(vocab_size),
             raw: Vec::new(),
             candidates: Vec::new(),
         }
@@ -40,7 +40,7 @@ impl<S: Simd> Sampler<S> {
                 let largest = simd.largest(logits);
                 let mut total = simd.splat(0.0);
                 for chunk in logits.chunks_exact(S::LANES) {
-                    total = simd.add(total, weigh(simd, chunk, largest, 1.0));
+                    total = simd.add(total, softmax_weights(simd, chunk, largest, 1.0));
                 }
                 let normalizer = largest + simd.sum_lanes(total).ln();
                 self.select_largest(logits, top);
@@ -63,7 +63,7 @@ impl<S: Simd> Sampler<S> {
             raw.extend_from_slice(logits);
         }
         logits[self.vocab_size..].fill(f32::NEG_INFINITY);
-        for edit in self.edits.of(sampling) {
+        for edit in self.edits.gather(sampling) {
             logits[edit.token as usize] =
                 edit.apply(logits[edit.token as usize]).clamp(f32::MIN, f32::MAX);
         }
@@ -88,7 +88,7 @@ impl<S: Simd> Sampler<S> {
             return likeliest;
         }
         for chunk in logits.chunks_exact_mut(S::LANES) {
-            simd.store(chunk, weigh(simd, chunk, largest, sampling.temperature));
+            simd.store(chunk, softmax_weights(simd, chunk, largest, sampling.temperature));
         }
         // From here on a token is kept if its weight is at least `floor`. The largest weight is 1.
         let weights = &*logits;
@@ -105,7 +105,7 @@ impl<S: Simd> Sampler<S> {
         );
         // A winner outside the nucleus rules out itself and all below it, which on average is half
         // of what is left outside. The first winner inside would have won among the nucleus alone.
-        while let Some(winner) = race(simd, weights, floor, noise) {
+        while let Some(winner) = gumbel_max(simd, weights, floor, noise) {
             floor = weights[winner as usize].next_up();
             match nucleus {
                 Some(nucleus) if floor <= 1.0 && mass_from(weights, floor) >= nucleus => {}
@@ -123,13 +123,13 @@ impl<S: Simd> Sampler<S> {
         if count == 0 {
             return;
         }
-        let mut bar = f32::NEG_INFINITY;
+        let mut threshold = f32::NEG_INFINITY;
         for (index, chunk) in values.as_chunks::<CHUNK>().0.iter().enumerate() {
-            if self.simd.largest(chunk) > bar {
+            if self.simd.largest(chunk) > threshold {
                 let tokens = (index * CHUNK) as u32..;
-                candidates.extend(tokens.zip(*chunk).filter(|&(_, value)| value > bar));
+                candidates.extend(tokens.zip(*chunk).filter(|&(_, value)| value > threshold));
                 if candidates.len() >= 2 * count {
-                    bar = keep_best(candidates, count);
+                    threshold = keep_best(candidates, count);
                 }
             }
         }
@@ -152,7 +152,7 @@ fn keep_best(candidates: &mut Vec<(u32, f32)>, count: usize) -> f32 {
 
 /// `exp((logit - largest) / temperature)` of the first lanes of `logits`.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, logits: &[f32], largest: f32, temperature: f32) -> S::Vector {
+fn softmax_weights<S: Simd>(simd: S, logits: &[f32], largest: f32, temperature: f32) -> S::Vector {
     simd.exp2(
         simd.mul(
             simd.sub(simd.load(logits), simd.splat(largest)),
@@ -184,7 +184,7 @@ fn mass_from(weights: &[f32], floor: f32) -> f32 {
 
 /// The token with the largest `weight / exponential`, among weights of at least `floor`.
 #[inline(always)]
-fn race<S: Simd>(simd: S, weights: &[f32], floor: f32, noise: Noise) -> Option<u32> {
+fn gumbel_max<S: Simd>(simd: S, weights: &[f32], floor: f32, noise: Noise) -> Option<u32> {
     let (mut winner, mut best) = (None, 0.0);
     for (index, chunk) in weights.as_chunks::<CHUNK>().0.iter().enumerate() {
         // A uniform is below its exponential, so this bound spares nearly every logarithm.

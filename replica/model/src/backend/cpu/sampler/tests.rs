@@ -1,3 +1,5 @@
+//! The sampler against a plain statement of the rule, and on extreme settings.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -8,7 +10,7 @@ fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> Sampled {
     // The padding holds what a matrix product leaves there.
     let mut row = logits.to_vec();
     row.resize(logits.len().next_multiple_of(CHUNK), 0.0);
-    Sampler::new(Portable, logits.len()).sample(&mut row, sampling, position)
+    CpuSampler::new(Portable, logits.len()).sample(&mut row, sampling, position)
 }
 
 /// The rule as vLLM states it, with a sort.

@@ -1,4 +1,4 @@
-//! Compiles the kernels with NVRTC for one card and head size, and keeps the result on disk.
+//! Compiles the kernels with NVRTC for one card, and keeps the result on disk.
 
 use std::ffi::{CStr, CString, c_char};
 use std::path::Path;
@@ -6,46 +6,66 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use cudarc::nvrtc::{result, sys};
 
-use super::cache;
+use super::disk_cache;
+use crate::shapes::AttentionShape;
 
 /// A file of CUDA C.
 #[derive(Clone, Copy)]
-pub struct Source {
+pub struct KernelSource {
     pub name: &'static str,
     pub text: &'static str,
 }
 
 macro_rules! sources {
     ($($name:literal),*) => {
-        [$(Source { name: $name, text: include_str!(concat!("../kernels/", $name)) }),*]
+        [$(KernelSource { name: $name, text: include_str!(concat!("../kernels/", $name)) }),*]
     };
 }
 
-const HEADERS: [Source; 5] =
-    sources!("adjust.cuh", "common.cuh", "partial.cuh", "ptx.cuh", "softmax.cuh");
-pub const UNITS: [Source; 5] =
-    sources!("rows.cu", "matvec.cu", "decode.cu", "prefill.cu", "sample.cu");
-pub const MATVEC: Source = UNITS[1];
+const HEADERS: [KernelSource; 6] =
+    sources!("adjust.cuh", "common.cuh", "kv_cache.cuh", "partial.cuh", "ptx.cuh", "softmax.cuh");
+/// Compiled once for a card.
+pub const COMMON_UNITS: [KernelSource; 3] = sources!("rows.cu", "matvec.cu", "sample.cu");
+/// Compiled for each [`AttentionVariant`].
+pub const ATTENTION_UNITS: [KernelSource; 3] = sources!("rope.cu", "decode.cu", "prefill.cu");
+pub const MATVEC: KernelSource = COMMON_UNITS[1];
 
-/// What kernels are specialised for.
-#[derive(Debug, Clone, Copy)]
-pub struct Target {
-    pub architecture: u32,
+/// The part of an attention's shape that is compiled into its kernels. The rest are arguments.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AttentionVariant {
     pub head_size: usize,
-    pub encoder: bool,
+    pub is_bidirectional: bool,
 }
 
-impl Target {
+impl AttentionVariant {
+    pub fn of(shape: AttentionShape) -> Self {
+        Self { head_size: shape.head_size, is_bidirectional: shape.is_bidirectional() }
+    }
+}
+
+/// What a unit is specialised for.
+#[derive(Debug, Clone, Copy)]
+pub struct CompileTarget {
+    /// The card's compute capability: 90 for 9.0.
+    pub capability: u32,
+    /// Only for [`ATTENTION_UNITS`].
+    pub attention: Option<AttentionVariant>,
+}
+
+impl CompileTarget {
     fn options(self) -> Vec<String> {
-        vec![
-            // A real architecture gives machine code, so the driver has nothing left to compile.
-            format!("--gpu-architecture=sm_{}", self.architecture),
-            format!("-DHEAD_DIM={}", self.head_size),
-            format!("-DENCODER={}", u8::from(self.encoder)),
+        let mut options = vec![
+            // `sm_` gives machine code, so the driver has nothing left to compile.
+            format!("--gpu-architecture=sm_{}", self.capability),
             "--std=c++17".to_owned(),
             // Lets compute-sanitizer and profilers name source lines.
             "--generate-line-info".to_owned(),
-        ]
+        ];
+        if let Some(AttentionVariant { head_size, is_bidirectional }) = self.attention {
+            options.push(format!("-DHEAD_DIM={head_size}"));
+            options.push(format!("-DBIDIRECTIONAL={}", u8::from(is_bidirectional)));
+        }
+        options
     }
 }
 
@@ -58,30 +78,30 @@ pub fn nvrtc_version() -> Result<(i32, i32)> {
 }
 
 /// The name of a cache entry that depends on the unit's source, on NVRTC, and on `settings`.
-pub fn entry_name(prefix: &str, unit: Source, settings: &str) -> Result<String> {
+pub fn entry_name(prefix: &str, unit: KernelSource, settings: &str) -> Result<String> {
     let settings = format!("{:?} {settings}", nvrtc_version()?);
     let sources = HEADERS.iter().chain([&unit]).map(|source| source.text);
-    Ok(cache::name(prefix, sources.chain([settings.as_str()])))
+    Ok(disk_cache::name(prefix, sources.chain([settings.as_str()])))
 }
 
 /// The unit's machine code, from the cache in `folder` if it is there.
-pub fn cubin(unit: Source, target: Target, folder: Option<&Path>) -> Result<Vec<u8>> {
+pub fn cubin(unit: KernelSource, target: CompileTarget, folder: Option<&Path>) -> Result<Vec<u8>> {
     let options = target.options();
     let name = entry_name(unit.name, unit, &format!("{options:?}"))?;
     let path = folder.map(|folder| folder.join(name));
-    if let Some(cubin) = path.as_deref().and_then(cache::read) {
+    if let Some(cubin) = path.as_deref().and_then(disk_cache::read) {
         return Ok(cubin);
     }
     let (cubin, _) = compile(unit, &options)?;
     if let Some(path) = path {
-        cache::write(&path, &cubin);
+        disk_cache::write(&path, &cubin);
     }
     Ok(cubin)
 }
 
-struct Program(sys::nvrtcProgram);
+struct NvrtcProgram(sys::nvrtcProgram);
 
-impl Drop for Program {
+impl Drop for NvrtcProgram {
     fn drop(&mut self) {
         // SAFETY: the program is ours.
         let _ = unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
@@ -89,7 +109,7 @@ impl Drop for Program {
 }
 
 /// Returns the machine code and the compiler's log.
-fn compile(unit: Source, options: &[String]) -> Result<(Vec<u8>, String)> {
+fn compile(unit: KernelSource, options: &[String]) -> Result<(Vec<u8>, String)> {
     let c_string = |text: &str| CString::new(text).expect("kernel sources hold no NUL");
     let (text, name) = (c_string(unit.text), c_string(unit.name));
     let texts = HEADERS.map(|header| c_string(header.text));
@@ -109,7 +129,7 @@ fn compile(unit: Source, options: &[String]) -> Result<(Vec<u8>, String)> {
             pointers(&names).as_ptr(),
         )
         .result()?;
-        let program = Program(handle);
+        let program = NvrtcProgram(handle);
         let compiled = result::compile_program(program.0, options);
         let log = result::get_program_log(program.0)?;
         let log = CStr::from_ptr(log.as_ptr()).to_string_lossy().into_owned();

@@ -1,4 +1,4 @@
-//! The real NVRTC, which needs no GPU.
+//! Compiles the kernels with the real NVRTC, which needs no GPU.
 
 use std::fs;
 use std::path::PathBuf;
@@ -29,55 +29,60 @@ static NVRTC: LazyLock<Vec<Library>> = LazyLock::new(|| {
 #[test]
 fn every_kernel_compiles_without_spills_or_warnings() {
     LazyLock::force(&NVRTC);
-    let shapes = [(128, false), (64, false), (80, false), (64, true), (32, true)];
-    for architecture in [80, 90] {
-        for (index, (head_size, encoder)) in shapes.into_iter().enumerate() {
-            let target = Target { architecture, head_size, encoder };
+    let variants = [(128, false), (64, false), (80, false), (64, true), (32, true)].map(
+        |(head_size, is_bidirectional)| Some(AttentionVariant { head_size, is_bidirectional }),
+    );
+    let common = COMMON_UNITS.map(|unit| (unit, None));
+    let attention = variants.map(|variant| ATTENTION_UNITS.map(|unit| (unit, variant)));
+    for capability in [80, 90] {
+        for &(unit, attention) in common.iter().chain(attention.as_flattened()) {
+            let target = CompileTarget { capability, attention };
             let mut options = target.options();
             options.push("--ptxas-options=-v".to_owned());
-            let varies = |unit: &Source| unit.text.contains("HEAD_DIM");
-            for unit in UNITS.into_iter().filter(|unit| index == 0 || varies(unit)) {
-                let (cubin, log) = compile(unit, &options).unwrap();
-                let clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
-                let kernels = unit.text.matches("__global__").count();
-                assert!(cubin.starts_with(b"\x7fELF"));
-                assert_eq!(log.matches(&format!(" {clean}")).count(), kernels, "{target:?}\n{log}");
-                assert!(!log.contains("warning"), "{target:?}\n{log}");
-            }
+            let (cubin, log) = compile(unit, &options).unwrap();
+            let clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
+            let kernels = unit.text.matches("__global__").count();
+            assert!(cubin.starts_with(b"\x7fELF"));
+            assert_eq!(log.matches(&format!(" {clean}")).count(), kernels, "{target:?}\n{log}");
+            assert!(!log.contains("warning"), "{target:?}\n{log}");
         }
     }
 }
+
+const DECODE: KernelSource = ATTENTION_UNITS[1];
+const HOPPER: CompileTarget = CompileTarget {
+    capability: 90,
+    attention: Some(AttentionVariant { head_size: 64, is_bidirectional: false }),
+};
 
 #[test]
 fn the_cache_is_used_until_it_is_damaged() {
     LazyLock::force(&NVRTC);
     let folder = tempfile::tempdir().unwrap();
-    let target = Target { architecture: 90, head_size: 64, encoder: false };
-    let load = |target| cubin(UNITS[2], target, Some(folder.path())).unwrap();
-    let compiled = load(target);
+    let load = |target| cubin(DECODE, target, Some(folder.path())).unwrap();
+    let compiled = load(HOPPER);
     let entry = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
 
-    cache::write(&entry, b"from the cache");
-    assert_eq!(load(target), b"from the cache");
-    assert!(load(Target { architecture: 80, ..target }).starts_with(b"\x7fELF"));
+    disk_cache::write(&entry, b"from the cache");
+    assert_eq!(load(HOPPER), b"from the cache");
+    assert!(load(CompileTarget { capability: 80, ..HOPPER }).starts_with(b"\x7fELF"));
 
     fs::File::options().write(true).open(&entry).unwrap().set_len(40).unwrap();
-    assert_eq!(load(target), compiled);
-    assert_eq!(cache::read(&entry).unwrap(), compiled);
+    assert_eq!(load(HOPPER), compiled);
+    assert_eq!(disk_cache::read(&entry).unwrap(), compiled);
 }
 
 #[test]
 fn a_cache_that_cannot_be_written_is_no_obstacle() {
     LazyLock::force(&NVRTC);
     let file = tempfile::NamedTempFile::new().unwrap();
-    let target = Target { architecture: 90, head_size: 64, encoder: false };
-    assert!(cubin(UNITS[2], target, Some(file.path())).unwrap().starts_with(b"\x7fELF"));
+    assert!(cubin(DECODE, HOPPER, Some(file.path())).unwrap().starts_with(b"\x7fELF"));
 }
 
 #[test]
 fn a_card_that_nvrtc_does_not_know_is_named() {
     LazyLock::force(&NVRTC);
-    let target = Target { architecture: 990, head_size: 64, encoder: false };
-    let message = cubin(UNITS[0], target, None).unwrap_err().to_string();
+    let target = CompileTarget { capability: 990, attention: None };
+    let message = cubin(COMMON_UNITS[0], target, None).unwrap_err().to_string();
     assert!(message.contains("cannot compile rows.cu") && message.contains("sm_990"), "{message}");
 }

@@ -5,33 +5,33 @@
 // `BANNED` in sampling.rs.
 constexpr float BANNED = -1e20f;
 
-// Mirrors `Adjustment` in adjust.rs.
+// Mirrors `Adjustment` in draws.rs.
 struct Adjustment {
-    int mask;  // its first word, or negative for none
+    int mask;  // the mask's first word in `masks`, or negative for none
     int first_bias;
     int biases;
-    int bans;  // they follow the biases
+    int bans;  // how many; they follow the biases in the same list
     float repetition;
     float frequency;
     float presence;
     int table;  // where the sequence's pages start in the step's page list
     int first_penalized;
-    int prompt;  // its length
+    int prompt;  // the prompt's length
     int length;
 };
 
-// Mirrors `Bias` in adjust.rs.
-struct Bias {
+// Mirrors `TokenBias` in draws.rs.
+struct TokenBias {
     u32 token;
     float amount;
 };
 
-// The tokens are those that `embed` left in the sequence's pages. `counts` has a word for each
-// token of the vocabulary, and is all zeros between launches.
-DEVICE void penalize(float* logits, const Adjustment& wanted, const u32* pages, const u32* history,
-                     u32* counts) {
+// Applies the penalties to the tokens that `embed` left in the sequence's pages. `counts` has a
+// word for each token of the vocabulary, and is all zeros between launches.
+DEVICE void penalize(float* logits, const Adjustment& wanted, const u32* pages,
+                     const u32* cached_tokens, u32* counts) {
     const int first = wanted.first_penalized + threadIdx.x, length = wanted.length;
-    auto token_at = [&](int at) { return history[(u64)pages[at / PAGE] * PAGE + at % PAGE]; };
+    auto token_at = [&](int at) { return cached_tokens[(u64)pages[at / PAGE] * PAGE + at % PAGE]; };
     for (int at = first; at < length; at += blockDim.x) {
         // The low bit stands for the prompt, and the others count the output.
         if (at < wanted.prompt)
@@ -50,9 +50,10 @@ DEVICE void penalize(float* logits, const Adjustment& wanted, const u32* pages, 
     }
 }
 
-// The whole block calls it, and may read the logits when it returns.
+// The whole block must call this, and may read the logits when it returns.
 DEVICE void adjust(float* logits, int vocabulary, const Adjustment& wanted, const u32* masks,
-                   const Bias* biases, const u32* pages, const u32* history, u32* counts) {
+                   const TokenBias* biases, const u32* pages, const u32* cached_tokens,
+                   u32* counts) {
     if (wanted.mask >= 0) {
         const u32* const mask = masks + wanted.mask;
         for (int t = threadIdx.x; t < vocabulary; t += blockDim.x)
@@ -62,7 +63,7 @@ DEVICE void adjust(float* logits, int vocabulary, const Adjustment& wanted, cons
     biases += wanted.first_bias;
     for (int i = threadIdx.x; i < wanted.biases; i += blockDim.x)
         atomicAdd(logits + biases[i].token, biases[i].amount);
-    penalize(logits, wanted, pages + wanted.table, history, counts);
+    penalize(logits, wanted, pages + wanted.table, cached_tokens, counts);
     __syncthreads();
     for (int i = threadIdx.x; i < wanted.bans; i += blockDim.x) {
         float& logit = logits[biases[wanted.biases + i].token];

@@ -113,18 +113,13 @@ DEVICE u32 mix32(u32 x) {
     return x ^ x >> 16;
 }
 
-// Mirrors `Row` in plan.rs: one token of the step.
-struct alignas(16) Row {
-    int token;  // if negative, ~token is the sequence whose sample from the step before it is
+// Mirrors `TokenRow` in plan/rows.rs: one token of the step.
+struct alignas(16) TokenRow {
+    int token;  // if negative, ~token is the draw of the step before that sampled it
     int position;
     int page;  // negative for padding
     int token_type;
 };
 
-// Tokens in a block of the KV cache, which is laid out [page][kv head][K, V][token][HEAD_DIM].
+// Tokens in a block of the KV cache. Kernels call it a page, since a block is a group of threads.
 constexpr int PAGE = 16;
-constexpr int PAGE_ELEMENTS = PAGE * HEAD_DIM;
-
-DEVICE u64 keys_offset(u32 page, int kv_head, int kv_heads) {
-    return ((u64)page * kv_heads + kv_head) * (2 * PAGE_ELEMENTS);
-}

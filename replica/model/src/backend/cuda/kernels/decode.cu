@@ -9,9 +9,10 @@ constexpr int WARPS = 4;
 constexpr int STAGES = 2;
 constexpr int STAGE_ELEMENTS = 2 * PAGE * PITCH;
 
-// Mirrors `Split` in plan.rs. The splits of a sequence are neighbours; padding has no parts.
-struct Split {
-    Span span;
+// Mirrors `DecodeSplit` in plan/attention.rs. The splits of a sequence are neighbours; padding has
+// no parts.
+struct DecodeSplit {
+    SequenceSpan span;
     int part;
     int parts;
 };
@@ -19,13 +20,14 @@ struct Split {
 // `partials` has a record for each query of each block. `arrivals` has a counter for each block,
 // and is all zeros between launches.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 3)
-    decode(bf16* out, const bf16* qkv, const bf16* cache, const Split* splits, const u32* pages,
-           Quad* partials, u32* arrivals, int kv_heads, int group, int window, float scale) {
+    decode(bf16* out, const bf16* qkv, const bf16* cache, const DecodeSplit* splits,
+           const u32* pages, Quad* partials, u32* arrivals, int kv_heads, int group, int window,
+           float scale) {
     let_next_kernel_start();
     const int kv_head = blockIdx.x % kv_heads;
-    const Split split = splits[blockIdx.x / kv_heads];
+    const DecodeSplit split = splits[blockIdx.x / kv_heads];
     if (split.parts == 0) return;
-    const Span span = split.span;
+    const SequenceSpan span = split.span;
 
     const int first_key = max(span.length - window, 0);
     const int visible_pages = (span.length + PAGE - 1) / PAGE - first_key / PAGE;
@@ -70,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 3)
 #pragma unroll
         for (int half = 0; half < 2; ++half)
             softmax.mask(0, half, first_key - page * PAGE, span.length - 1 - page * PAGE);
-        softmax.weigh(scale);
+        softmax.exponentiate(scale);
         softmax.accumulate(ring + stage * STAGE_ELEMENTS + PAGE * PITCH);
         __syncwarp();
         fetch(stage, page + STAGES * WARPS, place);
@@ -95,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 3)
         } else {
             Quad* record = partials + ((u64)blockIdx.x * group + query) * RECORD_QUADS;
             record[quad] = merged.sums;
-            if (quad == 0) record[SUM_QUADS] = Quad{{merged.peak, merged.total}};
+            if (quad == 0) record[SUM_QUADS] = Quad{{merged.maximum, merged.total}};
         }
     }
     if (split.parts == 1) return;

@@ -2,8 +2,8 @@
 #pragma once
 #include "softmax.cuh"
 
-// A record is one query's unnormalised result: HEAD_DIM sums, then a quad that holds its peak and
-// total. If the query saw no key, the peak is minus infinity and the rest is zero.
+// A record is one query's unnormalised result: HEAD_DIM sums, then a quad that holds its maximum
+// and total. If the query saw no key, the maximum is minus infinity and the rest is zero.
 constexpr int SUM_QUADS = HEAD_DIM / 4;
 constexpr int RECORD_QUADS = SUM_QUADS + 1;
 
@@ -20,12 +20,12 @@ DEVICE void store_record(Quad* record, const Softmax<TILES, KEYS>& softmax, int 
         const float (&sums)[4] = softmax.output[tile][i];
         ((Pair*)record)[i * 4 + lane() % 4] = Pair{sums[half * 2], sums[half * 2 + 1]};
     }
-    if (lane() % 4 == 0) record[SUM_QUADS] = Quad{{softmax.peak[tile][half], total}};
+    if (lane() % 4 == 0) record[SUM_QUADS] = Quad{{softmax.maximum[tile][half], total}};
 }
 
 struct Merged {
     Quad sums;
-    float peak, total;
+    float maximum, total;
 };
 
 // Merges one quad of `count` records that lie `stride` quads apart. Branch-free, so that the
@@ -35,14 +35,15 @@ DEVICE Merged merge(const Quad* records, int stride, int count, int quad) {
 #pragma unroll 8
     for (int i = 0; i < count; ++i) {
         const Quad sums = records[i * stride + quad], tail = records[i * stride + SUM_QUADS];
-        const float peak = fmaxf(merged.peak, tail.at[0]);
-        const float origin = peak == minus_infinity() ? 0.0f : peak;
-        const float fade = fast_exp2(merged.peak - origin), weight = fast_exp2(tail.at[0] - origin);
+        const float maximum = fmaxf(merged.maximum, tail.at[0]);
+        const float origin = maximum == minus_infinity() ? 0.0f : maximum;
+        const float rescale = fast_exp2(merged.maximum - origin),
+                    weight = fast_exp2(tail.at[0] - origin);
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-            merged.sums.at[j] = merged.sums.at[j] * fade + sums.at[j] * weight;
-        merged.total = merged.total * fade + tail.at[1] * weight;
-        merged.peak = peak;
+            merged.sums.at[j] = merged.sums.at[j] * rescale + sums.at[j] * weight;
+        merged.total = merged.total * rescale + tail.at[1] * weight;
+        merged.maximum = maximum;
     }
     return merged;
 }

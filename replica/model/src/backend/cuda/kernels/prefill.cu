@@ -1,5 +1,5 @@
 // Attention for sequences with several new tokens: causal over the paged cache, or, with
-// ENCODER set, over all of a sequence's own rows.
+// BIDIRECTIONAL set, over all of a sequence's own rows.
 //
 // A sequence's queries for one KV head are numbered token * group + head, so that the heads of
 // a group share each key that a block loads. A block takes a tile of QUERIES of them.
@@ -13,20 +13,20 @@ constexpr int TILES = 2;
 constexpr int QUERIES = WARPS * TILES * 16;  // and as many threads
 constexpr int KEYS = WARPS * PAGE;           // each warp fetches one page
 
-// Mirrors `Tile` in plan.rs.
-struct Tile {
-    Span span;
+// Mirrors `PrefillTile` in plan/attention.rs.
+struct PrefillTile {
+    SequenceSpan span;
     int first_query;
     int part, parts;
     int first_slot;  // in `partials`, of the tile's first part
 };
 
-DEVICE u64 first_record(const Tile& tile, int kv_head, int kv_heads) {
+DEVICE u64 first_record(const PrefillTile& tile, int kv_head, int kv_heads) {
     return ((u64)(tile.first_slot + tile.part) * kv_heads + kv_head) * QUERIES;
 }
 
 // Where a query's result goes, in heads from the start of the output.
-DEVICE int output_head(const Span& span, int query, int kv_head, int kv_heads, int group) {
+DEVICE int output_head(const SequenceSpan& span, int query, int kv_head, int kv_heads, int group) {
     return ((span.first_row + query / group) * kv_heads + kv_head) * group + query % group;
 }
 
@@ -38,47 +38,48 @@ struct Query {
 };
 
 extern "C" __global__ void __launch_bounds__(QUERIES, 2)
-    prefill(bf16* out, const bf16* qkv, const bf16* cache, const Tile* tiles, const u32* pages,
-            Quad* partials, int kv_heads, int group, int window, float scale) {
-    __shared__ Query about[QUERIES];
+    prefill(bf16* out, const bf16* qkv, const bf16* cache, const PrefillTile* tiles,
+            const u32* pages, Quad* partials, int kv_heads, int group, int window, float scale) {
+    __shared__ Query query_info[QUERIES];
     let_next_kernel_start();
     const int kv_head = blockIdx.x % kv_heads;
-    const Tile& work = tiles[blockIdx.x / kv_heads];
-    const Span span = work.span;
+    const PrefillTile& work = tiles[blockIdx.x / kv_heads];
+    const SequenceSpan span = work.span;
     const int qkv_stride = (group + 2) * kv_heads * HEAD_DIM;
     {
         const int query = work.first_query + threadIdx.x;
         const int token = min(query / group, span.rows - 1), head = kv_head * group + query % group;
         const int position = span.length - span.rows + token, row = span.first_row + token;
         const bool real = query < span.rows * group;
-        about[threadIdx.x] =
-            Query{max(position - window + 1, 0), ENCODER ? span.length - 1 : position,
+        query_info[threadIdx.x] =
+            Query{max(position - window + 1, 0), BIDIRECTIONAL ? span.length - 1 : position,
                   real ? row * (group + 2) * kv_heads + head : -1,
                   real ? output_head(span, query, kv_head, kv_heads, group) : -1};
     }
     __syncthreads();
     // The plan makes no more parts than there are rounds of KEYS keys, so none is empty.
-    const int first_round = about[0].first_key / KEYS, last_key = about[QUERIES - 1].last_key;
+    const int first_round = query_info[0].first_key / KEYS,
+              last_key = query_info[QUERIES - 1].last_key;
     const int rounds = last_key / KEYS + 1 - first_round;
     const int begin = (first_round + rounds * work.part / work.parts) * KEYS;
     const int end = min((first_round + rounds * (work.part + 1) / work.parts) * KEYS, last_key + 1);
-    const Query* const own = about + warp() * TILES * 16;
+    const Query* const own = query_info + warp() * TILES * 16;
 
     bf16* const queries = (bf16*)dynamic_shared() + warp() * TILES * 16 * PITCH;
     bf16* const keys = (bf16*)dynamic_shared() + QUERIES * PITCH;
     bf16* const values = keys + KEYS * PITCH;
 
-    // The page that this warp fetches for the keys from `key` on, or for an encoder its row.
+    // The page that this warp fetches for the keys from `key` on, or with BIDIRECTIONAL its row.
     auto locate = [&](int key) -> u32 {
         key = min(key + warp() * PAGE, end - 1);
-        return ENCODER ? span.first_row + key : pages[span.table + key / PAGE];
+        return BIDIRECTIONAL ? span.first_row + key : pages[span.table + key / PAGE];
     };
     auto fetch = [&](bf16* shared, int key, u32 place, int is_value) {
-        const bf16* from =
-            ENCODER ? qkv + (u64)place * qkv_stride +
-                          ((group + is_value) * kv_heads + kv_head) * HEAD_DIM
-                    : cache + keys_offset(place, kv_head, kv_heads) + is_value * PAGE_ELEMENTS;
-        copy_page(shared + warp() * PAGE * PITCH, from, ENCODER ? qkv_stride : HEAD_DIM,
+        const bf16* from = BIDIRECTIONAL ? qkv + (u64)place * qkv_stride +
+                                               ((group + is_value) * kv_heads + kv_head) * HEAD_DIM
+                                         : cache + keys_offset(place, kv_head, kv_heads) +
+                                               is_value * PAGE_ELEMENTS;
+        copy_page(shared + warp() * PAGE * PITCH, from, BIDIRECTIONAL ? qkv_stride : HEAD_DIM,
                   end - key - warp() * PAGE);
         commit_copies();
     };
@@ -111,11 +112,11 @@ extern "C" __global__ void __launch_bounds__(QUERIES, 2)
                 softmax.mask(r / 2, r % 2, query.first_key - key, query.last_key - key);
             }
         }
-        softmax.weigh(scale);
+        softmax.exponentiate(scale);
         softmax.accumulate(values);
     }
 
-    if (!ENCODER && work.parts > 1) {
+    if (!BIDIRECTIONAL && work.parts > 1) {
         partials += (first_record(work, kv_head, kv_heads) + warp() * TILES * 16) * RECORD_QUADS;
 #pragma unroll
         for (int r = 0; r < 2 * TILES; ++r) {
@@ -151,9 +152,10 @@ extern "C" __global__ void __launch_bounds__(QUERIES, 2)
 // the last block to finish, which merges in `decode`, would here have megabytes to read alone.
 // Asking for few blocks at once leaves the compiler registers to load eight records together.
 extern "C" __global__ void __launch_bounds__(QUERIES, 4)
-    merge_tiles(bf16* out, const Quad* partials, const Tile* tiles, int kv_heads, int group) {
+    merge_tiles(bf16* out, const Quad* partials, const PrefillTile* tiles, int kv_heads,
+                int group) {
     let_next_kernel_start();
-    const Tile tile = tiles[blockIdx.x / SUM_QUADS / kv_heads];
+    const PrefillTile tile = tiles[blockIdx.x / SUM_QUADS / kv_heads];
     const int kv_head = blockIdx.x / SUM_QUADS % kv_heads;
     const int item = blockIdx.x % SUM_QUADS * QUERIES + threadIdx.x;
     const int row = item / SUM_QUADS, quad = item % SUM_QUADS, query = tile.first_query + row;

@@ -1,22 +1,22 @@
 // The sampling rule of sampling.rs, and log-probabilities. One block for each row of logits.
 //
-// Nothing is sorted. A token's distance below the best, in nats, is kept in fixed point, and
-// top_k and top_p each find their largest distance digit by digit from histograms. Sums are
-// integers, so the order in which threads add cannot change a seeded result.
+// Nothing is sorted: this is a radix select. A token's distance below the best, in nats, is kept
+// in fixed point, and top_k and top_p each find their largest distance digit by digit from
+// histograms. Sums are integers, so the order in which threads add cannot change a seeded result.
 #include "adjust.cuh"
 
 constexpr int THREADS = 1024;
 constexpr int BINS = 2 * THREADS;
 constexpr float UNITS_IN_NAT = 134217728.0f;  // 2^27
 // The noise spans less than this many nats, so a token further down cannot win.
-constexpr float HORIZON = 26.0f;
+constexpr float MAX_NATS = 26.0f;
 
-// Mirrors `Draw` in sampler.rs.
+// Mirrors `Draw` in draws.rs.
 struct Draw {
     int target;         // the token to score, or negative to sample
     int top;            // how many of the likeliest to list, or negative for no log-probabilities
     u32 result;         // where its token, log-probability and (token, log-probability) pairs go
-    u32 sequence;       // where the next step looks for its token
+    u32 index;          // where in `sampled` the next step looks for its token
     float temperature;  // 0 is greedy
     u32 top_k;
     float top_p;
@@ -25,7 +25,7 @@ struct Draw {
     Adjustment adjustment;
 };
 
-// Orders by value, and then by lowest id. No token's rank is 0.
+// A key that orders tokens by value, and then by lowest id. No token's rank is 0.
 DEVICE u64 rank(float value, u32 token) {
     const u32 bits = __float_as_uint(value + 0.0f);
     return (u64)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~token;
@@ -42,10 +42,10 @@ struct Logits {
     float* values;
     int count;
 
-    // Visits this thread's share, four loads at a time. The row is padded, but the padding is
+    // Calls `function` on this thread's share, four loads at a time. The row's padding is
     // skipped.
-    template <typename Visit>
-    DEVICE void each(Visit visit) const {
+    template <typename Function>
+    DEVICE void each(Function function) const {
 #pragma unroll 1
         for (int first = threadIdx.x * 4; first < count; first += THREADS * 16) {
             Quad quads[4] = {};
@@ -56,7 +56,7 @@ struct Logits {
 #pragma unroll
             for (int i = 0; i < 16; ++i) {
                 const int token = first + i / 4 * THREADS * 4 + i % 4;
-                if (token < count) visit(token, quads[i / 4].at[i % 4]);
+                if (token < count) function(token, quads[i / 4].at[i % 4]);
             }
         }
     }
@@ -74,10 +74,10 @@ struct Logits {
 // Lists the likeliest tokens, and returns the logarithm of the sum of exponentials.
 DEVICE float list_likeliest(const Logits& logits, int top, u32* pairs) {
     u64 own = logits.own_best_below(~0ull), best = reduce_block(own, Max());
-    const float peak = value_of(best);
+    const float maximum = value_of(best);
     float sum = 0.0f;
-    logits.each([&](u32, float logit) { sum += __expf(logit - peak); });
-    const float normaliser = peak + logf(reduce_block(sum, Sum()));
+    logits.each([&](u32, float logit) { sum += __expf(logit - maximum); });
+    const float normaliser = maximum + logf(reduce_block(sum, Sum()));
     for (int i = 0; i < top; ++i) {
         if (own == best) {
             pairs[2 * i] = token_of(best);
@@ -89,22 +89,22 @@ DEVICE float list_likeliest(const Logits& logits, int top, u32* pairs) {
     return normaliser;
 }
 
-// The tokens still in the running: those at most `limit` below the peak.
+// The tokens that can still be chosen: those at most `limit` below the maximum.
 struct Candidates {
     Logits logits;
-    float peak, coldness;
+    float maximum, inverse_temperature;
     u32 limit;
 
-    template <typename Visit>
-    DEVICE void each(Visit visit) const {
+    template <typename Function>
+    DEVICE void each(Function function) const {
         logits.each([&](u32 token, float logit) {
-            const float nats = (peak - logit) * coldness;
-            if (nats < HORIZON && (u32)(nats * UNITS_IN_NAT) <= limit) visit(token, nats);
+            const float nats = (maximum - logit) * inverse_temperature;
+            if (nats < MAX_NATS && (u32)(nats * UNITS_IN_NAT) <= limit) function(token, nats);
         });
     }
 
-    // Keeps the fewest best, and their equals, that number `count` or, if that is 0, that hold
-    // `share` of the probability.
+    // Keeps the `count` best tokens or, if `count` is 0, the fewest that hold `share` of the
+    // probability. Tokens tied with the last are kept too.
     DEVICE void keep(u32 count, float share) {
         __shared__ u32 low[BINS], high[BINS], found_digit;
         __shared__ u64 of_warp[32], found_rest;
@@ -165,10 +165,10 @@ DEVICE float uniform(const Draw& draw, u32 token) {
     return fminf(((float)bits + 0.5f) * (1.0f / 4294967296.0f), 0.99999994f);
 }
 
-DEVICE u32 race(const Logits& logits, const Draw& draw, u64 likeliest) {
+DEVICE u32 gumbel_max(const Logits& logits, const Draw& draw, u64 likeliest) {
     Candidates candidates = {logits, value_of(likeliest), 1.0f / draw.temperature, ~0u};
     if (draw.min_p > 0.0f)
-        candidates.limit = (u32)(fminf(-logf(draw.min_p), HORIZON) * UNITS_IN_NAT);
+        candidates.limit = (u32)(fminf(-logf(draw.min_p), MAX_NATS) * UNITS_IN_NAT);
 #pragma unroll 1
     for (int by_share = 0; by_share < 2; ++by_share)
         if (by_share ? draw.top_p < 1.0f : draw.top_k > 0)
@@ -178,12 +178,12 @@ DEVICE u32 race(const Logits& logits, const Draw& draw, u64 likeliest) {
         return rank(-nats - logf(-log1pf(-u)), token);
     };
     u64 best = finish(token_of(likeliest), 0.0f, uniform(draw, token_of(likeliest)));
-    const float bar = value_of(best);
+    const float threshold = value_of(best);
     candidates.each([&](u32 token, float nats) {
         // The exponential draw is at least u, which rules out nearly every token without a
         // logarithm.
         const float u = uniform(draw, token);
-        if (u <= 1.01f * __expf(-nats - bar)) best = Max()(best, finish(token, nats, u));
+        if (u <= 1.01f * __expf(-nats - threshold)) best = Max()(best, finish(token, nats, u));
     });
     return token_of(reduce_block(best, Max()));
 }
@@ -191,8 +191,8 @@ DEVICE u32 race(const Logits& logits, const Draw& draw, u64 likeliest) {
 // `originals` and `counts` have a row as long as the logits' for each block.
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(u32* results, u32* sampled, float* rows, const Draw* draws, const u32* masks,
-           const Bias* biases, const u32* pages, const u32* history, float* originals, u32* counts,
-           int vocabulary, int stride) {
+           const TokenBias* biases, const u32* pages, const u32* cached_tokens, float* originals,
+           u32* counts, int vocabulary, int stride) {
     begin_kernel();
     const Draw& draw = draws[blockIdx.x];
     const u64 row = (u64)blockIdx.x * stride;
@@ -204,16 +204,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const float* raw = logits.values;
     if (draw.target < 0) {
         if (draw.top >= 0) {
-            // The log-probability is of the logit as it was.
+            // The log-probability is of the logit before any adjustment.
             logits.each([&](u32 token, float logit) { originals[row + token] = logit; });
             raw = originals + row;
             __syncthreads();
         }
-        adjust(logits.values, vocabulary, draw.adjustment, masks, biases, pages, history,
+        adjust(logits.values, vocabulary, draw.adjustment, masks, biases, pages, cached_tokens,
                counts + row);
         const u64 likeliest = reduce_block(logits.own_best_below(~0ull), Max());
-        token = draw.temperature > 0.0f ? race(logits, draw, likeliest) : token_of(likeliest);
-        if (threadIdx.x == 0) sampled[draw.sequence] = token;
+        token = draw.temperature > 0.0f ? gumbel_max(logits, draw, likeliest) : token_of(likeliest);
+        if (threadIdx.x == 0) sampled[draw.index] = token;
     }
     if (threadIdx.x == 0) {
         result[0] = token;

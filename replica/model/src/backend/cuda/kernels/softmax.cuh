@@ -1,13 +1,13 @@
 // Attention on tensor cores with an online softmax: the part that decode and prefill share.
 #pragma once
-#include "common.cuh"
+#include "kv_cache.cuh"
 
 // Rows in shared memory are 16 bytes apart modulo the banks, so ldmatrix has no conflicts.
 constexpr int PITCH = HEAD_DIM + 8;
 constexpr int ROW_OCTETS = HEAD_DIM / 8;
 
-// Mirrors `Span` in plan.rs.
-struct alignas(16) Span {
+// Mirrors `SequenceSpan` in plan/attention.rs.
+struct alignas(16) SequenceSpan {
     int first_row;  // of the step's activations
     int rows;
     int length;  // keys in all, those of this step included
@@ -33,12 +33,13 @@ template <int TILES, int KEYS>
 struct Softmax {
     float output[TILES][HEAD_DIM / 8][4];
     float scores[TILES][KEYS / 8][4];
-    float peak[TILES][2];   // the largest scaled score so far
-    float total[TILES][2];  // this lane's share of the weights, relative to the peak
+    float maximum[TILES][2];  // the largest scaled score so far
+    float total[TILES][2];    // this lane's share of the weights, relative to the maximum
 
     DEVICE Softmax() : output{}, total{} {
 #pragma unroll
-        for (int tile = 0; tile < TILES; ++tile) peak[tile][0] = peak[tile][1] = minus_infinity();
+        for (int tile = 0; tile < TILES; ++tile)
+            maximum[tile][0] = maximum[tile][1] = minus_infinity();
     }
 
     DEVICE static int row(int tile, int half) { return tile * 16 + half * 8 + lane() / 4; }
@@ -80,7 +81,7 @@ struct Softmax {
     }
 
     // Turns scores into weights. `scale` includes log2(e).
-    DEVICE void weigh(float scale) {
+    DEVICE void exponentiate(float scale) {
 #pragma unroll
         for (int r = 0; r < 2 * TILES; ++r) {
             const int tile = r / 2, half = r % 2;
@@ -88,14 +89,14 @@ struct Softmax {
 #pragma unroll
             for (int i = 0; i < KEYS / 4; ++i)
                 best = fmaxf(best, scores[tile][i / 2][half * 2 + i % 2]);
-            best = fmaxf(peak[tile][half], reduce_lanes<4>(best, Max()) * scale);
+            best = fmaxf(maximum[tile][half], reduce_lanes<4>(best, Max()) * scale);
             // A row that has seen no key yet must not compute infinity minus infinity.
             const float origin = best == minus_infinity() ? 0.0f : best;
-            const float fade = fast_exp2(peak[tile][half] - origin);
-            peak[tile][half] = best;
-            total[tile][half] *= fade;
+            const float rescale = fast_exp2(maximum[tile][half] - origin);
+            maximum[tile][half] = best;
+            total[tile][half] *= rescale;
 #pragma unroll
-            for (int i = 0; i < HEAD_DIM / 4; ++i) output[tile][i / 2][half * 2 + i % 2] *= fade;
+            for (int i = 0; i < HEAD_DIM / 4; ++i) output[tile][i / 2][half * 2 + i % 2] *= rescale;
 #pragma unroll
             for (int i = 0; i < KEYS / 4; ++i) {
                 float& score = scores[tile][i / 2][half * 2 + i % 2];

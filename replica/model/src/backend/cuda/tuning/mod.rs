@@ -1,11 +1,11 @@
-//! Chooses each projection's method by timing them all on the card, and keeps the choices beside
-//! the compiled kernels.
+//! Chooses the method for each loaded linear layer by timing them all on the card, and keeps the
+//! choices beside the compiled kernels.
 //!
 //! A choice is a rank among cuBLASLt's candidates, not an algorithm's bytes, so whatever the file
 //! holds gives a right result.
 
-mod projections;
 mod timer;
+mod trials;
 
 use std::path::Path;
 use std::rc::Rc;
@@ -13,71 +13,88 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use self::timer::Timer;
-use super::blas::{self, Shape};
+use self::timer::MatmulTimer;
+use self::trials::Projection;
+use super::blas::{self, MatmulShape};
 use super::gpu::Gpu;
-use super::kernels::Kernels;
-use super::linear::{Choices, Method};
-use super::switches::Switches;
-use super::{cache, compile};
-use crate::config::ModelConfig;
-use crate::{ModelLimits, ModelOptions};
+use super::linear::{Epilogue, GpuLinear, MatmulMethod};
+use super::matrix::{GpuMatrix, MatrixLoader};
+use super::switches::DebugSwitches;
+use super::{compile, disk_cache};
+use crate::options::ModelLimits;
 
 /// After this long a start begins timing no further shape, and leaves the rest to the next start.
 const TIME_LIMIT: Duration = Duration::from_millis(1500);
 
-/// Runs before the weights are loaded, in the memory that they will take.
-pub fn choose(
-    gpu: &Rc<Gpu>,
-    kernels: &Rc<Kernels>,
-    config: &ModelConfig,
-    limits: ModelLimits,
-    options: &ModelOptions,
-) -> Result<Choices> {
-    let Switches { no_tuning, sync, no_overlap, no_matvec, .. } = gpu.switches;
-    if no_tuning {
-        return Ok(Choices::new());
-    }
-    let card = format!("{} {} {}", gpu.name, gpu.multiprocessors, blas::settings());
-    let name = compile::entry_name("tuning", compile::MATVEC, &card)?;
-    let path = cache::folder().map(|folder| folder.join(name));
-    let path = path.as_deref();
-    let mut trials = projections::trials(config, limits);
-
-    // Replicas that start together would disturb each other's timings, and choose differently.
-    // So one times while the others wait, which spends their time too.
-    let start = Instant::now();
-    let _lock = path.and_then(|path| cache::lock(path, start + 2 * TIME_LIMIT));
-    let mut choices = path.and_then(read).unwrap_or_default();
-    trials.retain(|trial| !choices.contains_key(&trial.shape()));
-    // Timing uses graphs, and under these switches would mislead the starts without them.
-    let may_time = !(options.no_cuda_graphs || sync || no_overlap || no_matvec);
-    if trials.is_empty() || !may_time || start.elapsed() >= TIME_LIMIT {
-        return Ok(choices);
-    }
-
-    const FAILED: &str = "cannot time the projections; PLIMSOLL_CUDA_DEBUG=no-tuning skips that";
-    let mut timer = Timer::new(gpu, kernels, &trials).context(FAILED)?;
-    let mut left = trials.len();
-    for trial in &trials {
-        let shape = trial.shape();
-        choices.insert(shape, timer.fastest(trial).context(FAILED)?);
-        left -= 1;
-        if start.elapsed() >= TIME_LIMIT {
-            break;
-        }
-    }
-    tracing::info!(
-        "timed {} shapes of projection, and left {left} for the next start",
-        trials.len() - left
-    );
-    if let Some(path) = path {
-        cache::write(path, &serde_json::to_vec(&Vec::from_iter(&choices))?);
-    }
-    Ok(choices)
+/// The model's linear layers, grouped by shape.
+#[derive(Default)]
+pub struct Tuner {
+    projections: Vec<Projection>,
 }
 
-fn read(path: &Path) -> Option<Choices> {
-    let pairs: Vec<(Shape, Method)> = serde_json::from_slice(&cache::read(path)?).ok()?;
-    Some(pairs.into_iter().collect())
+impl Tuner {
+    pub fn add(&mut self, matrix: &Rc<GpuMatrix>, epilogue: Epilogue) {
+        let is_alike = |known: &&mut Projection| {
+            known.epilogue == epilogue && known.shape(1) == epilogue.shape(matrix, 1)
+        };
+        match self.projections.iter_mut().find(is_alike) {
+            Some(known) => known.matrices.push(matrix.clone()),
+            None => self.projections.push(Projection { epilogue, matrices: vec![matrix.clone()] }),
+        }
+    }
+
+    /// Fills `linear.tuned` with the choices of earlier starts, and times the shapes that they lack.
+    pub fn tune(
+        &self,
+        gpu: &Rc<Gpu>,
+        linear: &mut GpuLinear,
+        loader: &mut MatrixLoader,
+        limits: ModelLimits,
+        has_graphs: bool,
+    ) -> Result<()> {
+        let DebugSwitches { no_tuning, no_overlap, no_matvec, .. } = gpu.switches;
+        if no_tuning {
+            return Ok(());
+        }
+        let card = format!("{} {} {}", gpu.name, gpu.multiprocessors, blas::settings());
+        let name = compile::entry_name("tuning", compile::MATVEC, &card)?;
+        let path = disk_cache::folder().map(|folder| folder.join(name));
+        let path = path.as_deref();
+
+        // Replicas that start together would disturb each other's timings, and choose differently.
+        // So one times while the others wait, which spends their time too.
+        let start = Instant::now();
+        let _lock = path.and_then(|path| disk_cache::lock(path, start + 2 * TIME_LIMIT));
+        linear.tuned.extend(path.and_then(read_choices).unwrap_or_default());
+        let mut trials = trials::list(&self.projections, limits);
+        trials.retain(|trial| !linear.tuned.contains_key(&trial.shape()));
+        // Timing uses graphs, and under these switches would mislead the starts without them.
+        let may_time = has_graphs && !no_overlap && !no_matvec;
+        if trials.is_empty() || !may_time || start.elapsed() >= TIME_LIMIT {
+            return Ok(());
+        }
+
+        const FAILED: &str =
+            "cannot time the projections; PLIMSOLL_CUDA_DEBUG=no-tuning skips that";
+        let timer = MatmulTimer::new(gpu, loader, &trials).context(FAILED)?;
+        let mut timed = 0;
+        for trial in &trials {
+            let method = timer.fastest(linear, trial).context(FAILED)?;
+            linear.tuned.insert(trial.shape(), method);
+            timed += 1;
+            if start.elapsed() >= TIME_LIMIT {
+                break;
+            }
+        }
+        let left = trials.len() - timed;
+        tracing::info!("timed {timed} shapes of projection, and left {left} for the next start");
+        if let Some(path) = path {
+            disk_cache::write(path, &serde_json::to_vec(&Vec::from_iter(&linear.tuned))?);
+        }
+        Ok(())
+    }
+}
+
+fn read_choices(path: &Path) -> Option<Vec<(MatmulShape, MatmulMethod)>> {
+    serde_json::from_slice(&disk_cache::read(path)?).ok()
 }

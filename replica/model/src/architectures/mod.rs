@@ -1,0 +1,90 @@
+//! The supported architectures, each of which lists its layers from a `config.json` of
+//! transformers 4 or 5. To add one, write a file beside `qwen3.rs` and put it in [`ARCHITECTURES`].
+//!
+//! Anything that would change the model's output and that we do not implement is refused by name.
+
+mod bert;
+mod common;
+mod llama;
+mod mistral;
+mod qwen2;
+mod qwen3;
+mod rope_scaling;
+mod sentence_transformers;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+use crate::config::{ConfigJson, ModelConfig, read_json};
+
+struct Architecture {
+    /// The name in `architectures`, which is that of a class in transformers.
+    class: &'static str,
+    /// Identifies a config that has no `architectures`. The first match in the table counts.
+    model_type: &'static str,
+    describe: fn(ConfigJson) -> Result<ModelConfig>,
+}
+
+const ARCHITECTURES: &[Architecture] = &[
+    Architecture { class: "LlamaForCausalLM", model_type: "llama", describe: llama::describe },
+    Architecture {
+        class: "MistralForCausalLM",
+        model_type: "mistral",
+        describe: mistral::describe,
+    },
+    Architecture { class: "Qwen2ForCausalLM", model_type: "qwen2", describe: qwen2::describe },
+    Architecture { class: "Qwen3ForCausalLM", model_type: "qwen3", describe: qwen3::describe },
+    Architecture { class: "BertModel", model_type: "bert", describe: bert::describe_embedder },
+    Architecture {
+        class: "BertForMaskedLM",
+        model_type: "bert",
+        describe: bert::describe_embedder,
+    },
+    Architecture {
+        class: "BertForSequenceClassification",
+        model_type: "bert",
+        describe: bert::describe_reranker,
+    },
+];
+
+impl ModelConfig {
+    /// Reads `config.json`, and an embedding model's sentence-transformers files beside it.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.json");
+        let mut config = Self::from_json(&read_json(&path)?)
+            .with_context(|| format!("cannot serve the model in {}", path.display()))?;
+        sentence_transformers::apply_modules(folder, &mut config.kind)?;
+        Ok(config)
+    }
+
+    pub fn from_json(json: &Value) -> Result<Self> {
+        let architecture = find_architecture(ConfigJson(json))?;
+        for key in ["quantization_config", "compression_config", "quantization"] {
+            if !json[key].is_null() {
+                let method = json[key]["quant_method"].as_str().unwrap_or(key);
+                bail!(
+                    "quantised weights ({method}) are not supported; use a bf16, f16 or f32 checkpoint"
+                );
+            }
+        }
+        (architecture.describe)(ConfigJson(json))
+    }
+}
+
+fn find_architecture(json: ConfigJson) -> Result<&'static Architecture> {
+    let class = json.get::<Vec<String>>("architectures")?.and_then(|all| all.into_iter().next());
+    let mut known = ARCHITECTURES.iter();
+    let (found, name) = match class {
+        Some(class) => (known.find(|known| known.class.eq_ignore_ascii_case(&class)), class),
+        None => {
+            let model_type: String = json.require("model_type")?;
+            (known.find(|known| known.model_type == model_type), model_type)
+        }
+    };
+    found.with_context(|| {
+        let supported: Vec<_> = ARCHITECTURES.iter().map(|known| known.class).collect();
+        format!("the architecture {name} is not supported; these are: {}", supported.join(", "))
+    })
+}

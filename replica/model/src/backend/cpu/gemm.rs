@@ -1,0 +1,170 @@
+//! The one matrix-multiplication kernel (GEMM), behind the projections and both halves of attention.
+//!
+//! The right-hand side is packed: for each pair of steps along the inner dimension, 16 columns of
+//! two bf16 fill one cache line. The left-hand side is plain rows. Each output is summed in the
+//! same order whatever the number of rows, so a sequence's results do not depend on its batch.
+
+use half::bf16;
+
+use super::simd::Simd;
+
+/// Two neighbouring values along the inner dimension.
+pub type Pair = [bf16; 2];
+
+/// The columns of one product: two groups of [`GROUP`].
+pub const PANEL: usize = 32;
+pub const GROUP: usize = 16;
+
+/// A stretch of the right-hand side's inner dimension: where each of its two groups starts.
+pub type GemmSegment = [*const Pair; 2];
+
+/// `output[rows][32] (+)= left[rows][2 * pairs * segments] * right`
+pub struct Gemm<'a, E> {
+    pub rows: usize,
+    pub left: *const E,
+    pub left_stride: usize,
+    /// Consecutive stretches of the inner dimension.
+    pub segments: &'a [GemmSegment],
+    /// The length of each segment, in pairs.
+    pub pairs: usize,
+    /// From one pair's columns to the next pair's.
+    pub right_stride: usize,
+    pub output: *mut f32,
+    pub output_stride: usize,
+    pub accumulate: bool,
+    /// Empty, or for each segment one of the same shape that is needed soon. It is fetched at an
+    /// even pace during the product, so that arithmetic and memory traffic overlap.
+    pub upcoming: &'a [GemmSegment],
+}
+
+impl<E> Gemm<'_, E> {
+    /// # Safety
+    /// The pointers must be valid for the shapes given, and nothing else may use the output.
+    #[inline(always)]
+    pub unsafe fn run<S: Simd<Element = E>>(&self, simd: S) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if !self.upcoming.is_empty() {
+                self.tiles::<S, true>(simd)
+            } else {
+                self.tiles::<S, false>(simd)
+            }
+        }
+    }
+
+    unsafe fn tiles<S: Simd<Element = E>, const PREFETCH: bool>(&self, simd: S) {
+        simd.enable(
+            #[inline(always)]
+            || {
+                let tile_columns = S::TILE_VECTORS * S::LANES;
+                let tiles = self.rows.div_ceil(S::TILE_ROWS) * (PANEL / tile_columns);
+                let pair_bytes = self.right_stride * size_of::<Pair>();
+                let step = if PREFETCH { pair_bytes.div_ceil(tiles) } else { 0 };
+                let mut ahead = Prefetch { offset: 0, step };
+                for row in (0..self.rows).step_by(S::TILE_ROWS) {
+                    for column in (0..PANEL).step_by(tile_columns) {
+                        macro_rules! dispatch {
+                            ($($rows:literal)*) => {
+                                match (self.rows - row).min(S::TILE_ROWS) {
+                                    // SAFETY: the tile lies within the product.
+                                    $($rows if $rows <= S::TILE_ROWS => unsafe { self.tile::<S, $rows, PREFETCH>(simd, row, column, ahead) },)*
+                                    _ => unreachable!(),
+                                }
+                            };
+                        }
+                        dispatch!(1 2 3 4 5 6 7 8);
+                        ahead.offset += self.pairs * step;
+                    }
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    #[expect(
+        clippy::needless_range_loop,
+        reason = "fixed ranges unroll, which keeps the sums in registers"
+    )]
+    unsafe fn tile<S: Simd<Element = E>, const ROWS: usize, const PREFETCH: bool>(
+        &self,
+        simd: S,
+        first_row: usize,
+        first_column: usize,
+        ahead: Prefetch,
+    ) {
+        // SAFETY: every offset stays within the shapes that the caller of `run` vouched for.
+        unsafe {
+            let output = self.output.add(first_row * self.output_stride + first_column);
+            let mut sums = [[simd.splat(0.0); 4]; ROWS];
+            if self.accumulate {
+                for row in 0..ROWS {
+                    for vector in 0..S::TILE_VECTORS {
+                        sums[row][vector] = output
+                            .add(row * self.output_stride)
+                            .cast::<S::Vector>()
+                            .add(vector)
+                            .read_unaligned();
+                    }
+                }
+            }
+            let mut left = self.left.add(first_row * self.left_stride);
+            for (index, groups) in self.segments.iter().enumerate() {
+                let upcoming = if PREFETCH { self.upcoming[index] } else { *groups };
+                let mut columns = [groups[0]; 4];
+                for vector in 0..S::TILE_VECTORS {
+                    let column = first_column + vector * S::LANES;
+                    columns[vector] = groups[column / GROUP % 2].add(column % GROUP);
+                }
+                for pair in 0..self.pairs {
+                    if PREFETCH {
+                        for group in upcoming {
+                            simd.prefetch(
+                                group.cast::<u8>().wrapping_add(ahead.offset + pair * ahead.step),
+                            );
+                        }
+                    }
+                    for pass in 0..S::PASSES {
+                        let mut right = [simd.splat(0.0); 4];
+                        for vector in 0..S::TILE_VECTORS {
+                            let pairs = columns[vector]
+                                .add(pair * self.right_stride)
+                                .cast::<S::Vector>()
+                                .read_unaligned();
+                            right[vector] = simd.unpack(pairs, pass);
+                        }
+                        for row in 0..ROWS {
+                            let value = simd.broadcast(left.add(row * self.left_stride), pass);
+                            for vector in 0..S::TILE_VECTORS {
+                                sums[row][vector] =
+                                    simd.dot(value, right[vector], sums[row][vector]);
+                            }
+                        }
+                    }
+                    left = left.add(2);
+                }
+            }
+            for row in 0..ROWS {
+                for vector in 0..S::TILE_VECTORS {
+                    output
+                        .add(row * self.output_stride)
+                        .cast::<S::Vector>()
+                        .add(vector)
+                        .write_unaligned(sums[row][vector]);
+                }
+            }
+        }
+    }
+}
+
+/// One tile's share of each upcoming segment, in bytes.
+#[derive(Clone, Copy)]
+struct Prefetch {
+    offset: usize,
+    step: usize,
+}
+
+/// A segment whose two groups lie side by side.
+#[inline(always)]
+pub fn side_by_side(start: *const Pair) -> GemmSegment {
+    [start, start.wrapping_add(GROUP)]
+}

@@ -1,0 +1,257 @@
+//! The [`Backend`] operations on the CPU. Each has finished when it returns.
+
+use anyhow::{Context, Result};
+
+use super::Cpu;
+use super::bf16_matrix::Bf16Matrix;
+use super::gemm::PANEL;
+use super::kv_cache::{KvLayout, KvStorage};
+use super::kv_write::KvWrite;
+use super::logits::LogitsProcessor;
+use super::matrix::{CpuMatrix, LinearOutput};
+use super::memory::Grid;
+use super::norm;
+use super::simd::Simd;
+use crate::backend::{
+    Backend, Batch, BufferRole, HeadTransform, LogitsRequest, NeededRows, NormWeights, RowToken,
+};
+use crate::rope::Rope;
+use crate::sampling::Sampled;
+use crate::shapes::{Activation, AttentionShape, BLOCK_TOKENS};
+use crate::weights::{LinearWeights, WeightFormat};
+
+pub enum CpuBuffer<E> {
+    F32(Grid<f32>),
+    /// In the type that the instruction set multiplies by.
+    MatrixInput(Grid<E>),
+}
+
+/// The grid in a buffer, whose variant follows from the role that it was allocated for.
+macro_rules! grid {
+    ($variant:ident, $buffer:expr) => {
+        match $buffer {
+            CpuBuffer::$variant(grid) => grid,
+            _ => unreachable!("a buffer is used outside its role"),
+        }
+    };
+}
+
+const NOT_PREPARED: &str = "an operation was not prepared";
+
+impl<S: Simd> Backend for Cpu<S> {
+    type Matrix = Box<dyn CpuMatrix<S>>;
+    /// Padded with zeros to whole panels.
+    type Vector = Vec<f32>;
+    /// An index into `ropes`.
+    type Rope = usize;
+    type KvCache = KvLayout;
+    type Buffer = CpuBuffer<S::Element>;
+
+    const STEPS_IN_FLIGHT: usize = 1;
+
+    fn load_matrix(&mut self, weights: &LinearWeights) -> Result<Self::Matrix> {
+        let (arena, packer) = (&mut self.weights, self.packer.as_ref());
+        Ok(match &weights.format {
+            WeightFormat::Dense(dense) => {
+                let matrix = Bf16Matrix::new(arena, dense, weights)?;
+                matrix.pack(packer, &mut self.threads)?;
+                Box::new(matrix)
+            }
+        })
+    }
+
+    fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>> {
+        let mut padded = values.to_vec();
+        padded.resize(values.len().next_multiple_of(PANEL), 0.0);
+        Ok(padded)
+    }
+
+    fn load_rope(&mut self, rope: &Rope) -> Result<usize> {
+        Ok(self.ropes.iter().position(|(known, _)| known == rope).unwrap_or_else(|| {
+            self.ropes.push((rope.clone(), Vec::new()));
+            self.ropes.len() - 1
+        }))
+    }
+
+    /// A product on the CPU needs no memory beyond each thread's stack.
+    fn prepare_linear(&mut self, _: &Self::Matrix, _: Activation) -> Result<()> {
+        Ok(())
+    }
+
+    fn prepare_attention(&mut self, shape: AttentionShape) -> Result<()> {
+        if shape.is_bidirectional() && self.step_kv.iter().all(|(known, ..)| *known != shape) {
+            let mut storage = KvStorage::new()?;
+            let layout = storage.add_layer(shape);
+            let limits = self.limits;
+            storage.allocate(limits.max_step_tokens / BLOCK_TOKENS + limits.max_sequences)?;
+            self.step_kv.push((shape, storage, layout));
+        }
+        self.attention.reserve(shape.head_size, self.threads.count())
+    }
+
+    fn prepare_sampling(&mut self, head: &Self::Matrix) -> Result<()> {
+        self.logits = Some(LogitsProcessor::new(self.simd, head.outputs(), self.threads.count())?);
+        Ok(())
+    }
+
+    fn add_kv_cache(&mut self, shape: AttentionShape) -> KvLayout {
+        self.kv.add_layer(shape)
+    }
+
+    fn allocate_buffer(&mut self, width: usize, role: BufferRole) -> Result<Self::Buffer> {
+        let rows = self.limits.max_step_tokens;
+        Ok(match role {
+            BufferRole::MatrixInput => CpuBuffer::MatrixInput(Grid::padded(rows, width)?),
+            BufferRole::Residual | BufferRole::MatrixOutput => {
+                CpuBuffer::F32(Grid::padded(rows, width)?)
+            }
+        })
+    }
+
+    fn allocate_kv_blocks(&mut self, blocks: Option<usize>) -> Result<usize> {
+        let blocks = self.choose_kv_blocks(blocks)?;
+        self.kv.allocate(blocks)?;
+        Ok(blocks)
+    }
+
+    fn run(&mut self, batch: &Batch, mut pass: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        if let Some(packer) = &self.packer {
+            packer.check()?;
+        }
+        self.set_batch(batch);
+        pass(self)
+    }
+
+    fn embed(
+        &mut self,
+        words: &Self::Matrix,
+        position_and_type: Option<&[Self::Matrix; 2]>,
+        residual: &mut Self::Buffer,
+    ) -> Result<()> {
+        let (residual, batch, sampled) = (&*grid!(F32, residual), &self.batch, &self.sampled);
+        self.threads.try_run(self.rows, &|row, _| {
+            // SAFETY: each task has its own row.
+            let output = unsafe { residual.part_mut(row, 0, residual.width) };
+            output.fill(0.0);
+            let token = match batch.tokens[row] {
+                RowToken::Known(token) => token,
+                RowToken::Sampled(request) => sampled[request as usize],
+            };
+            words.add_row(token as usize, output)?;
+            let Some([positions, types]) = position_and_type else { return Ok(()) };
+            let sequence = &batch.sequences[batch.sequences.partition_point(|s| s.rows.end <= row)];
+            positions.add_row(sequence.position + row - sequence.rows.start, output)?;
+            types.add_row(batch.token_types[row] as usize, output)
+        })
+    }
+
+    fn linear(
+        &mut self,
+        input: &Self::Buffer,
+        matrix: &Self::Matrix,
+        activation: Activation,
+        output: &mut Self::Buffer,
+    ) -> Result<()> {
+        let output = match activation {
+            Activation::None => LinearOutput::Sums(grid!(F32, output)),
+            _ => LinearOutput::Activated(activation, grid!(MatrixInput, output)),
+        };
+        let input = grid!(MatrixInput, input);
+        matrix.multiply(self.simd, &mut self.threads, input, 0..self.rows, output)
+    }
+
+    fn add_norm(
+        &mut self,
+        residual: &mut Self::Buffer,
+        delta: Option<&Self::Buffer>,
+        weights: &NormWeights<Vec<f32>>,
+        output: &mut Self::Buffer,
+    ) -> Result<()> {
+        let (residual, output) = (grid!(F32, residual), grid!(MatrixInput, output));
+        let delta = delta.map(|delta| grid!(F32, delta));
+        norm::add_norm(self.simd, &mut self.threads, self.rows, residual, delta, weights, output);
+        Ok(())
+    }
+
+    fn write_kv(
+        &mut self,
+        shape: AttentionShape,
+        qkv: &mut Self::Buffer,
+        transform: &HeadTransform<Vec<f32>, usize>,
+        layout: &KvLayout,
+    ) -> Result<()> {
+        let write = KvWrite {
+            cache: self.kv.layer(*layout, shape),
+            slots: &self.slots,
+            norms: transform.norms.as_ref(),
+            rotations: transform.rope.map(|rope| self.ropes[rope].1.as_slice()),
+        };
+        write.run(self.simd, &mut self.threads, grid!(F32, qkv));
+        Ok(())
+    }
+
+    fn paged_attention(
+        &mut self,
+        shape: AttentionShape,
+        qkv: &Self::Buffer,
+        layout: &KvLayout,
+        rows: NeededRows,
+        output: &mut Self::Buffer,
+    ) -> Result<()> {
+        let (qkv, output) = (grid!(F32, qkv), grid!(MatrixInput, output));
+        let cache = self.kv.layer(*layout, shape);
+        self.attention.attend(&mut self.threads, &self.batch, cache, rows, qkv, output);
+        Ok(())
+    }
+
+    fn bidirectional_attention(
+        &mut self,
+        shape: AttentionShape,
+        qkv: &mut Self::Buffer,
+        output: &mut Self::Buffer,
+    ) -> Result<()> {
+        let (qkv, output) = (grid!(F32, qkv), grid!(MatrixInput, output));
+        let found = self.step_kv.iter().find(|(known, ..)| *known == shape);
+        let (_, storage, layout) = found.context(NOT_PREPARED)?;
+        let cache = storage.layer(*layout, shape);
+        let write = KvWrite { cache, slots: &self.slots, norms: None, rotations: None };
+        write.run(self.simd, &mut self.threads, qkv);
+        self.attention.attend(&mut self.threads, &self.batch, cache, NeededRows::All, qkv, output);
+        Ok(())
+    }
+
+    fn keep_logit_rows(&mut self, live: &mut [(&mut Self::Buffer, usize)]) -> Result<()> {
+        for (buffer, _) in live {
+            match buffer {
+                CpuBuffer::F32(grid) => grid.keep_rows(&self.batch.logit_rows),
+                CpuBuffer::MatrixInput(grid) => grid.keep_rows(&self.batch.logit_rows),
+            }
+        }
+        self.rows = self.batch.logit_rows.len();
+        Ok(())
+    }
+
+    fn sample(
+        &mut self,
+        hidden: &Self::Buffer,
+        head: &Self::Matrix,
+        requests: &[LogitsRequest],
+    ) -> Result<()> {
+        let (logits, hidden) = (self.logits.as_mut(), grid!(MatrixInput, hidden));
+        let results =
+            logits.context(NOT_PREPARED)?.run(&mut self.threads, hidden, &**head, requests)?;
+        self.sampled.clear();
+        self.sampled.extend(results.iter().map(|result| result.token));
+        self.uncollected.push_back(results);
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Sampled>> {
+        self.uncollected.pop_front().context("no step is in flight")
+    }
+
+    fn read_residual(&mut self, residual: &Self::Buffer, width: usize) -> Result<Vec<f32>> {
+        let residual = grid!(F32, residual);
+        Ok((0..self.rows).map(|row| &residual.row(row)[..width]).collect::<Vec<_>>().concat())
+    }
+}

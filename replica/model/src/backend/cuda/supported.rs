@@ -1,0 +1,40 @@
+//! Refuses the shapes that the kernels were not written for, before the GPU is opened.
+
+use anyhow::{Result, ensure};
+
+use crate::shapes::{Activation, AttentionShape};
+
+pub fn check_attention(shape: AttentionShape) -> Result<()> {
+    let (size, group) = (shape.head_size, shape.group());
+    require(
+        size.is_multiple_of(16) && size <= 128,
+        "head size",
+        size,
+        "a multiple of 16 up to 128",
+    )?;
+    require(group <= 16, "number of query heads for each KV head", group, "at most 16")
+}
+
+pub fn check_hidden_size(size: usize) -> Result<()> {
+    let holds = size.is_multiple_of(16) && size <= 16_384;
+    require(holds, "hidden size", size, "a multiple of 16 up to 16384")
+}
+
+pub fn check_mlp(width: usize, activation: Activation) -> Result<()> {
+    // The matrix-vector kernel takes 16 rows at a time, which for a gate are 8 and their 8 up rows.
+    let unit = if activation.is_gated() { 8 } else { 16 };
+    require(
+        width.is_multiple_of(unit),
+        "intermediate size",
+        width,
+        &format!("a multiple of {unit}"),
+    )
+}
+
+fn require(holds: bool, what: &str, value: usize, rule: &str) -> Result<()> {
+    ensure!(
+        holds,
+        "this model's {what} is {value}, and on CUDA it must be {rule}; --device cpu can run it"
+    );
+    Ok(())
+}

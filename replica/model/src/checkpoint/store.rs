@@ -1,0 +1,202 @@
+//! The tensors of a checkpoint by name, from one safetensors file or from shards.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::tensor::{Precision, Shard, Tensor, TensorSource};
+use crate::config::read_json;
+use crate::sampling::mix32;
+
+pub(super) const SINGLE_FILE: &str = "model.safetensors";
+pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+struct StoredTensor {
+    file: Arc<Shard>,
+    data_start: u64,
+    info: TensorInfo,
+}
+
+/// A checkpoint's tensors. Their values are read only on demand.
+pub struct TensorStore {
+    /// `None` for random weights.
+    entries: Option<HashMap<String, StoredTensor>>,
+}
+
+/// Each tensor's file, according to an index.
+fn weight_map(index: &Path) -> Result<HashMap<String, String>> {
+    let map: HashMap<String, String> =
+        serde_json::from_value(read_json(index)?["weight_map"].take())
+            .with_context(|| format!("{} has no valid `weight_map`", index.display()))?;
+    for shard in map.values() {
+        let is_inside =
+            Path::new(shard).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(
+            is_inside,
+            "{} names {shard}, which is outside the model's folder",
+            index.display()
+        );
+    }
+    Ok(map)
+}
+
+pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    Ok(weight_map(index)?.into_values().collect())
+}
+
+fn read_header(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
+    let mut file = File::open(path)?;
+    let (size, modified) = (file.metadata()?.len(), file.metadata()?.modified()?);
+    let mut length = [0; 8];
+    file.read_exact(&mut length).context("the file is empty or cut short")?;
+    ensure!(&length != b"version ", "this is a Git LFS pointer; run `git lfs pull` in its folder");
+    let length = u64::from_le_bytes(length);
+    ensure!(
+        length <= MAX_HEADER_BYTES.min(size - 8),
+        "this is not a safetensors file, or it is cut short"
+    );
+    let mut header = vec![0; length as usize];
+    file.read_exact(&mut header)?;
+    let metadata: Metadata = serde_json::from_slice(&header).context("its header is not valid")?;
+    let data_start = 8 + length;
+    let expected = data_start.saturating_add(metadata.data_len() as u64);
+    ensure!(size >= expected, "it has {size} of its {expected} bytes; download it again");
+    let file = Arc::new(Shard { file, modified });
+    Ok(metadata
+        .tensors()
+        .into_iter()
+        .map(|(name, info)| {
+            (name, StoredTensor { file: file.clone(), data_start, info: info.clone() })
+        })
+        .collect())
+}
+
+impl TensorStore {
+    /// Repeatable made-up weights of any name and shape, which keep activations near 1.
+    pub fn random() -> Self {
+        Self { entries: None }
+    }
+
+    pub(super) fn open(folder: &Path) -> Result<Self> {
+        let header = |name: &str| {
+            let path = folder.join(name);
+            read_header(&path).with_context(|| format!("cannot load {}", path.display()))
+        };
+        let mut entries = HashMap::new();
+        if folder.join(SINGLE_FILE).exists() {
+            entries.extend(header(SINGLE_FILE)?);
+        } else if folder.join(INDEX_FILE).exists() {
+            // Only the index says which copy of a tensor counts: folders also hold stale shards
+            // and consolidated copies.
+            let map = weight_map(&folder.join(INDEX_FILE))?;
+            for shard in map.values().collect::<BTreeSet<_>>() {
+                entries.extend(
+                    header(shard)?.into_iter().filter(|(name, _)| map.get(name) == Some(shard)),
+                );
+            }
+        } else {
+            bail!(
+                "{} has neither {SINGLE_FILE} nor {INDEX_FILE}; PyTorch and GGUF weights are not supported",
+                folder.display()
+            );
+        }
+        Ok(Self { entries: Some(entries) })
+    }
+
+    /// `shape` is what the config implies, with one or two dimensions.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let columns = shape[shape.len() - 1];
+        let rows = shape.iter().product::<usize>() / columns;
+        let Some(entries) = &self.entries else {
+            let seed = name.bytes().fold(0, |seed, byte| mix32(seed ^ u32::from(byte)));
+            let (centre, spread) = match shape {
+                [_] if name.ends_with("weight") => (1.0, 0.25),
+                [_] => (0.0, 0.25),
+                _ => (0.0, (3.0 / columns as f32).sqrt()),
+            };
+            return Ok(Tensor {
+                rows,
+                columns,
+                source: TensorSource::Random { seed, centre, spread },
+            });
+        };
+        // The first BERT checkpoints call a LayerNorm's weights by their Greek letters.
+        let old_name = || {
+            name.replace("LayerNorm.weight", "LayerNorm.gamma")
+                .replace("LayerNorm.bias", "LayerNorm.beta")
+        };
+        let StoredTensor { file, data_start, info } = entries
+            .get(name)
+            .or_else(|| entries.get(&old_name()))
+            .with_context(|| format!("the checkpoint has no tensor {name}"))?;
+        let precision = match info.dtype {
+            Dtype::BF16 => Precision::Bf16,
+            Dtype::F16 => Precision::F16,
+            Dtype::F32 => Precision::F32,
+            other => bail!("the tensor {name} is {other}; only BF16, F16 and F32 are supported"),
+        };
+        ensure!(
+            info.shape == shape,
+            "the tensor {name} has shape {:?}, but config.json implies {shape:?}",
+            info.shape
+        );
+        let offset = data_start + info.data_offsets.0 as u64;
+        Ok(Tensor {
+            rows,
+            columns,
+            source: TensorSource::File { file: file.clone(), offset, precision },
+        })
+    }
+
+    pub(crate) fn scope(&self, prefix: &str) -> TensorScope<'_> {
+        TensorScope { store: self, prefix: prefix.to_owned() }
+    }
+}
+
+/// The tensors whose names start with one prefix, by the rest of their names.
+pub struct TensorScope<'a> {
+    store: &'a TensorStore,
+    prefix: String,
+}
+
+impl TensorScope<'_> {
+    pub fn nested(&self, prefix: &str) -> Self {
+        Self { store: self.store, prefix: self.full_name(prefix) }
+    }
+
+    /// Always false for random weights.
+    pub fn contains(&self, name: &str) -> bool {
+        let entries = self.store.entries.as_ref();
+        entries.is_some_and(|entries| entries.contains_key(&self.full_name(name)))
+    }
+
+    /// Fails if the checkpoint has a tensor that the model would ignore, and so answer wrongly.
+    pub fn refuse(&self, name: &str) -> Result<()> {
+        ensure!(
+            !self.contains(name),
+            "the checkpoint has {}, but config.json describes a model without it",
+            self.full_name(name)
+        );
+        Ok(())
+    }
+
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.store.tensor(&self.full_name(name), shape)
+    }
+
+    pub fn vector(&self, name: &str, length: usize) -> Result<Vec<f32>> {
+        self.tensor(name, &[length])?.to_f32()
+    }
+
+    fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+}

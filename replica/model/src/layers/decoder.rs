@@ -1,0 +1,69 @@
+//! A decoder's forward pass: embeddings, pre-norm layers, a final norm and the head.
+
+use anyhow::Result;
+
+use super::buffers::Buffers;
+use super::layer::Layer;
+use super::linear::load_table;
+use super::norm::NormShape;
+use crate::backend::{Backend, NeededRows, NormWeights};
+use crate::checkpoint::TensorStore;
+use crate::config::{DecoderConfig, ModelConfig};
+
+pub struct DecoderStack<B: Backend> {
+    embeddings: B::Matrix,
+    layers: Vec<Layer<B>>,
+    final_norm: NormWeights<B::Vector>,
+    /// `None` when tied to the embeddings.
+    head: Option<B::Matrix>,
+}
+
+impl<B: Backend> DecoderStack<B> {
+    pub fn load(
+        backend: &mut B,
+        tensors: &TensorStore,
+        model: &ModelConfig,
+        config: &DecoderConfig,
+    ) -> Result<Self> {
+        let root = &tensors.scope("");
+        let table = |backend: &mut B, module: &str| {
+            load_table(backend, root, module, model.vocab_size, model.hidden_size)
+        };
+        let stack = Self {
+            embeddings: table(backend, config.embeddings)?,
+            layers: Layer::load_all(backend, root, model)?,
+            final_norm: NormShape::of_residual(model).load(backend, root, config.final_norm)?,
+            head: config.head.map(|module| table(backend, module)).transpose()?,
+        };
+        backend.prepare_sampling(stack.head())?;
+        Ok(stack)
+    }
+
+    pub fn allocate_buffers(&self, backend: &mut B) -> Result<Buffers<B>> {
+        Buffers::allocate(backend, Layer::buffer_widths(&self.layers))
+    }
+
+    /// The matrix that turns a final hidden state into logits.
+    pub fn head(&self) -> &B::Matrix {
+        self.head.as_ref().unwrap_or(&self.embeddings)
+    }
+
+    /// Leaves the final hidden states of the rows that need logits in `buffers.normed`.
+    pub fn forward(&self, backend: &mut B, buffers: &mut Buffers<B>) -> Result<()> {
+        backend.embed(&self.embeddings, None, &mut buffers.residual)?;
+        for (index, layer) in self.layers.iter().enumerate() {
+            if index == 0 {
+                buffers.normalize(backend, &layer.attention_norm)?;
+            } else {
+                buffers.add_and_normalize(backend, &layer.attention_norm)?;
+            }
+            // Past the last layer's KV cache, a row that needs no logits affects nothing.
+            let is_last = index + 1 == self.layers.len();
+            let rows = if is_last { NeededRows::Logits } else { NeededRows::All };
+            layer.attention.forward(backend, buffers, rows)?;
+            buffers.add_and_normalize(backend, &layer.mlp_norm)?;
+            layer.mlp.forward(backend, buffers)?;
+        }
+        buffers.add_and_normalize(backend, &self.final_norm)
+    }
+}

@@ -1,0 +1,45 @@
+//! One transformer layer: an attention and an MLP, each with its norm.
+
+use anyhow::Result;
+
+use super::attention::Attention;
+use super::buffers::BufferWidths;
+use super::mlp::Mlp;
+use super::norm::NormShape;
+use crate::backend::{Backend, NormWeights};
+use crate::checkpoint::TensorScope;
+use crate::config::{LayerConfig, ModelConfig};
+
+pub struct Layer<B: Backend> {
+    pub attention_norm: NormWeights<B::Vector>,
+    pub attention: Attention<B>,
+    pub mlp_norm: NormWeights<B::Vector>,
+    pub mlp: Mlp<B>,
+}
+
+impl<B: Backend> Layer<B> {
+    pub fn load_all(backend: &mut B, root: &TensorScope, model: &ModelConfig) -> Result<Vec<Self>> {
+        let norm = NormShape::of_residual(model);
+        let load = |config: &LayerConfig| {
+            let scope = &root.nested(&config.prefix);
+            Ok(Self {
+                attention: Attention::load(backend, scope, model, &config.attention)?,
+                attention_norm: norm.load(backend, scope, config.attention_norm)?,
+                mlp: Mlp::load(backend, scope, model.hidden_size, &config.mlp)?,
+                mlp_norm: norm.load(backend, scope, config.mlp_norm)?,
+            })
+        };
+        model.layers.iter().map(load).collect()
+    }
+
+    /// The buffers that fit all of `layers`, by the sizes of their weights.
+    pub fn buffer_widths(layers: &[Self]) -> BufferWidths {
+        let widths = layers.iter().map(|Self { attention, mlp, .. }| BufferWidths {
+            hidden: attention.qkv.input_width,
+            qkv: attention.qkv.output_width,
+            attended: attention.output.input_width,
+            activated: mlp.up.output_width,
+        });
+        widths.fold(BufferWidths::default(), BufferWidths::max)
+    }
+}

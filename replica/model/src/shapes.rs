@@ -1,0 +1,70 @@
+//! The plain values that describe a layer to a back end's operations.
+
+/// Tokens in a KV block. Position `p` lives in block `blocks[p / 16]`, slot `p % 16`.
+pub const BLOCK_TOKENS: usize = 16;
+
+/// What a linear layer does with its product, after adding the bias.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activation {
+    None,
+    /// The exact form, with `erf`.
+    Gelu,
+    /// `silu(gate) * up`, where the weights stack the gate's rows on the up projection's.
+    SiluGate,
+}
+
+impl Activation {
+    /// Whether the output is half as wide as the product.
+    pub fn is_gated(self) -> bool {
+        self == Self::SiluGate
+    }
+}
+
+/// Which tokens of its sequence a token attends to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum AttentionMask {
+    /// Itself and all earlier tokens.
+    Causal,
+    /// The latest this many tokens, itself included.
+    SlidingWindow(usize),
+    /// All of them, as in an encoder. Such a layer keeps no KV cache.
+    Bidirectional,
+}
+
+/// One layer's attention. Its input row holds the query heads, the key heads and the value heads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct AttentionShape {
+    pub heads: usize,
+    /// Divides `heads`.
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub mask: AttentionMask,
+}
+
+impl AttentionShape {
+    /// The query heads that share each KV head.
+    pub fn group(self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// The width of the query heads, and so of attention's output.
+    pub fn query_width(self) -> usize {
+        self.heads * self.head_size
+    }
+
+    /// The width of the key heads, and of the value heads.
+    pub fn kv_width(self) -> usize {
+        self.kv_heads * self.head_size
+    }
+
+    pub fn window(self) -> Option<usize> {
+        match self.mask {
+            AttentionMask::SlidingWindow(tokens) => Some(tokens),
+            AttentionMask::Causal | AttentionMask::Bidirectional => None,
+        }
+    }
+
+    pub fn is_bidirectional(self) -> bool {
+        self.mask == AttentionMask::Bidirectional
+    }
+}

@@ -1,0 +1,63 @@
+//! Opens a model on a GPU: compiles the kernels, checks them against the CPU, loads the weights,
+//! tunes the projections and captures the graphs.
+
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::{gpu_check, warm_up};
+use crate::backend::cuda::{Cuda, Gpu, Kernels, MemoryBudget, format_bytes, supported};
+use crate::checkpoint::TensorStore;
+use crate::config::ModelConfig;
+use crate::layers::LayerStack;
+use crate::options::{ModelLimits, ModelOptions};
+use crate::runner::LoadedModel;
+
+pub fn open(
+    ordinal: usize,
+    config: &ModelConfig,
+    tensors: &TensorStore,
+    options: &ModelOptions,
+) -> Result<LoadedModel> {
+    let limits = ModelLimits::new(config, options)?;
+    for layer in &config.layers {
+        supported::check_attention(layer.attention.shape)?;
+        supported::check_mlp(layer.mlp.width, layer.mlp.activation)?;
+    }
+    supported::check_hidden_size(config.hidden_size)?;
+
+    let mut since = Instant::now();
+    let mut lap = || std::mem::replace(&mut since, Instant::now()).elapsed();
+    let gpu = Gpu::open(ordinal)?;
+    MemoryBudget::new(options.gpu_memory_fraction)?.check_weights(&gpu, config.weight_bytes())?;
+    let opening = lap();
+    let kernels = Kernels::load(&gpu, config.layers.iter().map(|layer| layer.attention.shape))?;
+    let compiling = lap();
+    gpu_check::against_cpu(config, options, |small, tensors, options| {
+        let limits = ModelLimits::new(small, options)?;
+        let mut backend = Cuda::new(&gpu, &kernels, limits, options)?;
+        let stack = LayerStack::load(&mut backend, small, tensors)?;
+        LoadedModel::new(backend, stack, limits, options)
+    })?;
+    let checking = lap();
+    let mut backend = Cuda::new(&gpu, &kernels, limits, options)?;
+    let stack = LayerStack::load(&mut backend, config, tensors)?;
+    backend.finish_loading()?;
+    let loading = lap();
+    // Tuning's operands take the memory that the buffers and the KV cache get next.
+    backend.tune()?;
+    let tuning = lap();
+    let mut model = LoadedModel::new(backend, stack, limits, options)?;
+    if let LoadedModel::Decoder(decoder) = &mut model {
+        warm_up::run_every_decode_size(decoder.as_mut())?;
+    }
+    gpu.synchronize()?;
+    tracing::info!(
+        "cuda:{ordinal} ({}, sm_{}) holds {}; the driver took {opening:.2?}, kernels {compiling:.2?}, the check {checking:.2?}, weights {loading:.2?}, tuning {tuning:.2?}, first steps {:.2?}",
+        gpu.name,
+        gpu.capability,
+        format_bytes(gpu.allocated.get()),
+        lap(),
+    );
+    Ok(model)
+}

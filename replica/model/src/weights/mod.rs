@@ -1,0 +1,57 @@
+//! A linear layer's weights, in whichever format the checkpoint stores them.
+//!
+//! Layers and the runner never look inside a [`LinearWeights`]. To add a format, add a variant to
+//! [`WeightFormat`] and recognise it in [`LinearWeights::read`]. The compiler then points at the
+//! `load_matrix` of each back end, which must learn to hold it and to multiply by it.
+
+mod dense;
+
+use anyhow::Result;
+
+pub use self::dense::DenseWeights;
+use crate::checkpoint::TensorScope;
+
+pub enum WeightFormat {
+    /// One floating-point value for each weight, which back ends hold as bf16.
+    Dense(DenseWeights),
+}
+
+/// One or more modules that take the same input, with their rows stacked into one matrix.
+pub struct LinearWeights {
+    pub format: WeightFormat,
+    /// A value for each output.
+    pub bias: Option<Vec<f32>>,
+    /// Whether output `i` of the first half is used together with output `i` of the second, as a
+    /// gate and its up projection are. A back end may store such rows side by side.
+    pub has_paired_halves: bool,
+}
+
+impl LinearWeights {
+    /// Each module comes with the number of outputs that the config implies. A tensor of another
+    /// shape is an error, and so is a bias that is missing or that the config does not mention.
+    pub fn read(
+        scope: &TensorScope,
+        modules: &[(&str, usize)],
+        inputs: usize,
+        has_bias: bool,
+    ) -> Result<Self> {
+        let format = WeightFormat::Dense(DenseWeights::read(scope, modules, inputs)?);
+        let mut bias = Vec::new();
+        for &(module, outputs) in modules {
+            let name = format!("{module}.bias");
+            if has_bias {
+                bias.extend(scope.vector(&name, outputs)?);
+            } else {
+                scope.refuse(&name)?;
+            }
+        }
+        Ok(Self { format, bias: has_bias.then_some(bias), has_paired_halves: false })
+    }
+
+    /// The outputs and the inputs, according to the tensors.
+    pub fn shape(&self) -> (usize, usize) {
+        match &self.format {
+            WeightFormat::Dense(dense) => (dense.rows(), dense.columns()),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The engine's step loop: the scheduler chooses a step, the runner runs it, and its tokens go out.
+//!
+//! On a device that works while the host does, step N+1's forward pass starts before step N is
+//! collected, and takes its input tokens from N on the device. Its sampling follows the collection,
+//! so grammars make their masks while the device works. A sequence that ends in N wastes one row.
+//!
+//! A step that verifies drafts is collected before the next is scheduled, because where its
+//! sequences go on depends on how many guesses were right.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use plimsoll_model::{BLOCK_TOKENS, Decoder, SequenceInput, SequenceOutput};
+use plimsoll_scheduler::{Chunk, Scheduler, SchedulerConfig, SequenceId};
+
+use super::choice::ChoiceState;
+use super::drafter::Drafter;
+use super::generator::EngineCommand;
+use crate::metrics::Metrics;
+
+/// How long slow grammars may hold up each step, beyond the mask that is under way.
+const SLOW_MASKS_PER_STEP: Duration = Duration::from_millis(50);
+
+pub struct Engine {
+    decoder: Box<dyn Decoder>,
+    drafter: Option<Box<dyn Drafter>>,
+    scheduler: Scheduler<ChoiceState>,
+    /// Each choice's sequence, by [`ChoiceState::key`].
+    ids: BTreeMap<u64, SequenceId>,
+    /// Sequences with slow grammars, which are paused until their turn for a mask comes.
+    awaiting_mask: VecDeque<SequenceId>,
+    /// Sequences that have ended. They stay in the scheduler until the step that has started with
+    /// them is sampled.
+    ended: Vec<SequenceId>,
+    metrics: Arc<Metrics>,
+}
+
+impl Engine {
+    pub fn new(
+        decoder: Box<dyn Decoder>,
+        drafter: Option<Box<dyn Drafter>>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let scheduler = Scheduler::new(SchedulerConfig {
+            block_tokens: BLOCK_TOKENS,
+            blocks: decoder.kv_blocks(),
+            max_step_tokens: decoder.limits().max_step_tokens,
+            max_running: decoder.limits().max_sequences,
+        });
+        let engine = Self {
+            decoder,
+            drafter,
+            scheduler,
+            ids: BTreeMap::new(),
+            awaiting_mask: VecDeque::new(),
+            ended: Vec::new(),
+            metrics,
+        };
+        engine.publish_stats();
+        engine
+    }
+
+    /// Returns when no request can arrive any more.
+    pub fn run(mut self, commands: &Receiver<EngineCommand>) -> anyhow::Result<()> {
+        let (mut step, mut in_flight) = (Vec::new(), Vec::new());
+        loop {
+            if self.scheduler.is_empty() && in_flight.is_empty() {
+                self.publish_stats();
+                let Ok(command) = commands.recv() else { return Ok(()) };
+                self.apply(command)?;
+            }
+            commands.try_iter().try_for_each(|command| self.apply(command))?;
+            self.update_slow_masks();
+            self.schedule(&mut step);
+            self.forward(&step)?;
+            self.collect(&mut in_flight)?;
+            self.sample(&mut step)?;
+            self.remove_ended();
+            std::mem::swap(&mut step, &mut in_flight);
+            if self.decoder.steps_in_flight() == 1 || in_flight.iter().any(|chunk| chunk.draft > 0)
+            {
+                self.collect(&mut in_flight)?;
+                self.remove_ended();
+            }
+        }
+    }
+
+    fn apply(&mut self, command: EngineCommand) -> anyhow::Result<()> {
+        match command {
+            EngineCommand::Add(choices) => {
+                let mut first_key = None;
+                for mut choice in choices {
+                    let (key, spec) = (choice.key, choice.take_spec());
+                    let group = *first_key.get_or_insert(key);
+                    // It fits: requests are held to `max_model_len`, which the cache can hold.
+                    self.ids.insert(key, self.scheduler.add(group, spec, choice)?);
+                }
+            }
+            EngineCommand::Cancel(keys) => {
+                for (_, id) in self.ids.extract_if(keys, |_, _| true) {
+                    self.scheduler.remove(id);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn schedule(&mut self, step: &mut Vec<Chunk>) {
+        self.scheduler.schedule(step);
+        if let Some(drafter) = &mut self.drafter {
+            self.scheduler.add_drafts(step, |choice, chunk, most| {
+                choice.propose_draft(&mut **drafter, chunk, most)
+            });
+        }
+        self.publish_stats();
+    }
+
+    fn forward(&mut self, step: &[Chunk]) -> anyhow::Result<()> {
+        if step.is_empty() {
+            return Ok(());
+        }
+        let started = Instant::now();
+        let vocabulary_size = self.decoder.limits().vocab_size;
+        self.decoder.forward(&step_inputs(&self.scheduler, step, vocabulary_size))?;
+
+        let mut prompt_tokens = 0;
+        for (index, &chunk) in step.iter().enumerate() {
+            let choice = &mut self.scheduler.get_mut(chunk.id).expect("it was just scheduled").data;
+            choice.index_in_step = index;
+            prompt_tokens += choice.prompt_tokens_in(chunk);
+            if let Some(queued) = choice.queued_at.take() {
+                self.metrics.queue_time.record(started - queued);
+            }
+        }
+        self.metrics.prompt_tokens.increment(prompt_tokens as u64);
+        Ok(())
+    }
+
+    fn sample(&mut self, step: &mut [Chunk]) -> anyhow::Result<()> {
+        if step.is_empty() {
+            return Ok(());
+        }
+        let vocabulary_size = self.decoder.limits().vocab_size;
+        self.decoder.sample(&step_inputs(&self.scheduler, step, vocabulary_size))?;
+        for chunk in step {
+            // A sequence paused since it was scheduled has drawn with a stale mask, and draws again.
+            if self.scheduler.get(chunk.id).is_some_and(|sequence| sequence.paused) {
+                self.scheduler.retract_sample(chunk.id);
+                chunk.samples = false;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for `step`, if there is one, and leaves it empty.
+    fn collect(&mut self, step: &mut Vec<Chunk>) -> anyhow::Result<()> {
+        if step.is_empty() {
+            return Ok(());
+        }
+        let outputs = self.decoder.collect()?;
+        let now = Instant::now();
+        step.drain(..).zip(outputs).for_each(|(chunk, output)| self.deliver(chunk, output, now));
+        Ok(())
+    }
+
+    /// Gives one sequence its new tokens, and gets it ready for its next step.
+    fn deliver(&mut self, chunk: Chunk, output: SequenceOutput, now: Instant) {
+        // The sequence may have ended or been cancelled since the step was submitted.
+        let Some(sequence) = self.scheduler.get_mut(chunk.id) else { return };
+        sequence.data.record_prompt_logprobs(chunk.start, output.prompt_logprobs);
+        let Some(sampled) = output.sampled.filter(|_| chunk.samples) else { return };
+        let (cached_tokens, accepted) = (sequence.cached_tokens(), output.accepted.len());
+        let choice = &mut sequence.data;
+        // Tokens after one that ends the choice are dropped.
+        let ended = output.accepted.into_iter().chain([sampled]).any(|sampled| {
+            self.metrics.generation_tokens.increment(1);
+            choice.push_token(sampled, cached_tokens, now, &self.metrics)
+        });
+        choice.extend_hashes(&mut sequence.block_hashes);
+        if !ended && choice.has_slow_grammar() {
+            sequence.paused = true;
+            self.awaiting_mask.push_back(chunk.id);
+        } else if ended || choice.update_mask() {
+            self.ended.push(chunk.id);
+        }
+        if chunk.draft > 0 {
+            self.scheduler.resolve_draft(chunk.id, accepted);
+        }
+    }
+
+    fn update_slow_masks(&mut self) {
+        let started = Instant::now();
+        while let Some(id) = self.awaiting_mask.pop_front() {
+            let Some(sequence) = self.scheduler.get_mut(id) else { continue };
+            sequence.paused = false;
+            if sequence.data.update_mask() {
+                self.remove(id);
+            }
+            if started.elapsed() > SLOW_MASKS_PER_STEP {
+                break;
+            }
+        }
+    }
+
+    fn remove_ended(&mut self) {
+        while let Some(id) = self.ended.pop() {
+            self.remove(id);
+        }
+    }
+
+    fn remove(&mut self, id: SequenceId) {
+        if let Some(choice) = self.scheduler.remove(id) {
+            self.ids.remove(&choice.key);
+        }
+    }
+
+    fn publish_stats(&self) {
+        let stats = self.scheduler.stats();
+        *self.metrics.stats.lock() = stats;
+    }
+}
+
+fn step_inputs<'a>(
+    scheduler: &'a Scheduler<ChoiceState>,
+    step: &[Chunk],
+    vocabulary_size: usize,
+) -> Vec<SequenceInput<'a>> {
+    let input = |&chunk: &Chunk| {
+        let sequence = scheduler.get(chunk.id).expect("it is kept until it is sampled");
+        sequence.data.step_input(chunk, sequence.block_table(), vocabulary_size)
+    };
+    step.iter().map(input).collect()
+}
