@@ -50,11 +50,15 @@ def make(run: Run, name: str, kind: Any, config: Any, precision: Any) -> tuple[P
     return folder, [kind.from_pretrained(folder, dtype=p).to(DEVICE).eval() for p in precisions]
 
 
-def judge(run: Run, label: str, ours: Any, exact: Any, rough: Any) -> None:
-    errors, allowed = (ours - exact).abs(), (rough - exact).abs()
-    mean, worst, bar = errors.mean().item(), errors.max().item(), allowed.mean().item()
-    run.say(f"  {label}: mean error {mean:.4f}, worst {worst:.4f}; transformers in bf16 {bar:.4f}")
-    require(mean <= 1.5 * bar and worst <= 15 * bar, f"too far, at value {errors.argmax().item()}")
+def require_close(run: Run, label: str, ours: Any, exact: Any, in_bf16: Any) -> None:
+    errors, allowed = (ours - exact).abs(), (in_bf16 - exact).abs()
+    mean, worst, limit = errors.mean().item(), errors.max().item(), allowed.mean().item()
+    run.emit(
+        f"  {label}: mean error {mean:.4f}, worst {worst:.4f}; transformers in bf16 {limit:.4f}"
+    )
+    require(
+        mean <= 1.5 * limit and worst <= 15 * limit, f"too far, at value {errors.argmax().item()}"
+    )
 
 
 def compare(run: Run, label: str, models: list[Any], answers: list[Json]) -> None:
@@ -71,7 +75,7 @@ def compare(run: Run, label: str, models: list[Any], answers: list[Json]) -> Non
         for model, scored in zip(models, theirs, strict=True):
             rows = model(ids).logits[0, :-1].float().log_softmax(-1)
             scored.append(rows.gather(1, ids[0, 1:, None])[-len(scores) :, 0].cpu())
-    judge(run, label, torch.tensor(ours), torch.cat(theirs[0]), torch.cat(theirs[1]))
+    require_close(run, label, torch.tensor(ours), torch.cat(theirs[0]), torch.cat(theirs[1]))
 
 
 def serve_decoder(run: Run, label: str, server: Server, models: list[Any], longest: int) -> None:
@@ -87,10 +91,10 @@ def serve_decoder(run: Run, label: str, server: Server, models: list[Any], longe
     cached = again[0]["usage"]["prompt_tokens_details"]["cached_tokens"]
     require(cached > longest // 2, f"only {cached} of {longest} tokens came from the cache")
     # These 20 start in one step, and together outgrow the cache.
-    crowd = server.complete([requests([5], (longest + 512) // 15)[0] | {"n": 20}])
+    preempted = server.complete([requests([5], (longest + 512) // 15)[0] | {"n": 20}])
     require(server.metric("preemptions_total") > 0, "nothing was preempted")
     compare(run, f"{label}, mixed batch", models, answers)
-    compare(run, f"{label}, cache hit and preemption", models, again + crowd)
+    compare(run, f"{label}, cache hit and preemption", models, again + preempted)
 
 
 def check_decoder(run: Run, name: str) -> None:
@@ -156,8 +160,8 @@ def check_encoder(run: Run, name: str) -> None:
         output = model(input_ids=ids, token_type_ids=types)[0][0].float().cpu()
         return output.sigmoid() if ranks else output[0] / output[0].norm()
 
-    exact, rough = (torch.stack([reference(model, text) for text in texts]) for model in models)
-    judge(run, name, torch.tensor(ours), exact, rough)
+    exact, in_bf16 = (torch.stack([reference(model, text) for text in texts]) for model in models)
+    require_close(run, name, torch.tensor(ours), exact, in_bf16)
 
 
 def accuracy(run: Run) -> None:

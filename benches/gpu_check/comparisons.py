@@ -24,7 +24,7 @@ def time_transformers(run: Run) -> None:
         if value:
             record(run, f"transformers: {name}", value, "tokens/s")
         else:
-            run.say(f"  transformers: {name} failed: see log.txt")
+            run.emit(f"  transformers: {name} failed: see log.txt")
     best = max((v for name, v in figures.items() if v and name.startswith("serving")), default=0)
     require(best, "transformers gave no serving figure: see log.txt")
     if "serving" in run.figures:
@@ -61,6 +61,6 @@ def profile(run: Run) -> None:
             ):
                 times[launch].append(int(taken))
             require(times, "the replica logged no launches")
-            run.say(f"  {name}: launches, median microseconds")
+            run.emit(f"  {name}: launches, median microseconds")
             for launch, all_taken in sorted(times.items(), key=lambda item: -sum(item[1]))[:14]:
-                run.say(f"    {launch:<36}{len(all_taken):>6}{statistics.median(all_taken):>9.0f}")
+                run.emit(f"    {launch:<36}{len(all_taken):>6}{statistics.median(all_taken):>9.0f}")

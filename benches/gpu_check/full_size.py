@@ -31,16 +31,16 @@ def decoding(run: Run) -> None:
     with replica(run) as server:
         answers = {streams: generate(run, server, streams) for streams in sizes}
         errors = {n: round(error_against_prefill(server, answers[n][-1]), 4) for n in sizes}
-    run.say(f"  mean error of decoding against prefill, by batch: {errors}")
+    run.emit(f"  mean error of decoding against prefill, by batch: {errors}")
     require(all(e <= ALLOWED_ERROR for e in errors.values()), "decoding and prefill disagree")
     if overlap_off := run.switches & {"no-overlap", "sync"}:
-        run.say(f"  not compared without overlap, since {min(overlap_off)} is on already")
+        run.emit(f"  not compared without overlap, since {min(overlap_off)} is on already")
         return
     # Under this switch a start times no projection, and takes the methods of the start above.
     with replica(run, "no-overlap") as server:
         differing = [n for n in sizes if generate(run, server, n) != answers[n]]
     require(not differing, f"batches of {differing} differ without overlap, so kernels race")
-    run.say("  every batch has the same bits without overlap")
+    run.emit("  every batch has the same bits without overlap")
 
 
 def follow_up(run: Run) -> None:
@@ -51,7 +51,7 @@ def follow_up(run: Run) -> None:
         answers = [server.complete([body])[0] for _ in range(2)]
     cached = answers[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
     whole, split = (answer["choices"][0]["logprobs"]["token_logprobs"][0] for answer in answers)
-    run.say(f"  the likeliest token scores {whole:.4f}, and {split:.4f} after {cached} cached")
+    run.emit(f"  the likeliest token scores {whole:.4f}, and {split:.4f} after {cached} cached")
     require(cached > len(prompt) // 2, "the prompt did not come from the cache")
     require(abs(whole - split) <= ALLOWED_ERROR, "a cached prefix changes the answer")
 

@@ -58,7 +58,7 @@ class Server(servers.Server):
         return answer.decode()
 
     def complete(self, bodies: Sequence[Json]) -> list[Json]:
-        """Sends them all at once."""
+        """Sends all the completion requests at once."""
         ids = {"ignore_eos": True, "return_token_ids": True}
         with ThreadPoolExecutor(len(bodies)) as pool:
             return list(pool.map(lambda body: self.post("/v1/completions", ids | body), bodies))
@@ -90,7 +90,7 @@ class Server(servers.Server):
         report: Json = json.loads(self.run.output_of(command))
         return report
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         return "\n".join(self.output.read_text().splitlines()[-4:])
 
 
@@ -103,7 +103,7 @@ class Run:
     scratch: Path
     environment: dict[str, str]
     deadline: float = 0.0
-    # Added to every replica's.
+    # Flags that every replica gets.
     flags: list[str] = field(default_factory=list)
     # Words of PLIMSOLL_CUDA_DEBUG, and flags, that are on for every replica.
     switches: set[str] = field(default_factory=set)
@@ -115,14 +115,14 @@ class Run:
         require(left > 0, "out of time")
         return left
 
-    def say(self, line: str) -> None:
+    def emit(self, line: str) -> None:
         print(line, flush=True)
         self.lines.append(line)
         (self.folder / "report.txt").write_text("\n".join(self.lines) + "\n")
         (self.folder / "results.json").write_text(json.dumps(self.figures, indent=1) + "\n")
 
     def log(self, title: str, text: str) -> None:
-        # A faulting or traced process can say a great deal; its start and its end matter.
+        # A faulting or traced process can write a great deal; only the start and the end are kept.
         kept = text if len(text) < 200_000 else f"{text[:100_000]}\n[cut]\n{text[-100_000:]}"
         with (self.folder / "log.txt").open("a") as log:
             log.write(f"==== {title}\n{kept}\n")
@@ -136,14 +136,14 @@ class Run:
             check(self)
         except Exception as error:  # noqa: BLE001 (torch and the network raise their own kinds)
             self.log(f"{label}failed", traceback.format_exc())
-            self.say(f"  {label}FAILED: {error if isinstance(error, Failure) else repr(error)}")
+            self.emit(f"  {label}FAILED: {error if isinstance(error, Failure) else repr(error)}")
             return error
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
         return None
 
     def each(self, checks: Mapping[str, Callable[["Run"], object]]) -> None:
-        """Runs them all, whichever fail. One that hangs leaves half the time to those after it."""
+        """Runs every check, whichever fail. One that hangs leaves half the time to the later ones."""
         end, failed = self.deadline, []
         for index, (name, check) in enumerate(checks.items(), 1):
             self.deadline = end if index == len(checks) else (time.monotonic() + end) / 2
@@ -165,7 +165,7 @@ class Run:
         return done.stdout
 
     def write_config(self, name: str, config: Json) -> Path:
-        """A folder for --random-weights."""
+        """Makes a model folder that has only a config.json, for --random-weights."""
         folder = self.scratch / name
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config))
@@ -181,16 +181,16 @@ class Run:
         debug = ",".join(sorted(set(switches) - set(flags)))
         command = [*command, *self.flags, *flags]
         environment = self.environment | {"PLIMSOLL_CUDA_DEBUG": debug}
-        patience = self.seconds_left()
+        timeout = self.seconds_left()
         try:
             with servers.serve(
-                command, address, output=output, environment=environment, patience=patience, grace=3
+                command, address, output=output, environment=environment, patience=timeout, grace=3
             ) as started:
                 server = Server(address, started.process, started.seconds_to_ready, output, self)
                 try:
                     yield server
                 except (Failure, OSError) as error:
-                    raise Failure(f"{error}\n{server.last_words()}") from None
+                    raise Failure(f"{error}\n{server.log_tail()}") from None
         except servers.NotStarted as error:
             raise (NotReady if "not ready in time" in str(error) else Failure)(str(error)) from None
         finally:
@@ -204,7 +204,7 @@ class Run:
     def replica(
         self, model: Path, *flags: str, switches: Collection[str] = (), cpu: bool = False
     ) -> Iterator[Server]:
-        """With `switches` on as well as the run's."""
+        """Serves `model`, with `switches` on as well as the run's."""
         address = servers.free_address()
         command = self.replica_command(model, address, *flags)
         if cpu:

@@ -40,7 +40,7 @@ def sampling(run: Run) -> None:
                 for server in (gpu, cpu)
             )
             same = sum(a == b for a, b in zip(ours, theirs, strict=True))
-            run.say(f"  {same} of {len(bodies)} tokens are the CPU's with {json.dumps(options)}")
+            run.emit(f"  {same} of {len(bodies)} tokens are the CPU's with {json.dumps(options)}")
             require(same >= 0.8 * len(bodies), f"too few: {ours} against {theirs}")
 
 
@@ -70,7 +70,7 @@ def sanitize(run: Run, tool: str, options: list[str]) -> None:
         os.kill(process_running(command), signal.SIGTERM)
         server.process.wait(run.seconds_left())
         summary = re.search(r"SUMMARY: (\d+) .*", server.output.read_text())
-        run.say(f"  {tool}: {summary[0] if summary else 'no summary'}")
+        run.emit(f"  {tool}: {summary[0] if summary else 'no summary'}")
         require(summary and summary[1] == "0", "log.txt has the sanitizer's findings")
 
 
@@ -103,7 +103,7 @@ def fleet(run: Run) -> None:
             peaks = list(map(max, peaks, loads()))
             time.sleep(0.005)
         shares = list(traffic.result()["upstreams"].values())
-        run.say(f"  requests by replica: {shares}; peak load of the proxy and of each: {peaks}")
+        run.emit(f"  requests by replica: {shares}; peak load of the proxy and of each: {peaks}")
         require(len(shares) == 2 and min(peaks) > 0, "a replica took no load, or reported none")
         require(peaks[0] <= streams, f"the load was above the {streams} clients")
         run.deadline = min(run.deadline, time.monotonic() + 5)

@@ -86,15 +86,15 @@ def run_parts(run: Run, shares: dict[str, int], seconds: float) -> list[str]:
         run.deadline = deadline = deadline + seconds * share / sum(shares.values())
         passed[name] = False
         if part.needs in unserved:
-            run.say(f"{name}: skipped, since {part.needs} served nothing")
+            run.emit(f"{name}: skipped, since {part.needs} served nothing")
             unserved.add(name)
             continue
-        run.say(f"{name}:")
+        run.emit(f"{name}:")
         error = run.attempt(part.check)
         passed[name] = error is None
         if isinstance(error, NeverServes):
             unserved.add(name)
-        run.say(f"  [{time.monotonic() - start:.0f} s]")
+        run.emit(f"  [{time.monotonic() - start:.0f} s]")
     return [name for name in passed if not passed[name]]
 
 
@@ -139,13 +139,13 @@ def main() -> int:
         run = Run(binary, args.device, args.small, out, scratch, environment(scratch))
         run.switches = users_switches()
         if args.small:
-            run.say("The sizes are tiny, so the figures mean nothing.")
+            run.emit("The sizes are tiny, so the figures mean nothing.")
             run.flags.append(FEW_RUNNING)
         failed = run_parts(run, shares, args.seconds)
         run.figures["switches_on"] = sorted(run.switches)
         if run.switches:
-            run.say(f"These switches were on: {', '.join(sorted(run.switches))}")
-        run.say(f"FAILED: {', '.join(failed)}" if failed else "Every part passed.")
+            run.emit(f"These switches were on: {', '.join(sorted(run.switches))}")
+        run.emit(f"FAILED: {', '.join(failed)}" if failed else "Every part passed.")
         if later:
-            run.say(f"Next: {command_for(args, later[0])}")
+            run.emit(f"Next: {command_for(args, later[0])}")
     return int(bool(failed))

@@ -29,7 +29,7 @@ def card(run: Run) -> None:
     require("operations_per_s" in figures, "torch could not measure the card: see log.txt")
     run.figures |= figures
     copy, multiply = figures["bytes_per_s"] / 1e9, figures["operations_per_s"] / 1e12
-    run.say(
+    run.emit(
         f"  {figures['card']}: copies {copy:.0f} GB/s, multiplies bf16 at {multiply:.1f} TFLOP/s"
     )
 
@@ -39,11 +39,11 @@ def time_start(run: Run) -> None:
     run.environment["XDG_CACHE_HOME"] = str(run.scratch / "cold-cache")
     for number in range(1, 6):
         with replica(run) as server:
-            taken, said = server.seconds_to_ready, server.output.read_text()
+            taken, output = server.seconds_to_ready, server.output.read_text()
         record(run, f"start {number}, made-up weights", taken, "s", "for 5 s", taken <= 5)
-        for line in re.findall(r'(?:the driver took|timed \d+ shapes) [^"\n]*', said):
-            run.say(f"    {line}")
-        if not re.search(r"timed \d+ shapes", said):
+        for line in re.findall(r'(?:the driver took|timed \d+ shapes) [^"\n]*', output):
+            run.emit(f"    {line}")
+        if not re.search(r"timed \d+ shapes", output):
             return
 
 

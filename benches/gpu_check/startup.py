@@ -7,7 +7,7 @@ from . import timed
 from .harness import Failure, NotReady, Run, Server, require
 from .shapes import SMALL, SMALL_CACHE
 
-# Each takes suspects out of play: a word of PLIMSOLL_CUDA_DEBUG, or a flag. Those that cost a plain
+# Each turns off one optimisation: a word of PLIMSOLL_CUDA_DEBUG, or a flag. Those that cost a plain
 # model's figures least come first.
 SWITCHES = ["no-split", "no-tuning", "no-overlap", "no-matvec", "--no-cuda-graphs"]
 # What a start may save by those switches.
@@ -26,7 +26,7 @@ def exercise(server: Server) -> None:
     # The second finds most of its prompt cached, and splits those keys between blocks.
     for length in (600, 610):
         server.complete([{"prompt": list(range(length))} | sampling])
-    # The penalty sinks each token once it has been chosen, which leaves only one possible answer.
+    # The penalty rules out each token once it has been chosen, which leaves only one possible answer.
     biases = {str(token): 100 - 15 * token for token in range(5)}
     body = {"prompt": [9], "max_tokens": 5, "temperature": 0, "logit_bias": biases}
     tokens = server.complete([body | {"repetition_penalty": 100}])[0]["choices"][0]["token_ids"]
@@ -46,36 +46,38 @@ def find_switches(run: Run, model: Path) -> None:
     """If the model serves only with switches, that fails the part and they stay on."""
     end = run.deadline
     # Once a start has served, the seconds after which another may be said to hang.
-    patience = 0.0
+    hang_timeout = 0.0
 
     def failure_with(switches: list[str], share: float) -> Failure | None:
-        """A hang spends only `share` of the time that is left, or `patience` if that is more."""
-        nonlocal patience
+        """A hang spends `share` of the time that is left, or `hang_timeout` if that is more."""
+        nonlocal hang_timeout
         label, began = ", ".join(switches) or "no further switch", time.monotonic()
-        run.deadline = min(end, began + max((end - began) * share, patience))
+        run.deadline = min(end, began + max((end - began) * share, hang_timeout))
         try:
             with run.replica(model, *SMALL_CACHE, switches=switches) as server:
                 exercise(server)
         except Failure as failure:
-            run.say(f"  with {label}: {str(failure).rstrip()}")
+            run.emit(f"  with {label}: {str(failure).rstrip()}")
             return failure
-        patience = 1.5 * (time.monotonic() - began) + TUNING_AND_CAPTURE_SECONDS
-        run.say(f"  with {label}: serves, and was ready in {server.seconds_to_ready:.2f} s")
+        hang_timeout = 1.5 * (time.monotonic() - began) + TUNING_AND_CAPTURE_SECONDS
+        run.emit(f"  with {label}: serves, and was ready in {server.seconds_to_ready:.2f} s")
         return None
 
     first = failure_with([], 0.4)
     if not first:
         return
     # All at once, so that the parts below have something that works however the search ends.
-    suspects = [switch for switch in SWITCHES if switch not in run.switches]
-    needed = next((s for s in (suspects, [*suspects, "sync"]) if not failure_with(s, 0.5)), None)
+    candidates = [switch for switch in SWITCHES if switch not in run.switches]
+    needed = next(
+        (s for s in (candidates, [*candidates, "sync"]) if not failure_with(s, 0.5)), None
+    )
     # Only the first start compiles kernels and reads the libraries from disk, so a later one may
-    # succeed for no merit of its switches.
-    has_time = end - time.monotonic() > patience
+    # succeed for a reason other than its switches.
+    has_time = end - time.monotonic() > hang_timeout
     again = failure_with([], 0.4 if needed else 1)
     if not again:
         require(isinstance(first, NotReady), "it failed once, and then served with no change")
-        run.say("  the first start was only slow, so no switch is kept")
+        run.emit("  the first start was only slow, so no switch is kept")
         return
     if not needed:
         slow = isinstance(first, NotReady)
@@ -83,7 +85,7 @@ def find_switches(run: Run, model: Path) -> None:
         raise NeverServes(f"no switch helps; {advice}")
     unproven = isinstance(first, NotReady) and not has_time
     require(not unproven, "it may only be slow, so no switch is kept: raise --seconds")
-    if needed == suspects:
-        needed = next(([s] for s in suspects if not failure_with([s], 0.3)), needed)
+    if needed == candidates:
+        needed = next(([s] for s in candidates if not failure_with([s], 0.3)), needed)
     run.switches.update(needed)
     raise Failure(f"it serves only with {', '.join(needed)}, which the parts below therefore use")
