@@ -15,6 +15,8 @@ use crate::runner::LoadedModel;
 #[derive(Clone, Copy)]
 pub struct InstructionSet {
     pub name: &'static str,
+    /// Whether activations are rounded to bf16 before each product.
+    rounds_activations: bool,
     load: fn(&ModelConfig, &TensorStore, ModelLimits, &ModelOptions) -> Result<LoadedModel>,
 }
 
@@ -39,8 +41,16 @@ impl InstructionSet {
         Self::available()[0]
     }
 
+    /// The fastest set that keeps activations in f32, to compare another back end with. Against a
+    /// set that rounds them, the errors of both would add up, and on some machines only.
+    pub fn reference() -> Self {
+        let exact = Self::available().into_iter().find(|set| !set.rounds_activations);
+        exact.expect("the portable set does not round")
+    }
+
     fn of<S: Simd>(name: &'static str) -> Option<Self> {
-        S::detect().map(|_| Self { name, load: load::<S> })
+        let rounds_activations = size_of::<S::Element>() < size_of::<f32>();
+        S::detect().map(|_| Self { name, rounds_activations, load: load::<S> })
     }
 
     /// Opens the model on the CPU, whatever `options.device` is.

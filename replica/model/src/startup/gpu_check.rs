@@ -45,7 +45,7 @@ pub fn against_cpu(
         (0..MAX_LENGTH).map(|i| ((i * i + 7 * i + 3) % VOCABULARY) as u32).collect();
     // Unlogged, since its lines would read as if the replica had fallen back to the CPU.
     let cpu = tracing::subscriber::with_default(NoSubscriber::new(), || {
-        InstructionSet::fastest().open(&config, &tensors, &options)
+        InstructionSet::reference().open(&config, &tensors, &options)
     })?;
     let outcome = match (gpu, cpu) {
         (LoadedModel::Decoder(gpu), LoadedModel::Decoder(cpu)) => {

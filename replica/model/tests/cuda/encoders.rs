@@ -1,10 +1,10 @@
 //! Embedding models and rerankers.
 
 use plimsoll_model::config::{EncoderTask, ModelKind, Pooling};
-use plimsoll_model::{Device, EncoderInput, LoadedModel, ModelOptions, TensorStore};
+use plimsoll_model::{EncoderInput, LoadedModel};
 use serde_json::json;
 
-use crate::support::{Card, assert_close, config, on, text};
+use crate::support::{Card, assert_close, config, on, on_gpu_and_cpu, text};
 
 fn compare(head_size: usize, task: EncoderTask) {
     let options = on(Card::Hopper);
@@ -14,17 +14,9 @@ fn compare(head_size: usize, task: EncoderTask) {
     }));
     let ModelKind::Encoder(encoder) = &mut config.kind else { panic!("not an encoder") };
     encoder.task = task;
-    let mut models = [options.device, Device::Cpu].map(|device| {
-        match LoadedModel::from_tensors(
-            &config,
-            &TensorStore::random(),
-            &ModelOptions { device, ..options.clone() },
-        )
-        .unwrap()
-        {
-            LoadedModel::Encoder(encoder) => encoder,
-            LoadedModel::Decoder(_) => panic!("not an encoder"),
-        }
+    let mut models = on_gpu_and_cpu(&config, &options).map(|model| match model.unwrap() {
+        LoadedModel::Encoder(encoder) => encoder,
+        LoadedModel::Decoder(_) => panic!("not an encoder"),
     });
     let (tokens, types) = (text(0, 520), (0..520).map(|i| u32::from(i > 4)).collect::<Vec<_>>());
     // The last batch fills the buffers to their end, and needs a second pass.

@@ -8,8 +8,8 @@ use std::sync::LazyLock;
 use libloading::Library;
 use plimsoll_model::config::ModelConfig;
 use plimsoll_model::{
-    Decoder, Device, InputTokens, LoadedModel, Logprobs, ModelOptions, PromptLogprobs,
-    SequenceInput, SequenceOutput, TensorStore,
+    Decoder, Device, InputTokens, InstructionSet, LoadedModel, Logprobs, ModelOptions,
+    PromptLogprobs, SequenceInput, SequenceOutput, TensorStore,
 };
 use serde_json::{Value, json};
 
@@ -145,6 +145,18 @@ pub fn scored<'a>(
     }
 }
 
+/// The same random model on the card of `options`, and on the CPU with f32 activations.
+pub fn on_gpu_and_cpu(
+    config: &ModelConfig,
+    options: &ModelOptions,
+) -> [anyhow::Result<LoadedModel>; 2] {
+    let tensors = TensorStore::random();
+    [
+        LoadedModel::from_tensors(config, &tensors, options),
+        InstructionSet::reference().open(config, &tensors, options),
+    ]
+}
+
 /// The same model on both back ends.
 pub struct GpuAndCpu {
     pub gpu: Box<dyn Decoder>,
@@ -153,17 +165,8 @@ pub struct GpuAndCpu {
 
 impl GpuAndCpu {
     pub fn random(config: &ModelConfig, options: &ModelOptions) -> Self {
-        Self::open(options, |options| {
-            LoadedModel::from_tensors(config, &TensorStore::random(), options)
-        })
-    }
-
-    pub fn open(
-        options: &ModelOptions,
-        open: impl Fn(&ModelOptions) -> anyhow::Result<LoadedModel>,
-    ) -> Self {
-        let cpu = ModelOptions { device: Device::Cpu, ..options.clone() };
-        Self { gpu: decoder(open(options)), cpu: decoder(open(&cpu)) }
+        let [gpu, cpu] = on_gpu_and_cpu(config, options).map(decoder);
+        Self { gpu, cpu }
     }
 
     pub fn submit(&mut self, step: &[SequenceInput]) {
