@@ -1,3 +1,5 @@
+//! `plimsoll bench`, against a modelled replica.
+
 use serde_json::{Value, json};
 
 use crate::support::{Process, Proxy};

@@ -1,3 +1,5 @@
+//! `plimsoll simulate`.
+
 use std::fmt::Write;
 use std::process::Output;
 

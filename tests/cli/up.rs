@@ -1,3 +1,5 @@
+//! `plimsoll up`, with a tiny model.
+
 use std::path::Path;
 
 use nix::sys::signal::{Signal, kill};
@@ -30,7 +32,7 @@ async fn pid(up: &Process, child: &str) -> i32 {
 async fn children_end(up: &Process) {
     for child in CHILDREN {
         let stat = format!("/proc/{}/stat", pid(up, child).await);
-        // An orphan stays a zombie where process 1 does not reap it.
+        // A zombie counts as ended, since an orphan stays one where process 1 does not reap it.
         let has_ended =
             async || std::fs::read_to_string(&stat).ok().is_none_or(|stat| stat.contains(") Z "));
         eventually(&format!("{child} ends"), has_ended).await;

@@ -1,3 +1,5 @@
+//! Who may use the admin port.
+
 use crate::common::*;
 use crate::support::{Mock, Proxy};
 
@@ -22,7 +24,7 @@ async fn a_token_guards_everything_but_the_dashboards_files() {
     }
     assert!(proxy.admin_text("/").await.contains("<title>Plimsoll</title>"));
 
-    let refusal = operate(&proxy, &["status"]).await.unwrap_err();
+    let refusal = run_admin_command(&proxy, &["status"]).await.unwrap_err();
     assert!(refusal.contains("PLIMSOLL_ADMIN_TOKEN"), "{refusal}");
     run(admin_command(&proxy, &["status"]).env("PLIMSOLL_ADMIN_TOKEN", "hunter2")).await.unwrap();
     assert!(!proxy.process.log().contains("hunter"));

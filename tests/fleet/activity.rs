@@ -51,11 +51,11 @@ async fn floods_of_answers_and_refusals_push_out_no_slow_or_broken_request() {
     let config = format!("[queue]\nmax_requests = 0\n{}{}", named("gpu-a", &a), named("gpu-b", &b));
     let proxy = Proxy::with_config(&config).await;
     proxy.wait_for_upstreams(2).await;
-    operate(&proxy, &["drain", "gpu-b"]).await.unwrap();
+    run_admin_command(&proxy, &["drain", "gpu-b"]).await.unwrap();
     let send = |id: &str| proxy.chat(false).header("x-request-id", id).send();
     let broken = tokio::spawn(send("broken"));
     eventually("it is on gpu-a", async || a.in_flight() == 1).await;
-    operate(&proxy, &["resume", "gpu-b"]).await.unwrap();
+    run_admin_command(&proxy, &["resume", "gpu-b"]).await.unwrap();
     let slow = tokio::spawn(send("slow"));
     eventually("the other is on gpu-b", async || b.in_flight() == 1).await;
     a.kill().await;
@@ -63,7 +63,7 @@ async fn floods_of_answers_and_refusals_push_out_no_slow_or_broken_request() {
     wait_for_polls(&b, 4).await;
     b.release();
     for request in [broken, slow] {
-        assert_eq!(answerer(&request.await.unwrap().unwrap()), "gpu-b");
+        assert_eq!(responding_upstream(&request.await.unwrap().unwrap()), "gpu-b");
     }
 
     let flood = async |count, is_success| {
@@ -75,7 +75,7 @@ async fn floods_of_answers_and_refusals_push_out_no_slow_or_broken_request() {
         stream::iter(0..count).for_each_concurrent(4, one).await;
     };
     flood(1100, true).await;
-    operate(&proxy, &["drain", "gpu-b"]).await.unwrap();
+    run_admin_command(&proxy, &["drain", "gpu-b"]).await.unwrap();
     flood(2100, false).await;
 
     assert_eq!(found(&proxy, "view=all&find=SLOW", "id").await, ["slow"]);

@@ -14,7 +14,7 @@ const FLAGS: &str = include_str!("chromium-flags.txt");
 
 /// Where an element is in the window, in pixels.
 #[derive(Debug, Clone, Copy, PartialEq, serde::Deserialize)]
-pub struct Place {
+pub struct ScreenRect {
     pub x: f64,
     pub y: f64,
     pub width: f64,
@@ -31,7 +31,8 @@ impl Browser {
     pub async fn start() -> Self {
         let profile = tempfile::tempdir().unwrap();
         let mut command = Command::new("chromedriver");
-        // In a group of its own, so that the browser's processes can be ended with it.
+        // The driver gets its own process group, so that the browser's processes can be ended with
+        // it.
         let driver =
             Process::spawn(command.arg("--port=0").env("TMPDIR", profile.path()).process_group(0));
         let port = driver.word_after("started successfully on port ").await;
@@ -39,7 +40,7 @@ impl Browser {
         let mut browser = Self { driver, url, _profile: profile };
 
         let mut flags: Vec<_> = FLAGS.lines().collect();
-        // Chromium refuses to start as root otherwise.
+        // Chromium refuses to start as root with its sandbox.
         flags.extend(geteuid().is_root().then_some("--no-sandbox"));
         let wanted = json!({"goog:chromeOptions": {"args": flags}, "goog:loggingPrefs": {"browser": "SEVERE"}});
         let session = browser.call("", json!({"capabilities": {"alwaysMatch": wanted}})).await;
@@ -58,7 +59,7 @@ impl Browser {
         serde_json::from_value(self.run(script, selector).await).unwrap()
     }
 
-    pub async fn place(&self, selector: &str) -> Place {
+    pub async fn rect(&self, selector: &str) -> ScreenRect {
         let script = "return document.querySelector(arguments[0]).getBoundingClientRect()";
         serde_json::from_value(self.run(script, selector).await).unwrap()
     }
@@ -76,7 +77,7 @@ impl Browser {
         self.call("/execute/sync", json!({"script": script, "args": [argument]})).await
     }
 
-    /// Through DevTools, as a window cannot be made as narrow as a phone.
+    /// Resizes through DevTools, since a window cannot be made as narrow as a phone.
     pub async fn resize(&self, width: u32, height: u32) {
         let size =
             json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
@@ -84,9 +85,9 @@ impl Browser {
         self.call("/goog/cdp/execute", command).await;
     }
 
-    /// Moves the mouse to the middle of `place`, and clicks whatever is there `clicks` times.
-    pub async fn point_at(&self, place: Place, clicks: u32) {
-        let [x, y] = [place.x + place.width / 2.0, place.y + place.height / 2.0];
+    /// Moves the mouse to the middle of `rect`, and clicks whatever is there `clicks` times.
+    pub async fn point_at(&self, rect: ScreenRect, clicks: u32) {
+        let [x, y] = [rect.x + rect.width / 2.0, rect.y + rect.height / 2.0];
         let presses = (1..=clicks).flat_map(|n| [("mousePressed", n), ("mouseReleased", n)]);
         for (kind, count) in [("mouseMoved", 0)].into_iter().chain(presses) {
             let button = if count > 0 { "left" } else { "none" };

@@ -66,7 +66,8 @@ impl Cluster {
         cluster
     }
 
-    /// It takes many seconds of CPU, so this waits far longer than other tests do.
+    /// The API server takes many seconds of CPU to start, so this waits far longer than other tests
+    /// do.
     async fn wait_until_ready(&self) {
         let is_ready = async || {
             let request = self.client.get(format!("{}/readyz", self.url)).bearer_auth(ADMIN);
@@ -84,7 +85,8 @@ impl Cluster {
         self.api_server = None;
     }
 
-    /// `NS` in `path` stands for the namespace's part of it. A warning fails the test.
+    /// Calls the API server. `NS` in `path` stands for the namespace's part of the path. A warning
+    /// fails the test.
     pub async fn call(&self, method: Method, path: &str, body: Value) -> Value {
         let path = path.replace("/NS/", &format!("/namespaces/{NAMESPACE}/"));
         let request = self.client.request(method, format!("{}{path}", self.url)).bearer_auth(ADMIN);

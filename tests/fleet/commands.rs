@@ -1,3 +1,5 @@
+//! `plimsoll status`, `drain` and `resume`.
+
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -42,7 +44,7 @@ async fn status_shows_counts_and_reasons_and_keeps_names_as_text() {
     wait_for_column(&proxy, "reported_load", json!([5, null])).await;
     wait_for_mention(&proxy, "refused").await;
 
-    let table = operate(&proxy, &["status"]).await.unwrap();
+    let table = run_admin_command(&proxy, &["status"]).await.unwrap();
     let row = table.lines().find(|line| line.starts_with("a ")).unwrap();
     let cells: Vec<_> = row.split_whitespace().collect();
     assert_eq!(cells, ["a", &a.url(), "ready", "0", "5", "0", "0", "\u{fffd}[2Jevil"]);
@@ -59,7 +61,7 @@ async fn status_shows_counts_and_reasons_and_keeps_names_as_text() {
 async fn slips_get_a_message_that_names_the_cause() {
     let mut mock = Mock::start().await;
     let proxy = Proxy::with_config(&named("gpu-one", &mock)).await;
-    let unknown = operate(&proxy, &["drain", "gpu-on"]).await.unwrap_err();
+    let unknown = run_admin_command(&proxy, &["drain", "gpu-on"]).await.unwrap_err();
     assert!(unknown.contains("did you mean gpu-one?"), "{unknown}");
 
     mock.kill().await;
@@ -85,5 +87,5 @@ async fn status_warns_when_a_model_or_the_fleet_has_no_healthy_replica() {
     b.on("/health", async |_, _| std::future::pending().await);
     let warning = "no replica is healthy, so requests may hang or fail: 1 suspect, 1 down";
     wait_for_mention(&proxy, warning).await;
-    assert!(operate(&proxy, &["status"]).await.unwrap().contains(warning));
+    assert!(run_admin_command(&proxy, &["status"]).await.unwrap().contains(warning));
 }

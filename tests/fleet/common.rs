@@ -1,4 +1,4 @@
-//! What several of these tests do to a proxy.
+//! Commands and requests that several of these tests send to a proxy.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -29,13 +29,13 @@ pub fn admin_command(proxy: &Proxy, words: &[&str]) -> Command {
 }
 
 /// Runs `plimsoll WORDS` against the proxy's admin port.
-pub async fn operate(proxy: &Proxy, words: &[&str]) -> Result<String, String> {
+pub async fn run_admin_command(proxy: &Proxy, words: &[&str]) -> Result<String, String> {
     run(&mut admin_command(proxy, words)).await
 }
 
 pub async fn reload(proxy: &Proxy, config: &str) -> Result<String, String> {
     std::fs::write(&proxy.config_path, config).unwrap();
-    operate(proxy, &["reload"]).await
+    run_admin_command(proxy, &["reload"]).await
 }
 
 pub fn named(name: &str, mock: &Mock) -> String {
@@ -52,8 +52,8 @@ pub fn ask(proxy: &Proxy, model: &str) -> reqwest::RequestBuilder {
     proxy.post("/v1/chat/completions").json(&json!({"model": model, "messages": messages}))
 }
 
-/// The name of the upstream that gave a successful answer.
-pub fn answerer(response: &Response) -> String {
+/// The name of the upstream that gave a successful response.
+pub fn responding_upstream(response: &Response) -> String {
     assert_eq!(response.status(), 200);
     response.headers()["x-plimsoll-upstream"].to_str().unwrap().to_owned()
 }
@@ -93,7 +93,7 @@ pub async fn wait_for_polls(mock: &Mock, polls: usize) {
     eventually("it is polled", async || count_requests(mock, "/load") >= before + polls).await;
 }
 
-/// For a program that cannot be given port 0.
+/// A port that is free, for a program that cannot be given port 0.
 pub fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }

@@ -1,3 +1,5 @@
+//! Configuration files, `plimsoll check` and the shipped examples.
+
 use std::path::Path;
 
 use serde_json::json;

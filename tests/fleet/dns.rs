@@ -1,3 +1,5 @@
+//! Discovery by DNS.
+
 use serde_json::json;
 
 use crate::common::*;
@@ -35,7 +37,7 @@ async fn the_rest_serve_while_a_name_does_not_resolve_and_its_last_address_is_ke
     let other = Mock::start().await;
     let proxy = network.proxy(&(table("late.test", &late) + &named("other", &other))).await;
     wait_for_mention(&proxy, "late.test does not resolve").await;
-    assert_eq!(answerer(&proxy.chat(false).send().await.unwrap()), "other");
+    assert_eq!(responding_upstream(&proxy.chat(false).send().await.unwrap()), "other");
 
     network.point("late.test", &[&late]);
     proxy.wait_for_upstreams(2).await;
@@ -43,8 +45,8 @@ async fn the_rest_serve_while_a_name_does_not_resolve_and_its_last_address_is_ke
 
     network.point("late.test", &[]);
     wait_for_mention(&proxy, "late.test does not resolve").await;
-    operate(&proxy, &["drain", "other"]).await.unwrap();
-    assert_ne!(answerer(&proxy.chat(false).send().await.unwrap()), "other");
+    run_admin_command(&proxy, &["drain", "other"]).await.unwrap();
+    assert_ne!(responding_upstream(&proxy.chat(false).send().await.unwrap()), "other");
 }
 
 #[tokio::test]
@@ -52,15 +54,15 @@ async fn a_name_that_moves_keeps_its_name_and_its_drain() {
     let (network, [old, new]) = (Network::new().await, Network::machines().await);
     network.point("gpu.test", &[&old]);
     let proxy = network.proxy(&table("gpu.test", &old)).await;
-    let name = answerer(&proxy.chat(false).send().await.unwrap());
+    let name = responding_upstream(&proxy.chat(false).send().await.unwrap());
     assert!(!name.contains("gpu") && !name.contains("127."), "{name}");
-    operate(&proxy, &["drain", &name]).await.unwrap();
+    run_admin_command(&proxy, &["drain", &name]).await.unwrap();
 
     network.point("gpu.test", &[&new]);
     eventually("the new address is probed", async || !new.requests().is_empty()).await;
     assert_eq!(proxy.column("state").await, ["draining"]);
-    operate(&proxy, &["resume", &name]).await.unwrap();
-    assert_eq!(answerer(&proxy.chat(false).send().await.unwrap()), name);
+    run_admin_command(&proxy, &["resume", &name]).await.unwrap();
+    assert_eq!(responding_upstream(&proxy.chat(false).send().await.unwrap()), name);
     assert_eq!([old.posts().len(), new.posts().len()], [1, 1]);
 }
 
@@ -70,8 +72,8 @@ async fn a_whole_name_is_drained_and_one_address_resumed() {
     network.point("pool.test", &[&a, &b]);
     let proxy = network.proxy(&(table("pool.test", &a) + "name = 'pool'")).await;
     proxy.wait_for_upstreams(2).await;
-    operate(&proxy, &["drain", "pool"]).await.unwrap();
+    run_admin_command(&proxy, &["drain", "pool"]).await.unwrap();
     assert_eq!(proxy.column("state").await, ["draining", "draining"]);
-    operate(&proxy, &["resume", &b.url()]).await.unwrap();
+    run_admin_command(&proxy, &["resume", &b.url()]).await.unwrap();
     assert_eq!(proxy.column("state").await, ["draining", "ready"]);
 }

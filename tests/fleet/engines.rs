@@ -1,9 +1,9 @@
-//! Each engine's way of telling its load, recognised without configuration.
+//! Each engine's way of reporting its load, recognised without configuration.
 
 use serde_json::json;
 
 use crate::common::*;
-use crate::replica::{ENDLESS, Replica, completion};
+use crate::replica::{ENDLESS, TestReplica, completion};
 use crate::support::{Mock, Proxy, eventually};
 
 #[tokio::test]
@@ -26,7 +26,7 @@ async fn sglangs_loads_are_read() {
 
 #[tokio::test]
 async fn our_replica_pushes_each_proxy_the_others_share() {
-    let replica = Replica::start(&[]).await;
+    let replica = TestReplica::start(&[]).await;
     let config = format!("[[upstream]]\nurl = '{}'", replica.url);
     let [first, second] = [Proxy::with_config(&config).await, Proxy::with_config(&config).await];
     let mut streams = Vec::new();
@@ -70,7 +70,7 @@ async fn a_stream_of_reports_replaces_polling_until_it_ends() {
 
 #[tokio::test]
 async fn requests_avoid_our_replica_while_one_request_has_many_sequences_there() {
-    let replicas = [Replica::start(&[]).await, Replica::start(&[]).await];
+    let replicas = [TestReplica::start(&[]).await, TestReplica::start(&[]).await];
     let tables = replicas.each_ref().map(|one| format!("[[upstream]]\nurl = '{}'\n", one.url));
     let proxy = Proxy::with_config(&tables.concat()).await;
     wait_for_column(&proxy, "reported_load", json!([0, 0])).await;
@@ -82,7 +82,7 @@ async fn requests_avoid_our_replica_while_one_request_has_many_sequences_there()
     let large = send(128).await;
     eventually("its sequences are reported", async || {
         let small = [send(1).await, send(1).await, send(1).await, send(1).await];
-        small.iter().all(|small| answerer(small) != answerer(&large))
+        small.iter().all(|small| responding_upstream(small) != responding_upstream(&large))
     })
     .await;
 }

@@ -17,7 +17,7 @@ use crate::support::{Mock, Process, Proxy};
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/NS/endpointslices";
 
-/// One test, as starting the API server is most of its time.
+/// Kubernetes has one test, since starting the API server takes most of its time.
 #[tokio::test]
 async fn the_chart_installs_and_its_proxy_follows_the_pods() {
     if !installed(&["kube-apiserver", "etcd", "helm"]) {
@@ -45,10 +45,10 @@ async fn the_chart_installs_and_its_proxy_follows_the_pods() {
 
     cluster.stop_api_server();
     wait_for_mention(&proxy, "cannot watch the Service llm-replica").await;
-    assert_eq!(answerer(&proxy.chat(false).send().await.unwrap()), "pod-2");
+    assert_eq!(responding_upstream(&proxy.chat(false).send().await.unwrap()), "pod-2");
 }
 
-/// Gives the folder that the proxy's pod would mount.
+/// Installs the chart, and returns the folder that the proxy's pod would mount.
 async fn install_chart(cluster: &Cluster) -> TempDir {
     let chart = repository("configs/helm");
     let chart = chart.to_str().unwrap();
@@ -124,7 +124,7 @@ async fn roll_pods(cluster: &Cluster, proxy: &Proxy, a: &Mock, b: &Mock) {
     wait_for_column(proxy, "reason", json!(["the pod is not ready"])).await;
     cluster.call(Method::POST, SLICES, slice(1, json!({"ready": true}))).await;
     let stream = queued.await.unwrap().unwrap();
-    assert_eq!(answerer(&stream), "pod-1");
+    assert_eq!(responding_upstream(&stream), "pod-1");
     assert!(b.requests().is_empty());
 
     let terminating = json!({"ready": false, "serving": true, "terminating": true});
@@ -133,7 +133,7 @@ async fn roll_pods(cluster: &Cluster, proxy: &Proxy, a: &Mock, b: &Mock) {
     let queued = tokio::spawn(proxy.chat(false).send());
     proxy.wait_for_load(2).await;
     cluster.call(Method::PUT, &format!("{SLICES}/slice-2"), slice(2, json!({"ready": true}))).await;
-    assert_eq!(answerer(&queued.await.unwrap().unwrap()), "pod-2");
+    assert_eq!(responding_upstream(&queued.await.unwrap().unwrap()), "pod-2");
 
     a.release();
     assert_whole(vec![stream]).await;
@@ -165,7 +165,8 @@ async fn discover_with_https_proxy(
     }
 }
 
-/// An HTTP proxy that answers every `CONNECT` with a tunnel to `target`. Gives its URL and their count.
+/// Starts an HTTP proxy that tunnels every `CONNECT` to `target`. Returns its URL and a count of
+/// the tunnels.
 async fn tunnel_to(target: String) -> (String, Arc<AtomicUsize>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());

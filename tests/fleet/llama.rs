@@ -1,4 +1,4 @@
-//! In front of the real llama-server.
+//! The proxy in front of the real llama-server.
 
 use std::process::Command;
 
@@ -6,17 +6,17 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::common::*;
-use crate::replica::{ENDLESS, Replica, answer, completion};
+use crate::replica::{ENDLESS, TestReplica, answer, completion};
 use crate::support::{Mock, Process, Proxy, client, eventually};
 
-struct Llama {
+struct LlamaServer {
     url: String,
     _process: Process,
     _folder: TempDir,
 }
 
-impl Llama {
-    /// It runs in a folder that holds `tiny.gguf`.
+impl LlamaServer {
+    /// Starts llama-server in a folder that holds `tiny.gguf`.
     async fn start(flags: &str) -> Option<Self> {
         if !installed(&["llama-server", "gguf-dump"]) {
             return None;
@@ -58,15 +58,15 @@ async fn complete(proxy: &Proxy, model: &str) -> reqwest::Response {
 
 #[tokio::test]
 async fn it_takes_every_name_that_no_other_upstream_has() {
-    let Some(llama) = Llama::start("--model tiny.gguf").await else { return };
-    let (replica, vllm) = (Replica::start(&[]).await, Mock::start().await);
+    let Some(llama) = LlamaServer::start("--model tiny.gguf").await else { return };
+    let (replica, vllm) = (TestReplica::start(&[]).await, Mock::start().await);
     let ours = format!("[[upstream]]\nurl = '{}'\nname = 'ours'\n", replica.url);
     let proxy = Proxy::with_config(&(llama.table() + &ours + &named("vllm", &vllm))).await;
     proxy.wait_for_upstreams(3).await;
     assert_eq!(proxy.column("engine").await, ["llamacpp", "plimsoll", "vllm"]);
     for (model, name) in [("tiny.gguf", "llama"), ("gpt-4", "llama"), ("tiny", "ours")].repeat(2) {
         let stream = complete(&proxy, model).await;
-        assert_eq!(answerer(&stream), name);
+        assert_eq!(responding_upstream(&stream), name);
         assert_whole(vec![stream]).await;
     }
     let looks = || vllm.requests().iter().filter(|seen| seen.path == "/v1/models").count();
@@ -76,12 +76,12 @@ async fn it_takes_every_name_that_no_other_upstream_has() {
     }
     assert!(looks() - before < 6, "a name in use is not looked for each time");
     serve_models(&vllm, "vllm", &["mock", "adapter"]);
-    assert_eq!(answerer(&complete(&proxy, "adapter").await), "vllm");
+    assert_eq!(responding_upstream(&complete(&proxy, "adapter").await), "vllm");
 }
 
 #[tokio::test]
 async fn as_a_router_it_takes_only_the_names_that_it_lists() {
-    let Some(llama) = Llama::start("--models-dir .").await else { return };
+    let Some(llama) = LlamaServer::start("--models-dir .").await else { return };
     let proxy = Proxy::with_config(&llama.table()).await;
     proxy.wait_for_upstreams(1).await;
     assert_eq!(proxy.column("models").await, [json!(["tiny"])]);
@@ -90,7 +90,7 @@ async fn as_a_router_it_takes_only_the_names_that_it_lists() {
 
 #[tokio::test]
 async fn its_load_is_followed_from_our_first_request_until_it_is_idle() {
-    let Some(llama) = Llama::start("--model tiny.gguf --parallel 2").await else { return };
+    let Some(llama) = LlamaServer::start("--model tiny.gguf --parallel 2").await else { return };
     let proxy = Proxy::with_config(&llama.table()).await;
     proxy.wait_for_upstreams(1).await;
     let direct = client().post(format!("{}/v1/completions", llama.url));
@@ -105,7 +105,7 @@ async fn its_load_is_followed_from_our_first_request_until_it_is_idle() {
 async fn it_falls_asleep_and_stays_asleep() {
     for flag in ["--metrics", "--no-slots"] {
         let flags = format!("--model tiny.gguf --ctx-size 512 --sleep-idle-seconds 1 {flag}");
-        let Some(llama) = Llama::start(&flags).await else { return };
+        let Some(llama) = LlamaServer::start(&flags).await else { return };
         let clock = Mock::start().await;
         let proxy = Proxy::with_config(&(llama.table() + &clock.table())).await;
         proxy.wait_for_upstreams(2).await;
@@ -133,7 +133,7 @@ async fn its_metrics_are_never_scraped() {
 #[tokio::test]
 async fn an_input_too_long_to_embed_is_the_clients_fault() {
     let flags = "--model tiny.gguf --embeddings --pooling mean --ctx-size 4096";
-    let Some(llama) = Llama::start(flags).await else { return };
+    let Some(llama) = LlamaServer::start(flags).await else { return };
     let proxy = Proxy::with_config(&llama.table()).await;
     proxy.wait_for_upstreams(1).await;
     let embed = |length| proxy.post("/v1/embeddings").json(&json!({"input": "a".repeat(length)}));
@@ -148,7 +148,7 @@ async fn an_input_too_long_to_embed_is_the_clients_fault() {
 
 #[tokio::test]
 async fn its_answers_pass_for_whole_on_every_api() {
-    let Some(llama) = Llama::start("--model tiny.gguf --ctx-size 4096").await else { return };
+    let Some(llama) = LlamaServer::start("--model tiny.gguf --ctx-size 4096").await else { return };
     let proxy = Proxy::with_config(&llama.table()).await;
     proxy.wait_for_upstreams(1).await;
     let messages = json!([{"role": "user", "content": "a"}]);

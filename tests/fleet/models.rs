@@ -1,3 +1,5 @@
+//! The merged model list, and routing by model.
+
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -23,7 +25,7 @@ async fn requests_go_by_model_and_the_lists_are_merged() {
     let (_a, _b, proxy) = two_models().await;
     assert_eq!(listed(&proxy).await, ["large", "shared", "small"]);
     for (model, upstream) in [("small", "a"), ("large", "b")].repeat(3) {
-        assert_eq!(answerer(&ask(&proxy, model).send().await.unwrap()), upstream);
+        assert_eq!(responding_upstream(&ask(&proxy, model).send().await.unwrap()), upstream);
     }
     let unnamed = proxy.post("/v1/completions").json(&json!({"prompt": "Hello"}));
     assert_eq!(unnamed.send().await.unwrap().status(), 200);
@@ -38,7 +40,7 @@ async fn an_unknown_model_is_404_after_a_fresh_look() {
     assert!(["large", "shared", "small"].iter().all(|name| text.contains(name)), "{text}");
 
     serve_models(&a, "vllm", &["small", "adapter"]);
-    assert_eq!(answerer(&ask(&proxy, "adapter").send().await.unwrap()), "a");
+    assert_eq!(responding_upstream(&ask(&proxy, "adapter").send().await.unwrap()), "a");
 }
 
 #[tokio::test]
@@ -48,12 +50,12 @@ async fn a_restarting_model_queues_and_blocks_no_other() {
     wait_for_column(&proxy, "state", json!(["down", "ready"])).await;
     let waiting: Vec<_> = (0..3).map(|_| tokio::spawn(ask(&proxy, "small").send())).collect();
     proxy.wait_for_load(3).await;
-    assert_eq!(answerer(&ask(&proxy, "large").send().await.unwrap()), "b");
+    assert_eq!(responding_upstream(&ask(&proxy, "large").send().await.unwrap()), "b");
     assert_eq!(listed(&proxy).await, ["large", "shared", "small"]);
 
     a.restart();
     for request in waiting {
-        assert_eq!(answerer(&request.await.unwrap().unwrap()), "a");
+        assert_eq!(responding_upstream(&request.await.unwrap().unwrap()), "a");
     }
 }
 
@@ -67,10 +69,10 @@ async fn an_unreadable_list_takes_any_model_and_a_configured_one_replaces_it() {
     proxy.wait_for_upstreams(2).await;
     assert_eq!(listed(&proxy).await, ["alias"]);
     for model in ["anything", "mock"].repeat(3) {
-        assert_eq!(answerer(&ask(&proxy, model).send().await.unwrap()), "closed");
+        assert_eq!(responding_upstream(&ask(&proxy, model).send().await.unwrap()), "closed");
     }
-    operate(&proxy, &["drain", "closed"]).await.unwrap();
-    assert_eq!(answerer(&ask(&proxy, "alias").send().await.unwrap()), "pinned");
+    run_admin_command(&proxy, &["drain", "closed"]).await.unwrap();
+    assert_eq!(responding_upstream(&ask(&proxy, "alias").send().await.unwrap()), "pinned");
 }
 
 #[tokio::test]
@@ -85,7 +87,7 @@ async fn an_engines_other_names_for_a_model_go_to_it_and_a_wildcard_takes_the_re
     assert_eq!(listed(&proxy).await, ["base", "llama3.2:latest", "mock", "sql"]);
     let cases = [("llama3.2", "ollama"), ("base:sql", "sglang"), ("mock", "any"), ("new", "any")];
     for (model, upstream) in cases.repeat(3) {
-        assert_eq!(answerer(&ask(&proxy, model).send().await.unwrap()), upstream);
+        assert_eq!(responding_upstream(&ask(&proxy, model).send().await.unwrap()), upstream);
     }
 }
 

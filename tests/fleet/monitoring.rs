@@ -1,3 +1,5 @@
+//! The proxy's metrics, logs and alert rules.
+
 use std::io::read_to_string;
 use std::process::Command;
 

@@ -1,4 +1,4 @@
-//! Names and machines of a test's own; network.c says how.
+//! Host names and loopback machines that a test controls, through the library in network.c.
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -32,7 +32,7 @@ impl Network {
         mocks.try_into().ok().unwrap()
     }
 
-    /// With no machines, the name stops resolving.
+    /// Makes `name` resolve to `machines`. With none, the name stops resolving.
     pub fn point(&self, name: &str, machines: &[&Mock]) {
         let lines: String =
             machines.iter().map(|mock| format!("{}\n", mock.address.ip())).collect();

@@ -1,3 +1,5 @@
+//! Health probes, and the states that they lead to.
+
 use serde_json::json;
 
 use crate::common::*;

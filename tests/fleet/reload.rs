@@ -1,3 +1,5 @@
+//! Reloading the configuration of a running proxy.
+
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -55,7 +57,7 @@ async fn a_broken_file_leaves_the_last_good_configuration() {
     ] {
         let report = reload(&proxy, &file).await.unwrap_err();
         assert!(report.contains(says), "{report}");
-        assert!(operate(&proxy, &["status"]).await.unwrap().contains(says));
+        assert!(run_admin_command(&proxy, &["status"]).await.unwrap().contains(says));
         assert_eq!(proxy.chat(false).send().await.unwrap().status(), 200);
     }
     assert!(proxy.admin_text("/metrics").await.contains("\nplimsoll_reload_failed 1\n"));
@@ -67,7 +69,7 @@ async fn a_broken_file_leaves_the_last_good_configuration() {
 async fn keys_caps_and_the_policy_change_in_place_and_a_drain_stays() {
     let [a, b] = [Mock::start().await, Mock::start().await];
     let proxy = Proxy::start("", &[&a, &b]).await;
-    operate(&proxy, &["drain", &b.url()]).await.unwrap();
+    run_admin_command(&proxy, &["drain", &b.url()]).await.unwrap();
     let (a_table, b_table) = (a.table(), b.table());
     let file = format!(
         "policy = 'round_robin'\napi_keys = 'client'\n\

@@ -20,20 +20,20 @@ const COLOURS: [RGBColor; 9] = [
     RGBColor(136, 34, 85),
 ];
 
-pub struct Series {
+pub struct PlotSeries {
     pub name: String,
     pub points: Vec<(f64, f64)>,
 }
 
-pub struct Panel {
+pub struct PlotPanel {
     pub title: String,
     pub x_label: String,
-    /// The axis is logarithmic, since delays span orders of magnitude.
+    /// The y axis is logarithmic, since delays span orders of magnitude.
     pub y_label: String,
-    pub series: Vec<Series>,
+    pub series: Vec<PlotSeries>,
 }
 
-pub fn write_svg(path: &Path, title: &str, panels: &[Panel]) -> anyhow::Result<()> {
+pub fn write_svg(path: &Path, title: &str, panels: &[PlotPanel]) -> anyhow::Result<()> {
     let columns = panels.len().clamp(1, PANELS_IN_A_ROW);
     let rows = panels.len().div_ceil(columns).max(1);
     let mut svg = String::new();
@@ -51,10 +51,10 @@ pub fn write_svg(path: &Path, title: &str, panels: &[Panel]) -> anyhow::Result<(
 }
 
 fn draw(
-    panel: &Panel,
+    panel: &PlotPanel,
     area: &DrawingArea<SVGBackend, plotters::coord::Shift>,
 ) -> anyhow::Result<()> {
-    let drawable = |series: &Series| -> Vec<_> {
+    let drawable = |series: &PlotSeries| -> Vec<_> {
         series
             .points
             .iter()

@@ -1,3 +1,5 @@
+//! The dashboard, in a real browser.
+
 mod replicas;
 mod requests;
 
@@ -9,7 +11,7 @@ use crate::support::{Mock, Proxy};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)><b>";
 
-/// One test, as starting the browser is most of its time.
+/// The dashboard has one test, since starting the browser takes most of its time.
 #[tokio::test]
 async fn an_operator_can_use_the_dashboard() {
     if !installed(&["chromedriver"]) {

@@ -19,33 +19,34 @@ pub async fn drain_the_replica_under_the_pointer(browser: &Browser) {
     proxy.wait_for_upstreams(10).await;
     browser.open(&proxy.admin_url).await;
     browser.wait_for("#health", &["10 of 10 healthy"]).await;
-    let aim = browser.place(&button("gpu-3")).await;
+    let aim = browser.rect(&button("gpu-3")).await;
     browser.point_at(aim, 0).await;
 
-    // A banner, a state that sorts first, a longer reason and a row that leaves.
+    // Killing a replica adds a banner, a state that sorts first and a longer reason, and a row
+    // leaves too.
     mocks[9].kill().await;
     mocks[1].set("/health", 503, json!({"error": {"message": "out of memory; ".repeat(12)}}));
     reload(&proxy, &tables[1..].concat()).await.unwrap();
     browser.wait_for("#problems p", &["No replica of rare can serve: 1 down"]).await;
     browser.wait_for("#replicas tr:nth-child(-n+2) .state", &["gone", "down"]).await;
-    assert_eq!(browser.place(&button("gpu-3")).await, aim);
+    assert_eq!(browser.rect(&button("gpu-3")).await, aim);
 
     browser.point_at(aim, 2).await;
     browser.wait_for("#question", &["Drain gpu-3?"]).await;
-    browser.point_at(browser.place("#ask .confirm").await, 2).await;
+    browser.point_at(browser.rect("#ask .confirm").await, 2).await;
     browser.wait_for("#question", &[]).await;
     browser.wait_for(&button("gpu-3"), &["Resume"]).await;
     let log = proxy.process.log();
     assert_eq!(log.matches(" by the operator\",\"upstreams").count(), 1, "{log}");
 
-    browser.point_at(browser.place("h1").await, 0).await;
+    browser.point_at(browser.rect("h1").await, 0).await;
     browser.wait_for("#replicas tr:nth-child(-n+2) .name", &["gpu-1", "gpu-9"]).await;
 
     mocks[3].kill().await;
     let row = "#replicas [data-key^='gpu-3 '][data-tone=bad]";
     browser.wait_for(&format!("{row} .state"), &["draining, down"]).await;
     browser.wait_for_start(&format!("{row} .reason"), "connection refused; drained").await;
-    assert!(operate(&proxy, &["status"]).await.unwrap().contains(" draining,down "));
+    assert!(run_admin_command(&proxy, &["status"]).await.unwrap().contains(" draining,down "));
 }
 
 pub async fn be_warned_on_a_phone(browser: &Browser) {

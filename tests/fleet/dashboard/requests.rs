@@ -43,9 +43,8 @@ pub async fn see_streams_wait_for_a_frozen_replica(browser: &Browser) {
 }
 
 async fn assert_drawn_as_waiting(browser: &Browser, row: usize) {
-    let width = async |phase| {
-        browser.place(&format!("#requests tr:nth-child({row}) i.{phase}")).await.width
-    };
+    let width =
+        async |phase| browser.rect(&format!("#requests tr:nth-child({row}) i.{phase}")).await.width;
     assert_eq!(width("answer").await, 0.0);
     assert!(width("wait").await + width("queue").await > width("upload").await);
 }
@@ -74,7 +73,7 @@ pub async fn find_running_requests_and_those_a_dead_replica_broke(browser: &Brow
     a.kill().await;
     b.release();
     for client in clients {
-        assert_eq!(answerer(&client.await.unwrap().unwrap()), "gpu-b");
+        assert_eq!(responding_upstream(&client.await.unwrap().unwrap()), "gpu-b");
     }
     browser.type_into("#request-filter", &format!("{}GPU-A", "\u{e003}".repeat(5))).await;
     let row = [id_on_a, "gpu-a → gpu-b", "ok after 2 attempts"];

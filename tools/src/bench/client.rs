@@ -1,4 +1,4 @@
-//! Sends one request and times its answer, by the rules of vLLM's serving benchmark.
+//! Sends one request and times its response, by the rules of vLLM's serving benchmark.
 
 use std::time::{Duration, Instant};
 
@@ -8,70 +8,70 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Api;
+use super::request::PromptFormat;
 
-/// Under the 5 s after which uvicorn closes an idle connection.
+/// Idle connections are closed before uvicorn closes them, at 5 s.
 const POOL_IDLE: Duration = Duration::from_secs(4);
 
-pub struct Client {
+pub struct BenchClient {
     http: reqwest::Client,
     base: String,
     model: String,
 }
 
 #[derive(Debug, Default)]
-pub struct Answer {
+pub struct TimedResponse {
     pub text: String,
     /// Seconds from sending to each event that carries a choice. Empty if not streamed.
     pub event_times: Vec<f32>,
-    /// Seconds from sending to the end of the answer.
+    /// Seconds from sending to the end of the response.
     pub latency: f64,
-    pub usage: Option<Usage>,
+    pub usage: Option<ReportedUsage>,
     pub upstream: Option<String>,
     is_finished: bool,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
-pub struct Usage {
+pub struct ReportedUsage {
     pub prompt_tokens: u64,
     pub completion_tokens: u64,
-    prompt_tokens_details: Option<PromptDetails>,
+    prompt_tokens_details: Option<ReportedPromptDetails>,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
-struct PromptDetails {
+struct ReportedPromptDetails {
     cached_tokens: Option<u64>,
 }
 
-impl Usage {
+impl ReportedUsage {
     pub fn cached_tokens(&self) -> Option<u64> {
         self.prompt_tokens_details?.cached_tokens
     }
 }
 
-/// A whole answer, or one event of a streamed one.
+/// A whole response, or one event of a streamed one.
 #[derive(Deserialize)]
-struct Piece {
+struct ResponsePiece {
     #[serde(default)]
-    choices: Vec<Choice>,
-    usage: Option<Usage>,
+    choices: Vec<PieceChoice>,
+    usage: Option<ReportedUsage>,
     error: Option<Value>,
 }
 
 #[derive(Deserialize)]
-struct Choice {
+struct PieceChoice {
     text: Option<String>,
     #[serde(alias = "delta")]
-    message: Option<Message>,
+    message: Option<PieceMessage>,
     finish_reason: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Message {
+struct PieceMessage {
     content: Option<String>,
 }
 
-impl Client {
+impl BenchClient {
     pub async fn connect(
         url: &str,
         model: Option<String>,
@@ -109,12 +109,12 @@ impl Client {
         &self.model
     }
 
-    /// An answer that is cut short, or that carries an error, is a failure.
-    pub async fn send(&self, api: Api, body: Vec<u8>) -> Result<Answer, String> {
+    /// A response that is cut short, or that carries an error, is a failure.
+    pub async fn send(&self, api: PromptFormat, body: Vec<u8>) -> Result<TimedResponse, String> {
         self.exchange(api, body).await.map_err(cause)
     }
 
-    async fn exchange(&self, api: Api, body: Vec<u8>) -> anyhow::Result<Answer> {
+    async fn exchange(&self, api: PromptFormat, body: Vec<u8>) -> anyhow::Result<TimedResponse> {
         let request = self
             .http
             .post([&self.base, api.path()].concat())
@@ -122,32 +122,34 @@ impl Client {
         let sent = Instant::now();
         let mut response = successful(request.body(body).send().await?).await?;
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-        let mut answer =
-            Answer { upstream: header(header::UPSTREAM).map(str::to_owned), ..Answer::default() };
+        let mut timed = TimedResponse {
+            upstream: header(header::UPSTREAM).map(str::to_owned),
+            ..TimedResponse::default()
+        };
         if header(CONTENT_TYPE.as_str()).is_some_and(|kind| kind.starts_with(sse::CONTENT_TYPE)) {
             let mut framer = sse::Framer::default();
             while let Some(chunk) = response.chunk().await? {
                 let arrived = sent.elapsed().as_secs_f32();
                 for data in sse::events(&framer.push(&chunk)).filter_map(sse::data) {
-                    if *data != *sse::DONE_DATA && answer.absorb(&data)? {
-                        answer.event_times.push(arrived);
-                        answer.latency = arrived.into();
+                    if *data != *sse::DONE_DATA && timed.absorb(&data)? {
+                        timed.event_times.push(arrived);
+                        timed.latency = arrived.into();
                     }
                 }
             }
         } else {
-            answer.absorb(&response.bytes().await?)?;
-            answer.latency = sent.elapsed().as_secs_f64();
+            timed.absorb(&response.bytes().await?)?;
+            timed.latency = sent.elapsed().as_secs_f64();
         }
-        ensure!(answer.is_finished, "the answer ended without a finish_reason");
-        Ok(answer)
+        ensure!(timed.is_finished, "the answer ended without a finish_reason");
+        Ok(timed)
     }
 }
 
-impl Answer {
-    /// Whether the piece carried a choice.
+impl TimedResponse {
+    /// Adds a piece to the response, and returns whether it carried a choice.
     fn absorb(&mut self, json: &[u8]) -> anyhow::Result<bool> {
-        let piece: Piece =
+        let piece: ResponsePiece =
             serde_json::from_slice(json).map_err(|_| anyhow!("the answer is not OpenAI's JSON"))?;
         if let Some(error) = piece.error {
             bail!("error in the answer: {}", error["message"].as_str().unwrap_or("no message"));

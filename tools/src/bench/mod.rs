@@ -17,10 +17,11 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::flags::positive;
-use crate::workload::{Conversation, Workload, WorkloadArgs};
-pub use client::{Answer, Client};
-use report::Report;
-pub use request::{Api, RequestOptions};
+use crate::workload::{ScriptedConversation, Workload, WorkloadArgs};
+pub use client::{BenchClient, TimedResponse};
+use report::{BenchReport, RequestSample};
+pub use request::{PromptFormat, RequestOptions};
+pub use {BenchClient as Client, PromptFormat as Api}; // RENAME
 
 const DEFAULT_REQUESTS: usize = 200;
 const DEFAULT_CONCURRENCY: u32 = 16;
@@ -63,9 +64,6 @@ pub struct Args {
     workload: WorkloadArgs,
 }
 
-/// One request's result, and the second of the run at which it was sent.
-type Sample = (f64, Result<Answer, String>);
-
 #[tokio::main]
 pub async fn run(args: Args) -> anyhow::Result<()> {
     // A fresh seed, so that a second run does not measure the prefix cache that the first filled.
@@ -83,16 +81,20 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     workload.speed_up(speedup);
     let concurrency = args.concurrency.or((!is_paced).then_some(DEFAULT_CONCURRENCY));
-    let client =
-        Client::connect(&args.url, args.model, args.api_key, Duration::from_secs_f64(args.timeout))
-            .await?;
+    let client = BenchClient::connect(
+        &args.url,
+        args.model,
+        args.api_key,
+        Duration::from_secs_f64(args.timeout),
+    )
+    .await?;
     let model = client.model().to_owned();
 
     let started = Instant::now();
     let samples =
-        drive(Run { client, options: args.request, is_paced, started }, workload, concurrency)
+        drive(BenchRun { client, options: args.request, is_paced, started }, workload, concurrency)
             .await?;
-    let report = Report::new(model, started.elapsed().as_secs_f64(), &samples);
+    let report = BenchReport::new(model, started.elapsed().as_secs_f64(), &samples);
     let text = if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
     writeln!(std::io::stdout(), "{text}")?;
     if let Some(path) = &args.plot {
@@ -102,20 +104,21 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-struct Run {
-    client: Client,
+struct BenchRun {
+    client: BenchClient,
     options: RequestOptions,
-    /// Whether starts and pauses are kept. If not, each client sends as soon as it has an answer.
+    /// Whether the workload's start times and pauses are kept. If not, each client sends as soon as
+    /// it has a response.
     is_paced: bool,
     started: Instant,
 }
 
 /// Ctrl-C ends the run early, with the samples so far.
 async fn drive(
-    run: Run,
+    run: BenchRun,
     workload: Workload,
     concurrency: Option<u32>,
-) -> anyhow::Result<Vec<Sample>> {
+) -> anyhow::Result<Vec<RequestSample>> {
     let style =
         ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {elapsed}, {eta} left")?;
     let progress = ProgressBar::new(workload.requests() as u64).with_style(style);
@@ -132,7 +135,7 @@ async fn drive(
             let slot = slots.clone().acquire_owned().await;
             let (run, sender) = (run.clone(), sender.clone());
             tokio::spawn(async move {
-                converse(&run, conversation, &sender).await;
+                run_conversation(&run, conversation, &sender).await;
                 drop(slot);
             });
         }
@@ -155,7 +158,11 @@ async fn drive(
     Ok(samples)
 }
 
-async fn converse(run: &Run, mut conversation: Conversation, samples: &UnboundedSender<Sample>) {
+async fn run_conversation(
+    run: &BenchRun,
+    mut conversation: ScriptedConversation,
+    samples: &UnboundedSender<RequestSample>,
+) {
     for turn in 0..conversation.turns.len() {
         if run.is_paced && turn > 0 {
             sleep(Duration::from_secs_f64(conversation.turns[turn].pause)).await;
@@ -163,9 +170,9 @@ async fn converse(run: &Run, mut conversation: Conversation, samples: &Unbounded
         let body = run.options.body(run.client.model(), &conversation, turn);
         let sent = run.started.elapsed().as_secs_f64();
         let mut result = run.client.send(run.options.api, body).await;
-        if let Ok(answer) = &mut result {
+        if let Ok(timed) = &mut result {
             // The next prompt repeats what the server really said, as a user's would.
-            conversation.turns[turn].answer.text = Some(std::mem::take(&mut answer.text).into());
+            conversation.turns[turn].answer.text = Some(std::mem::take(&mut timed.text).into());
         }
         let _ = samples.send((sent, result));
     }

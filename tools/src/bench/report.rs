@@ -1,4 +1,4 @@
-//! The figures of a run, as a table, JSON or a plot.
+//! The figures of a bench run, as a table, JSON or a plot.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,21 +6,24 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::{Answer, Sample};
-use crate::plot::{Panel, Series, write_svg};
+use super::client::TimedResponse;
+use crate::plot::{PlotPanel, PlotSeries, write_svg};
 use crate::stats::{Summary, quantile, sorted};
 
 const ERRORS_SHOWN: usize = 5;
 
+/// One request's result, and the second of the run at which it was sent.
+pub type RequestSample = (f64, Result<TimedResponse, String>);
+
 #[derive(Serialize)]
-pub struct Report {
+pub struct BenchReport {
     model: String,
     completed: usize,
     pub failed: usize,
     duration_s: f64,
     input_tokens: u64,
     output_tokens: u64,
-    /// `None` if the server never said.
+    /// `None` if no response reported cached tokens.
     cached_tokens: Option<u64>,
     requests_per_s: f64,
     output_tokens_per_s: f64,
@@ -33,41 +36,41 @@ pub struct Report {
     errors: BTreeMap<String, usize>,
 }
 
-fn answers(samples: &[Sample]) -> impl Iterator<Item = &Answer> + Clone {
+fn responses(samples: &[RequestSample]) -> impl Iterator<Item = &TimedResponse> + Clone {
     samples.iter().filter_map(|(_, result)| result.as_ref().ok())
 }
 
-fn ttft_ms(answer: &Answer) -> Option<f64> {
-    answer.event_times.first().map(|&seconds| f64::from(seconds) * 1e3)
+fn ttft_ms(timed: &TimedResponse) -> Option<f64> {
+    timed.event_times.first().map(|&seconds| f64::from(seconds) * 1e3)
 }
 
-fn tpot_ms(answer: &Answer) -> Option<f64> {
-    let later_tokens = answer.output_tokens().checked_sub(1).filter(|&tokens| tokens > 0)?;
-    Some((answer.latency * 1e3 - ttft_ms(answer)?) / later_tokens as f64)
+fn tpot_ms(timed: &TimedResponse) -> Option<f64> {
+    let later_tokens = timed.output_tokens().checked_sub(1).filter(|&tokens| tokens > 0)?;
+    Some((timed.latency * 1e3 - ttft_ms(timed)?) / later_tokens as f64)
 }
 
-fn itl_ms(answer: &Answer) -> impl Iterator<Item = f64> {
-    answer.event_times.windows(2).map(|pair| f64::from(pair[1] - pair[0]) * 1e3)
+fn itl_ms(timed: &TimedResponse) -> impl Iterator<Item = f64> {
+    timed.event_times.windows(2).map(|pair| f64::from(pair[1] - pair[0]) * 1e3)
 }
 
-fn end_to_end_ms(answer: &Answer) -> f64 {
-    answer.latency * 1e3
+fn end_to_end_ms(timed: &TimedResponse) -> f64 {
+    timed.latency * 1e3
 }
 
-fn tally<'a>(names: impl Iterator<Item = &'a String>) -> BTreeMap<String, usize> {
+fn count_each<'a>(names: impl Iterator<Item = &'a String>) -> BTreeMap<String, usize> {
     names.fold(BTreeMap::new(), |mut counts, name| {
         *counts.entry(name.clone()).or_default() += 1;
         counts
     })
 }
 
-impl Report {
-    pub fn new(model: String, duration_s: f64, samples: &[Sample]) -> Self {
-        let answers = answers(samples);
-        let completed = answers.clone().count();
-        let usages = answers.clone().filter_map(|answer| answer.usage);
+impl BenchReport {
+    pub fn new(model: String, duration_s: f64, samples: &[RequestSample]) -> Self {
+        let responses = responses(samples);
+        let completed = responses.clone().count();
+        let usages = responses.clone().filter_map(|timed| timed.usage);
         let input_tokens = usages.clone().map(|usage| usage.prompt_tokens).sum();
-        let output_tokens = answers.clone().map(Answer::output_tokens).sum();
+        let output_tokens = responses.clone().map(TimedResponse::output_tokens).sum();
         Self {
             model,
             completed,
@@ -79,26 +82,26 @@ impl Report {
             requests_per_s: completed as f64 / duration_s,
             output_tokens_per_s: output_tokens as f64 / duration_s,
             total_tokens_per_s: (input_tokens + output_tokens) as f64 / duration_s,
-            ttft_ms: Summary::of(answers.clone().filter_map(ttft_ms)),
-            tpot_ms: Summary::of(answers.clone().filter_map(tpot_ms)),
-            itl_ms: Summary::of(answers.clone().flat_map(itl_ms)),
-            end_to_end_ms: Summary::of(answers.clone().map(end_to_end_ms)),
-            upstreams: tally(answers.filter_map(|answer| answer.upstream.as_ref())),
-            errors: tally(samples.iter().filter_map(|(_, result)| result.as_ref().err())),
+            ttft_ms: Summary::of(responses.clone().filter_map(ttft_ms)),
+            tpot_ms: Summary::of(responses.clone().filter_map(tpot_ms)),
+            itl_ms: Summary::of(responses.clone().flat_map(itl_ms)),
+            end_to_end_ms: Summary::of(responses.clone().map(end_to_end_ms)),
+            upstreams: count_each(responses.filter_map(|timed| timed.upstream.as_ref())),
+            errors: count_each(samples.iter().filter_map(|(_, result)| result.as_ref().err())),
         }
     }
 
-    pub fn plot(&self, path: &Path, samples: &[Sample]) -> anyhow::Result<()> {
+    pub fn plot(&self, path: &Path, samples: &[RequestSample]) -> anyhow::Result<()> {
         const SLICES: usize = 50;
-        let answers = answers(samples);
+        let responses = responses(samples);
         let percentiles = |name: &str, sorted: Vec<f64>| {
             let ranks = (0..=100).map(f64::from).filter(|_| !sorted.is_empty());
-            Series {
+            PlotSeries {
                 name: name.into(),
                 points: ranks.map(|rank| (rank, quantile(&sorted, rank / 100.0))).collect(),
             }
         };
-        let over_time = |name: &str, measure: fn(&Answer) -> Option<f64>| {
+        let over_time = |name: &str, measure: fn(&TimedResponse) -> Option<f64>| {
             let mut points: Vec<_> = samples
                 .iter()
                 .filter_map(|(sent, result)| Some((*sent, measure(result.as_ref().ok()?)?)))
@@ -108,22 +111,22 @@ impl Report {
             let mean = |slice: &[(f64, f64)]| {
                 Some((slice[0].0, Summary::of(slice.iter().map(|point| point.1))?.mean))
             };
-            Series { name: name.into(), points: slices.filter_map(mean).collect() }
+            PlotSeries { name: name.into(), points: slices.filter_map(mean).collect() }
         };
-        let panel = |title: &str, x_label: &str, series| Panel {
+        let panel = |title: &str, x_label: &str, series| PlotPanel {
             title: title.into(),
             x_label: x_label.into(),
             y_label: "ms".into(),
             series,
         };
         let distribution = vec![
-            percentiles("End to end", sorted(answers.clone().map(end_to_end_ms))),
-            percentiles("TTFT", sorted(answers.clone().filter_map(ttft_ms))),
-            percentiles("TPOT", sorted(answers.clone().filter_map(tpot_ms))),
-            percentiles("ITL", sorted(answers.flat_map(itl_ms))),
+            percentiles("End to end", sorted(responses.clone().map(end_to_end_ms))),
+            percentiles("TTFT", sorted(responses.clone().filter_map(ttft_ms))),
+            percentiles("TPOT", sorted(responses.clone().filter_map(tpot_ms))),
+            percentiles("ITL", sorted(responses.flat_map(itl_ms))),
         ];
         let timeline = vec![
-            over_time("End to end", |answer| Some(end_to_end_ms(answer))),
+            over_time("End to end", |timed| Some(end_to_end_ms(timed))),
             over_time("TTFT", ttft_ms),
             over_time("TPOT", tpot_ms),
         ];
@@ -135,8 +138,8 @@ impl Report {
     }
 }
 
-/// Text from the server is escaped, so that it cannot drive the terminal.
-impl fmt::Display for Report {
+/// Text from the server is escaped, so that it cannot send terminal escapes.
+impl fmt::Display for BenchReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Model        {}", self.model.escape_debug())?;
         writeln!(

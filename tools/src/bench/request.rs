@@ -1,11 +1,11 @@
-//! The body of each request.
+//! Builds the body of each request that `bench` sends.
 
 use serde_json::{Value, json};
 
-use crate::workload::{Conversation, Role, Segment};
+use crate::workload::{ScriptedConversation, Speaker, TokenRun};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Api {
+pub enum PromptFormat {
     /// /v1/chat/completions
     Chat,
     /// /v1/completions with a text prompt
@@ -14,7 +14,7 @@ pub enum Api {
     TokenIds,
 }
 
-impl Api {
+impl PromptFormat {
     pub(super) fn path(self) -> &'static str {
         match self {
             Self::Chat => "/v1/chat/completions",
@@ -26,29 +26,29 @@ impl Api {
 #[derive(Debug, Clone, clap::Args)]
 pub struct RequestOptions {
     /// How prompts are sent
-    #[arg(long, value_enum, default_value_t = Api::Chat)]
-    pub api: Api,
+    #[arg(long, value_enum, default_value_t = PromptFormat::Chat)]
+    pub api: PromptFormat,
     /// Ask for whole answers, which show no time to first token
     #[arg(long)]
     pub no_stream: bool,
     /// A JSON object of fields to set in each request; null removes one, such as ignore_eos
-    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = |text: &str| serde_json::from_str::<Fields>(text))]
-    pub extra_body: Fields,
+    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = |text: &str| serde_json::from_str::<JsonFields>(text))]
+    pub extra_body: JsonFields,
 }
 
-type Fields = serde_json::Map<String, Value>;
+type JsonFields = serde_json::Map<String, Value>;
 
 impl RequestOptions {
-    pub fn body(&self, model: &str, conversation: &Conversation, turn: usize) -> Vec<u8> {
+    pub fn body(&self, model: &str, conversation: &ScriptedConversation, turn: usize) -> Vec<u8> {
         let segments = conversation.prompt(turn);
         let (field, prompt) = match self.api {
-            Api::Chat => ("messages", messages(segments)),
-            Api::Completions => {
+            PromptFormat::Chat => ("messages", messages(segments)),
+            PromptFormat::Completions => {
                 let mut text = String::new();
                 segments.for_each(|segment| segment.write_text(&mut text));
                 ("prompt", text.into())
             }
-            Api::TokenIds => ("prompt", segments.flat_map(Segment::token_ids).collect()),
+            PromptFormat::TokenIds => ("prompt", segments.flat_map(TokenRun::token_ids).collect()),
         };
         let fields = [
             ("model", model.into()),
@@ -62,7 +62,7 @@ impl RequestOptions {
                 if self.no_stream { Value::Null } else { json!({"include_usage": true}) },
             ),
         ];
-        let mut body: Fields =
+        let mut body: JsonFields =
             fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
         body.extend(self.extra_body.clone());
         body.retain(|_, value| !value.is_null());
@@ -70,16 +70,17 @@ impl RequestOptions {
     }
 }
 
-/// Neighbours of one role become one message, since many templates insist that roles alternate.
-fn messages<'a>(segments: impl Iterator<Item = &'a Segment>) -> Value {
+/// Adjacent runs of one speaker become one message, since many templates insist that roles
+/// alternate.
+fn messages<'a>(segments: impl Iterator<Item = &'a TokenRun>) -> Value {
     let segments: Vec<_> = segments.collect();
-    let message = |run: &[&Segment]| {
+    let message = |run: &[&TokenRun]| {
         let mut content = String::new();
         run.iter().for_each(|segment| segment.write_text(&mut content));
         let role = match run[0].role {
-            Role::System => "system",
-            Role::User => "user",
-            Role::Assistant => "assistant",
+            Speaker::System => "system",
+            Speaker::User => "user",
+            Speaker::Assistant => "assistant",
         };
         Value::from_iter([("role", role.to_owned()), ("content", content)])
     };

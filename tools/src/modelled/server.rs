@@ -1,6 +1,5 @@
 //! `plimsoll modelled-replica`: the part of the OpenAI API that benchmarks and routers need.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
@@ -13,17 +12,16 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
-use plimsoll_protocol::{ApiError, LoadReport, sse};
-use plimsoll_scheduler::{BlockHash, Limits, Request};
+use plimsoll_protocol::{ApiError, LoadReport};
+use plimsoll_scheduler::{BlockHash, SchedulerConfig, SequenceSpec};
 use serde_json::{Value, json};
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::answer::{self, Body};
-use super::engine::{Engine, Token};
+use super::realtime::RealTimeReplica;
+use super::response::{MODEL, ModelledResponse};
+use super::text::{self, GenerateRequest};
 use super::{CostModel, H100_8B_KV_TOKENS, ModelledReplica, limits};
 use crate::flags::positive;
 
-const MODEL: &str = "modelled";
 const BLOCK_TOKENS: usize = 64;
 const DEFAULT_MAX_TOKENS: usize = 16;
 const MAX_BODY_BYTES: usize = 64 << 20;
@@ -43,18 +41,20 @@ pub struct Args {
     kv_cache_tokens: u32,
 }
 
-struct Server {
-    engine: Engine,
-    limits: Limits,
-    load: AtomicI64,
+struct ModelledServer {
+    replica: RealTimeReplica,
+    limits: SchedulerConfig,
+    load: Arc<AtomicI64>,
     requests: AtomicU64,
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let limits = limits(args.kv_cache_tokens as usize, BLOCK_TOKENS);
-    let engine =
-        Engine::start(ModelledReplica::new(limits, CostModel::H100_8B.slowed(1.0 / args.speed)));
+    let replica = RealTimeReplica::start(ModelledReplica::new(
+        limits,
+        CostModel::H100_8B.slowed(1.0 / args.speed),
+    ));
     let models = json!({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "plimsoll"}]});
     // SGLang's router will not start without these two routes.
     let info =
@@ -78,7 +78,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         .route("/server_info", info.clone())
         .route("/model_info", info)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(Arc::new(Server { engine, limits, load: 0.into(), requests: 0.into() }));
+        .with_state(Arc::new(ModelledServer {
+            replica,
+            limits,
+            load: Arc::default(),
+            requests: 0.into(),
+        }));
     let listener = tokio::net::TcpListener::bind(args.listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {}", args.listen))?;
     tracing::info!(
@@ -95,7 +100,7 @@ fn respond(result: Result<Response, ApiError>) -> Response {
     result.map_err(refuse).into_response()
 }
 
-fn parse(body: &[u8]) -> Result<Body, ApiError> {
+fn parse(body: &[u8]) -> Result<GenerateRequest, ApiError> {
     serde_json::from_slice(body).map_err(|error| ApiError::new(400, error.to_string()))
 }
 
@@ -105,16 +110,16 @@ fn tokenize(body: Bytes) -> Result<Response, ApiError> {
 }
 
 #[derive(serde::Deserialize)]
-struct Tokens {
+struct DetokenizeRequest {
     tokens: Vec<u32>,
 }
 
-async fn detokenize(Json(Tokens { tokens }): Json<Tokens>) -> Json<Value> {
-    Json(json!({"prompt": answer::decode(&tokens)}))
+async fn detokenize(Json(DetokenizeRequest { tokens }): Json<DetokenizeRequest>) -> Json<Value> {
+    Json(json!({"prompt": text::decode(&tokens)}))
 }
 
-async fn load(State(server): State<Arc<Server>>) -> Json<LoadReport> {
-    let stats = server.engine.gauges().stats;
+async fn load(State(server): State<Arc<ModelledServer>>) -> Json<LoadReport> {
+    let stats = server.replica.gauges().stats;
     Json(LoadReport {
         server_load: server.load.load(Relaxed),
         running: Some(stats.running as u64),
@@ -126,8 +131,8 @@ async fn load(State(server): State<Arc<Server>>) -> Json<LoadReport> {
     })
 }
 
-async fn metrics(State(server): State<Arc<Server>>) -> String {
-    let gauges = server.engine.gauges();
+async fn metrics(State(server): State<Arc<ModelledServer>>) -> String {
+    let gauges = server.replica.gauges();
     let stats = gauges.stats;
     let series = [
         ("running", stats.running as u64),
@@ -141,7 +146,7 @@ async fn metrics(State(server): State<Arc<Server>>) -> String {
 }
 
 async fn generate(
-    State(server): State<Arc<Server>>,
+    State(server): State<Arc<ModelledServer>>,
     body: Bytes,
     is_chat: bool,
 ) -> Result<Response, ApiError> {
@@ -160,101 +165,16 @@ async fn generate(
         return Err(ApiError::new(400, message));
     }
     let samples = body.temperature.is_some_and(|temperature| temperature > 0.0);
-    let words = answer::extend(&mut tokens, max_new_tokens, samples);
+    let words = text::extend(&mut tokens, max_new_tokens, samples);
     let mut block_hashes = Vec::new();
     BlockHash::default().extend_chain(&mut block_hashes, &tokens, BLOCK_TOKENS);
-    server.load.fetch_add(1, Relaxed);
-    let mut reply = Reply {
-        tokens: server.engine.submit(Request {
-            prompt_tokens,
-            max_new_tokens,
-            block_hashes,
-            reads_cache: true,
-        }),
-        id: format!("modelled-{}-{}", std::process::id(), server.requests.fetch_add(1, Relaxed)),
-        server,
-        is_chat,
-        words,
-        produced: 0,
-        prompt_tokens,
-        cached_tokens: 0,
-    };
-
+    let spec = SequenceSpec { prompt_tokens, max_new_tokens, block_hashes, reads_cache: true };
+    let id = format!("modelled-{}-{}", std::process::id(), server.requests.fetch_add(1, Relaxed));
+    let (generated, load) = (server.replica.submit(spec), server.load.clone());
+    let response = ModelledResponse::new(id, is_chat, prompt_tokens, words, generated, load);
     if body.stream != Some(true) {
-        let mut text = String::new();
-        while let Some(word) = reply.next_word().await {
-            text.push_str(&word);
-        }
-        return Ok(Json(reply.object(false, Some(&text), true)).into_response());
+        return Ok(response.into_whole().await);
     }
     let with_usage = body.stream_options.and_then(|options| options.include_usage) == Some(true);
-    let events = futures::stream::unfold(reply, move |mut reply| async move {
-        let word = reply.next_word().await?;
-        let mut events =
-            format!("data: {}\n\n", reply.object(true, Some(&word), false)).into_bytes();
-        if reply.is_finished() {
-            if with_usage {
-                events.extend(sse::encode(reply.object(true, None, true).to_string().as_bytes()));
-            }
-            events.extend(sse::DONE_EVENT);
-        }
-        Some((Ok::<_, Infallible>(events), reply))
-    });
-    Ok(([(CONTENT_TYPE, sse::CONTENT_TYPE)], axum::body::Body::from_stream(events)).into_response())
-}
-
-/// An answer under way. It counts as load until it is dropped.
-struct Reply {
-    server: Arc<Server>,
-    tokens: UnboundedReceiver<Token>,
-    id: String,
-    is_chat: bool,
-    words: Vec<&'static str>,
-    produced: usize,
-    prompt_tokens: usize,
-    cached_tokens: usize,
-}
-
-impl Reply {
-    async fn next_word(&mut self) -> Option<String> {
-        self.cached_tokens = self.tokens.recv().await?.cached_prompt_tokens;
-        self.produced += 1;
-        Some(answer::spell(self.words[self.produced - 1]))
-    }
-
-    fn is_finished(&self) -> bool {
-        self.produced == self.words.len()
-    }
-
-    fn object(&self, is_chunk: bool, text: Option<&str>, with_usage: bool) -> Value {
-        let (kind, field, content) = match (self.is_chat, is_chunk) {
-            (false, _) => ("text_completion", "text", json!(text)),
-            (true, true) if self.produced > 1 => {
-                ("chat.completion.chunk", "delta", json!({"content": text}))
-            }
-            (true, true) => {
-                ("chat.completion.chunk", "delta", json!({"role": "assistant", "content": text}))
-            }
-            (true, false) => {
-                ("chat.completion", "message", json!({"role": "assistant", "content": text}))
-            }
-        };
-        let choice = text.map(|_| json!({"index": 0, field: content, "finish_reason": self.is_finished().then_some("length")}));
-        let mut object = json!({"id": self.id, "object": kind, "created": 0, "model": MODEL, "choices": choice.as_slice()});
-        if with_usage {
-            object["usage"] = json!({
-                "prompt_tokens": self.prompt_tokens,
-                "completion_tokens": self.produced,
-                "total_tokens": self.prompt_tokens + self.produced,
-                "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-            });
-        }
-        object
-    }
-}
-
-impl Drop for Reply {
-    fn drop(&mut self) {
-        self.server.load.fetch_sub(1, Relaxed);
-    }
+    Ok(response.into_stream(with_usage))
 }

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use clap::{ValueEnum, value_parser};
 
-use super::world::BLOCK_TOKENS;
-use super::{Answers, Reports, Rule, Scenario};
+use super::replica::BLOCK_TOKENS;
+use super::{ReportMode, ResponseMode, Rule, Scenario};
 use crate::flags::positive;
 use crate::modelled::{CostModel, H100_8B_KV_TOKENS};
-use crate::workload::{Shape, Workload, WorkloadArgs};
+use crate::workload::{Workload, WorkloadArgs, WorkloadKind};
 
 const DEFAULT_SEED: u64 = 1;
 const DEFAULT_SHARES_OF_PEAK: [f64; 4] = [0.3, 0.6, 0.9, 1.0];
@@ -59,11 +59,11 @@ struct FleetArgs {
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, value_parser = cost_up_to(100.0))]
     slow_half: f64,
     /// What replicas tell Plimsoll
-    #[arg(long, value_enum, default_value_t = Reports::Polled)]
-    reports: Reports,
+    #[arg(long, value_enum, default_value_t = ReportMode::Polled)]
+    reports: ReportMode,
     /// What routers see of answers
-    #[arg(long, value_enum, default_value_t = Answers::Streamed)]
-    answers: Answers,
+    #[arg(long, value_enum, default_value_t = ResponseMode::Streamed)]
+    answers: ResponseMode,
     /// Each replica's KV cache
     #[arg(long, value_name = "N", default_value_t = H100_8B_KV_TOKENS as u32, value_parser = value_parser!(u32).range(BLOCK_TOKENS as i64..=100_000_000))]
     kv_cache_tokens: u32,
@@ -93,7 +93,7 @@ fn cost_up_to(most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
     }
 }
 
-pub(super) enum Load<'a> {
+pub(super) enum OfferedLoad<'a> {
     Rates(&'a [f64]),
     Speedups(&'a [f64]),
     SharesOfPeak(&'a [f64]),
@@ -104,25 +104,25 @@ impl Args {
         if self.policy.is_empty() { Rule::value_variants() } else { &self.policy }
     }
 
-    pub(super) fn load(&self, workload: &Workload) -> Load<'_> {
+    pub(super) fn load(&self, workload: &Workload) -> OfferedLoad<'_> {
         match (&self.rate[..], &self.speedup[..], &self.peak[..]) {
-            ([], [], []) if workload.is_timed => Load::Speedups(&[1.0]),
-            ([], [], []) => Load::SharesOfPeak(&DEFAULT_SHARES_OF_PEAK),
-            ([], [], shares) => Load::SharesOfPeak(shares),
-            ([], speedups, _) => Load::Speedups(speedups),
-            (rates, ..) => Load::Rates(rates),
+            ([], [], []) if workload.is_timed => OfferedLoad::Speedups(&[1.0]),
+            ([], [], []) => OfferedLoad::SharesOfPeak(&DEFAULT_SHARES_OF_PEAK),
+            ([], [], shares) => OfferedLoad::SharesOfPeak(shares),
+            ([], speedups, _) => OfferedLoad::Speedups(speedups),
+            (rates, ..) => OfferedLoad::Rates(rates),
         }
     }
 
-    /// Generated workloads last some minutes at the peak, which is several conversations' lifetimes.
-    /// At a given rate all fleets get the same requests.
+    /// A generated workload is sized to last some minutes at the peak, which is several
+    /// conversations' lifetimes. At a given rate, all fleet sizes get the same requests.
     pub(super) fn workload(&self, replicas: usize) -> anyhow::Result<Workload> {
         let replicas = if self.rate.is_empty() {
             replicas
         } else {
             self.replicas.iter().copied().max().map_or(replicas, usize::from)
         };
-        let per_replica = if self.workload.workload == Shape::Agent { 2000 } else { 6000 };
+        let per_replica = if self.workload.workload == WorkloadKind::Agent { 2000 } else { 6000 };
         self.workload.load((per_replica * replicas).min(MOST_DEFAULT_REQUESTS), DEFAULT_SEED)
     }
 

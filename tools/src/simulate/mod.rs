@@ -1,13 +1,16 @@
 //! `plimsoll simulate`: the real router and the real scheduler on a virtual clock.
 
 mod args;
+mod events;
 mod peak;
+mod peers;
 mod prompts;
 mod proxy;
+mod replica;
 mod report;
-mod rules;
+mod rule;
 mod scenario;
-mod world;
+mod simulation;
 
 use std::io::Write;
 use std::sync::OnceLock;
@@ -17,14 +20,14 @@ use std::thread;
 
 use anyhow::{Context, ensure};
 pub use args::Args;
-use args::Load;
+use args::OfferedLoad;
 use indicatif::{ProgressBar, ProgressStyle};
 pub use peak::find_peak;
-use report::{Point, Report, Run};
-pub use rules::Rule;
-pub use scenario::{Answers, Figures, Reports, Scenario};
-use world::BLOCK_TOKENS;
-pub use world::simulate;
+use replica::BLOCK_TOKENS;
+use report::{RuleResult, SweepPoint, SweepReport};
+pub use rule::Rule;
+pub use scenario::{ReportMode, ResponseMode, RunFigures, Scenario};
+pub use simulation::simulate;
 
 use crate::workload::Workload;
 
@@ -36,23 +39,27 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         points.extend(sweep(&args, args.scenario(replicas.into()), &progress)?);
     }
     progress.finish_and_clear();
-    let report = Report::new(args.scenario(0), points);
+    let report = SweepReport::new(args.scenario(0), points);
     let text = if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
     writeln!(std::io::stdout(), "{text}")?;
     args.plot.as_deref().map_or(Ok(()), |path| report.plot(path))
 }
 
-/// Every load and rule on one fleet.
-fn sweep(args: &Args, scenario: Scenario, progress: &ProgressBar) -> anyhow::Result<Vec<Point>> {
+/// Simulates every load and rule on one fleet size.
+fn sweep(
+    args: &Args,
+    scenario: Scenario,
+    progress: &ProgressBar,
+) -> anyhow::Result<Vec<SweepPoint>> {
     let workload = args.workload(scenario.replicas)?;
     check_fits(&workload, &scenario)?;
     let (speedups, peak) = match args.load(&workload) {
-        Load::Speedups(speedups) => (speedups.to_vec(), None),
-        Load::Rates(rates) => {
+        OfferedLoad::Speedups(speedups) => (speedups.to_vec(), None),
+        OfferedLoad::Rates(rates) => {
             ensure!(workload.rate().is_finite(), "--rate needs a trace whose timestamps differ");
             (rates.iter().map(|rate| rate / workload.rate()).collect(), None)
         }
-        Load::SharesOfPeak(shares) => {
+        OfferedLoad::SharesOfPeak(shares) => {
             progress.set_message(format!("Finding the peak of {} replicas", scenario.replicas));
             let peak = find_peak(&workload, &scenario, || progress.inc(1))?;
             (shares.iter().map(|share| share * peak).collect(), Some(peak))
@@ -68,10 +75,10 @@ fn sweep(args: &Args, scenario: Scenario, progress: &ProgressBar) -> anyhow::Res
     let runs = on_all_cores(&jobs, |&(speedup, rule)| {
         let figures = simulate(&workload, &Scenario { speedup, ..scenario }, rule);
         progress.inc(1);
-        figures.map(|figures| Run { policy: rule, figures })
+        figures.map(|figures| RuleResult { policy: rule, figures })
     });
     let runs: Vec<_> = runs.into_iter().collect::<Option<_>>().context("no request completed")?;
-    let point = |(&speedup, runs): (&f64, &[Run])| Point {
+    let point = |(&speedup, runs): (&f64, &[RuleResult])| SweepPoint {
         replicas: scenario.replicas,
         requests_per_s: speedup * workload.rate(),
         speedup: workload.is_timed.then_some(speedup),

@@ -1,9 +1,11 @@
-//! Finds a fleet's peak: the load at which the best peer rule's mean TTFT is ten times its
-//! light-load value.
+//! Finds a fleet's peak by bisection. The peak is the load at which the best peer rule's mean TTFT
+//! is ten times its light-load value.
 
 use anyhow::{Context, ensure};
 
-use super::{Rule, Scenario, simulate};
+use super::peers::PeerRule;
+use super::simulation::simulate;
+use super::{Rule, Scenario};
 use crate::workload::Workload;
 
 const TTFT_RISE: f64 = 10.0;
@@ -47,18 +49,18 @@ pub fn find_peak(
     );
     let ttft = |rule, speedup| {
         on_run();
-        simulate(workload, &Scenario { speedup, ..*scenario }, rule)
+        simulate(workload, &Scenario { speedup, ..*scenario }, Rule::Peer(rule))
             .map_or(f64::INFINITY, |figures| figures.ttft_s.mean)
     };
     let light = LIGHT_LOAD * uncached_capacity(workload, scenario);
-    let limit =
-        TTFT_RISE * Rule::PEERS.iter().map(|&rule| ttft(rule, light)).fold(f64::INFINITY, f64::min);
+    let limit = TTFT_RISE
+        * PeerRule::BEST_FIRST.iter().map(|&rule| ttft(rule, light)).fold(f64::INFINITY, f64::min);
 
     // A rule over the limit at one load is not tried again at a higher one.
-    let mut contenders = Rule::PEERS.to_vec();
+    let mut remaining = PeerRule::BEST_FIRST.to_vec();
     let mut is_below_peak = |speedup| {
-        let survivor = contenders.iter().position(|&rule| ttft(rule, speedup) < limit);
-        survivor.map(|place| contenders.drain(..place).count()).is_some()
+        let survivor = remaining.iter().position(|&rule| ttft(rule, speedup) < limit);
+        survivor.map(|place| remaining.drain(..place).count()).is_some()
     };
     let (mut low, mut high) = (light, light / LIGHT_LOAD * 1.3);
     while is_below_peak(high) {

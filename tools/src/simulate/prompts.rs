@@ -4,10 +4,10 @@ use plimsoll_routing::Fingerprint;
 use plimsoll_routing::prefix::PrefixBlock;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::workload::{Conversation, Role, Segment};
+use crate::workload::{ScriptedConversation, Speaker, TokenRun};
 
-/// For peers, which have a tokenizer: exact, and measured in tokens.
-pub(super) fn tokenized(conversation: &Conversation, turn: usize) -> Fingerprint {
+/// The prompt for a peer, which has a tokenizer: exact, and measured in tokens.
+pub(super) fn tokenized(conversation: &ScriptedConversation, turn: usize) -> Fingerprint {
     let blocks =
         conversation.prompt(turn).scan(PrefixBlock { hash: 0, end: 0 }, |block, segment| {
             *block = PrefixBlock {
@@ -19,9 +19,9 @@ pub(super) fn tokenized(conversation: &Conversation, turn: usize) -> Fingerprint
     Fingerprint::from_blocks(blocks.collect())
 }
 
-/// For Plimsoll: the real fingerprint of a JSON body, which is built in `json`.
+/// The prompt for Plimsoll: the real fingerprint of a JSON body, which is built in `json`.
 pub(super) fn fingerprinted(
-    conversation: &Conversation,
+    conversation: &ScriptedConversation,
     turn: usize,
     json: &mut Vec<u8>,
 ) -> Fingerprint {
@@ -31,9 +31,9 @@ pub(super) fn fingerprinted(
         if role != Some(segment.role) {
             json.extend(if role.is_none() { &b"["[..] } else { b"\"}," });
             json.extend(match segment.role {
-                Role::System => &br#"{"role":"system","content":""#[..],
-                Role::User => br#"{"role":"user","content":""#,
-                Role::Assistant => br#"{"role":"assistant","content":""#,
+                Speaker::System => &br#"{"role":"system","content":""#[..],
+                Speaker::User => br#"{"role":"user","content":""#,
+                Speaker::Assistant => br#"{"role":"assistant","content":""#,
             });
             role = Some(segment.role);
         }
@@ -43,8 +43,9 @@ pub(super) fn fingerprinted(
     Fingerprint::new(0, &[json])
 }
 
-/// Text that is equal where the tokens are, at 3.5 to 5.5 bytes a token as code and prose differ.
-fn write_filler(segment: &Segment, json: &mut Vec<u8>) {
+/// Writes text that is equal where the tokens are. It takes 3.5 to 5.5 bytes a token, as code and
+/// prose differ.
+fn write_filler(segment: &TokenRun, json: &mut Vec<u8>) {
     let bytes_per_token = 3.5 + (segment.id % 201) as f64 / 100.0;
     let end = json.len() + (f64::from(segment.tokens) * bytes_per_token) as usize;
     json.extend((0..16).map(|digit| b'a' + (segment.id >> (4 * digit) & 15) as u8));

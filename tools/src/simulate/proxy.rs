@@ -7,28 +7,31 @@ use plimsoll_routing::{
 };
 use plimsoll_scheduler::Stats;
 
-use super::rules::{Peer, Placed};
-use super::scenario::{Answers, Reports, Scenario};
+use super::peers::{PeerPlacement, PeerRouter};
+use super::scenario::{ReportMode, ResponseMode, Scenario};
 use super::{Rule, prompts};
-use crate::workload::Conversation;
+use crate::workload::ScriptedConversation;
 
-/// What became of a request: the replica it goes to, or `None` if it was refused.
-pub(super) type Verdict = (usize, Option<usize>);
+/// A request's number, and the replica that it goes to or `None` if it was refused.
+pub(super) type PlacementResult = (usize, Option<usize>);
 
-/// Requests are named by the caller's numbers, which are small and reused.
-pub(super) enum Proxy {
-    Ours(Box<Ours>),
-    Peer { peer: Box<Peer>, placed: Vec<Option<Placed>>, verdict: Option<Verdict> },
+/// A proxy knows each request by the caller's number for it, which is small and reused.
+pub(super) enum SimulatedProxy {
+    Ours(Box<OurProxy>),
+    Peer {
+        peer: Box<PeerRouter>,
+        placed: Vec<Option<PeerPlacement>>,
+        placement: Option<PlacementResult>,
+    },
 }
 
-pub(super) struct Ours {
+pub(super) struct OurProxy {
     pub router: Router,
-    /// In rising order.
+    /// Each replica's id. The ids rise with the replicas' indexes.
     upstreams: Vec<UpstreamId>,
     ids: Vec<Option<RequestId>>,
     numbers: Vec<usize>,
-    answers: Answers,
-    wants_prompts: bool,
+    answers: ResponseMode,
     json: Vec<u8>,
 }
 
@@ -39,17 +42,16 @@ fn put<T: Default>(list: &mut Vec<T>, index: usize, value: T) {
     list[index] = value;
 }
 
-impl Proxy {
+impl SimulatedProxy {
     pub fn new(rule: Rule, scenario: &Scenario, seed: u64) -> Self {
-        let Some(policy) = rule.policy() else {
-            let peer = Peer::new(
-                rule,
-                scenario.replicas,
-                scenario.kv_tokens as u64,
-                1.0 / scenario.cost.per_token,
-                seed,
-            );
-            return Self::Peer { peer: Box::new(peer), placed: Vec::new(), verdict: None };
+        let policy = match rule {
+            Rule::Ours(policy) => policy,
+            Rule::Peer(rule) => {
+                let (kv_tokens, speed) = (scenario.kv_tokens as u64, 1.0 / scenario.cost.per_token);
+                let peer =
+                    Box::new(PeerRouter::new(rule, scenario.replicas, kv_tokens, speed, seed));
+                return Self::Peer { peer, placed: Vec::new(), placement: None };
+            }
         };
         let mut router = Router::new(RouterSettings { policy, ..RouterSettings::default() }, seed);
         let upstreams = router.set_fleet(
@@ -57,14 +59,12 @@ impl Proxy {
             0.0,
         );
         upstreams.iter().for_each(|&id| router.probed(id, ProbeResult::Ready, 0.0));
-        let (answers, wants_prompts) = (scenario.answers, rule == Rule::LeastDelay);
-        Self::Ours(Box::new(Ours {
+        Self::Ours(Box::new(OurProxy {
             router,
             upstreams,
             ids: Vec::new(),
             numbers: Vec::new(),
-            answers,
-            wants_prompts,
+            answers: scenario.answers,
             json: Vec::new(),
         }))
     }
@@ -72,7 +72,7 @@ impl Proxy {
     pub fn arrive(
         &mut self,
         number: usize,
-        conversation: &Conversation,
+        conversation: &ScriptedConversation,
         turn: usize,
         engine: impl FnMut(usize) -> Stats,
         now: Seconds,
@@ -80,12 +80,13 @@ impl Proxy {
         match self {
             Self::Ours(ours) => {
                 let prompt = ours
-                    .wants_prompts
+                    .router
+                    .wants_fingerprint()
                     .then(|| prompts::fingerprinted(conversation, turn, &mut ours.json));
                 let id = ours.router.admit(
                     RoutingRequest {
                         prompt,
-                        streamed: ours.answers != Answers::Whole,
+                        streamed: ours.answers != ResponseMode::Whole,
                         ..RoutingRequest::default()
                     },
                     now,
@@ -93,18 +94,18 @@ impl Proxy {
                 put(&mut ours.ids, number, Some(id));
                 put(&mut ours.numbers, id.index(), number);
             }
-            Self::Peer { peer, placed, verdict } => {
+            Self::Peer { peer, placed, placement } => {
                 let choice = peer.place(prompts::tokenized(conversation, turn), engine);
-                *verdict = Some((number, Some(choice.replica)));
+                *placement = Some((number, Some(choice.replica)));
                 put(placed, number, Some(choice));
             }
         }
     }
 
-    pub fn next_verdict(&mut self, now: Seconds) -> Option<Verdict> {
+    pub fn next_placement(&mut self, now: Seconds) -> Option<PlacementResult> {
         let ours = match self {
             Self::Ours(ours) => ours,
-            Self::Peer { verdict, .. } => return verdict.take(),
+            Self::Peer { placement, .. } => return placement.take(),
         };
         loop {
             let (id, decision) = ours.router.next_decision()?;
@@ -143,7 +144,7 @@ impl Proxy {
                 ours.router.measured(
                     id,
                     tokens,
-                    (ours.answers != Answers::Streamed).then_some(usage),
+                    (ours.answers != ResponseMode::Streamed).then_some(usage),
                     now,
                 );
                 ours.router.end(id, &Outcome::Success, now);
@@ -155,14 +156,14 @@ impl Proxy {
     }
 }
 
-impl Ours {
+impl OurProxy {
     /// `own_load` is this proxy's share, which only a pushed report tells.
     pub fn report(
         &mut self,
         replica: usize,
         stats: &Stats,
         own_load: u32,
-        reports: Reports,
+        reports: ReportMode,
         now: Seconds,
     ) {
         let bare = LoadReport {
@@ -170,7 +171,7 @@ impl Ours {
             ..LoadReport::default()
         };
         let report = match reports {
-            Reports::Pushed => LoadReport {
+            ReportMode::Pushed => LoadReport {
                 own_load: Some(own_load.into()),
                 running: Some(stats.running as u64),
                 waiting: Some(stats.waiting as u64),

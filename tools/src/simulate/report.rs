@@ -3,30 +3,31 @@
 use std::fmt;
 use std::path::Path;
 
+use plimsoll_routing::PolicyKind;
 use serde::Serialize;
 
-use super::{Answers, Figures, Reports, Rule, Scenario};
-use crate::plot::{Panel, Series, write_svg};
+use super::{ReportMode, ResponseMode, Rule, RunFigures, Scenario};
+use crate::plot::{PlotPanel, PlotSeries, write_svg};
 
 #[derive(Debug, Clone, Copy, Serialize)]
-pub(super) struct Run {
+pub(super) struct RuleResult {
     pub policy: Rule,
     #[serde(flatten)]
-    pub figures: Figures,
+    pub figures: RunFigures,
 }
 
 /// One fleet at one load.
 #[derive(Debug, Serialize)]
-pub(super) struct Point {
+pub(super) struct SweepPoint {
     pub replicas: usize,
     pub requests_per_s: f64,
     pub speedup: Option<f64>,
     pub share_of_peak: Option<f64>,
-    pub runs: Vec<Run>,
+    pub runs: Vec<RuleResult>,
 }
 
 #[derive(Debug, Serialize)]
-pub(super) struct Report {
+pub(super) struct SweepReport {
     simulated: bool,
     step_ms: f64,
     token_us: f64,
@@ -36,12 +37,12 @@ pub(super) struct Report {
     max_running: usize,
     slow_half: f64,
     proxies: usize,
-    reports: Reports,
-    answers: Answers,
-    points: Vec<Point>,
+    reports: ReportMode,
+    answers: ResponseMode,
+    points: Vec<SweepPoint>,
 }
 
-type Metric = (&'static str, fn(&Figures) -> f64);
+type Metric = (&'static str, fn(&RunFigures) -> f64);
 
 const METRICS: [Metric; 3] = [
     ("Mean TTFT", |figures| figures.ttft_s.mean),
@@ -49,8 +50,8 @@ const METRICS: [Metric; 3] = [
     ("Mean end to end", |figures| figures.end_to_end_s.mean),
 ];
 
-impl Report {
-    pub fn new(scenario: Scenario, points: Vec<Point>) -> Self {
+impl SweepReport {
+    pub fn new(scenario: Scenario, points: Vec<SweepPoint>) -> Self {
         let Scenario { cost, kv_tokens, max_running, slow_half, proxies, reports, answers, .. } =
             scenario;
         let in_units = |seconds: f64, per_second: f64| (seconds * per_second * 1e6).round() / 1e6;
@@ -70,23 +71,25 @@ impl Report {
         }
     }
 
-    /// Against load, with a row for each fleet; or against fleet size, if there is only one load.
+    /// Plots against load, with a row for each fleet size, or against fleet size if there is only
+    /// one load.
     pub fn plot(&self, path: &Path) -> anyhow::Result<()> {
         let fleets: Vec<_> = self.points.chunk_by(|a, b| a.replicas == b.replicas).collect();
         let by_size = fleets.len() > 1 && fleets.len() == self.points.len();
         let rows = if by_size { vec![&self.points[..]] } else { fleets };
-        let panel = |points: &[Point], (name, metric): Metric| {
-            let x =
-                |point: &Point| if by_size { point.replicas as f64 } else { point.requests_per_s };
-            let series = |(index, run): (usize, &Run)| {
+        let panel = |points: &[SweepPoint], (name, metric): Metric| {
+            let x = |point: &SweepPoint| {
+                if by_size { point.replicas as f64 } else { point.requests_per_s }
+            };
+            let series = |(index, run): (usize, &RuleResult)| {
                 let mut points: Vec<_> = points
                     .iter()
                     .map(|point| (x(point), metric(&point.runs[index].figures)))
                     .collect();
                 points.sort_by(|a, b| a.0.total_cmp(&b.0));
-                Series { name: run.policy.name(), points }
+                PlotSeries { name: run.policy.name(), points }
             };
-            Panel {
+            PlotPanel {
                 title: if by_size {
                     name.into()
                 } else {
@@ -105,7 +108,7 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for SweepReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { step_ms, token_us, prefill_pair_ns, decode_context_ns, kv_cache_tokens, .. } =
             self;
@@ -121,7 +124,7 @@ impl fmt::Display for Report {
     }
 }
 
-impl fmt::Display for Point {
+impl fmt::Display for SweepPoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} replica{}", self.replicas, if self.replicas == 1 { "" } else { "s" })?;
         if self.requests_per_s.is_finite() {
@@ -138,7 +141,7 @@ impl fmt::Display for Point {
             "\n{:<16}{:>11}{:>11}{:>12}{:>9}{:>9}{:>9}",
             "Seconds", "mean TTFT", "p99 TTFT", "end to end", "cached", "busiest", "dropped"
         )?;
-        for Run { policy, figures } in &self.runs {
+        for RuleResult { policy, figures } in &self.runs {
             let [mean, p99, end_to_end] = METRICS.map(|(_, metric)| metric(figures));
             let (name, cached) = (policy.name(), figures.cached_share * 100.0);
             write!(
@@ -147,8 +150,8 @@ impl fmt::Display for Point {
                 figures.busiest_replica, figures.dropped
             )?;
         }
-        let ours = self.runs.iter().find(|run| run.policy == Rule::LeastDelay);
-        let peers = self.runs.iter().filter(|run| run.policy.policy().is_none());
+        let ours = self.runs.iter().find(|run| run.policy == Rule::Ours(PolicyKind::LeastDelay));
+        let peers = self.runs.iter().filter(|run| !run.policy.is_ours());
         if let Some((ours, best)) =
             ours.zip(peers.min_by(|a, b| a.figures.ttft_s.mean.total_cmp(&b.figures.ttft_s.mean)))
         {

@@ -7,7 +7,7 @@ use crate::stats::Summary;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum Reports {
+pub enum ReportMode {
     /// As vLLM: a count every 250 ms, and gauges every 2 s
     Polled,
     /// As Plimsoll's replica: a full report on each change
@@ -18,7 +18,7 @@ pub enum Reports {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum Answers {
+pub enum ResponseMode {
     /// Streams with no usage, as most clients ask for
     Streamed,
     /// Streams that end with usage
@@ -36,8 +36,8 @@ pub struct Scenario {
     pub max_running: usize,
     /// How many times slower every second replica is.
     pub slow_half: f64,
-    pub reports: Reports,
-    pub answers: Answers,
+    pub reports: ReportMode,
+    pub answers: ResponseMode,
     /// How many times faster than the workload's own times conversations start.
     pub speedup: f64,
 }
@@ -51,8 +51,8 @@ impl Default for Scenario {
             kv_tokens: H100_8B_KV_TOKENS,
             max_running: 256,
             slow_half: 1.0,
-            reports: Reports::Polled,
-            answers: Answers::Streamed,
+            reports: ReportMode::Polled,
+            answers: ResponseMode::Streamed,
             speedup: 1.0,
         }
     }
@@ -60,12 +60,12 @@ impl Default for Scenario {
 
 /// Times are in seconds, and include any wait in the proxy.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-pub struct Figures {
+pub struct RunFigures {
     pub completed: usize,
     pub dropped: usize,
     pub ttft_s: Summary,
     pub end_to_end_s: Summary,
     pub cached_share: f64,
-    /// The requests on the fullest replica, as arriving requests leave it on average.
+    /// The requests on the fullest replica just after a placement, averaged over all placements.
     pub busiest_replica: f64,
 }

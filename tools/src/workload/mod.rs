@@ -1,41 +1,41 @@
 //! What `bench` sends and `simulate` replays: conversations, generated or read from a file.
 
-mod files;
+mod args;
 mod generated;
+mod traces;
 pub mod words;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Context;
-use clap::value_parser;
 use plimsoll_scheduler::BlockHash;
 use xxhash_rust::xxh3::xxh3_128;
 
-pub use generated::Shape;
+pub use args::WorkloadArgs;
+pub use generated::WorkloadKind;
+pub use {ScriptedConversation as Conversation, Speaker as Role, TokenRun as Segment}; // RENAME
 
 /// The longest prompt or answer that a workload may ask for.
 const MAX_TOKENS: u32 = 10_000_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum Speaker {
     System,
     User,
     Assistant,
 }
 
-/// A run of tokens. Segments with equal ids start with the same tokens.
+/// A run of tokens from one speaker. Runs with equal ids start with the same tokens.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Segment {
-    pub role: Role,
+pub struct TokenRun {
+    pub role: Speaker,
     pub id: u64,
     pub tokens: u32,
     /// Real text, where the source has it. Otherwise the text is made from `id`.
     pub text: Option<Arc<str>>,
 }
 
-impl Segment {
-    pub fn new(role: Role, id: u64, tokens: u32) -> Self {
+impl TokenRun {
+    pub fn new(role: Speaker, id: u64, tokens: u32) -> Self {
         Self { role, id, tokens, text: None }
     }
 
@@ -59,19 +59,19 @@ impl Segment {
 pub struct Turn {
     /// Seconds between the end of the previous answer and this request.
     pub pause: f64,
-    pub input: Vec<Segment>,
-    pub answer: Segment,
+    pub input: Vec<TokenRun>,
+    pub answer: TokenRun,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Conversation {
+pub struct ScriptedConversation {
     /// Seconds from the start of the run.
     pub start: f64,
     pub turns: Vec<Turn>,
 }
 
-impl Conversation {
-    pub fn prompt(&self, turn: usize) -> impl Iterator<Item = &Segment> + Clone {
+impl ScriptedConversation {
+    pub fn prompt(&self, turn: usize) -> impl Iterator<Item = &TokenRun> + Clone {
         let earlier =
             self.turns[..turn].iter().flat_map(|turn| turn.input.iter().chain([&turn.answer]));
         earlier.chain(&self.turns[turn].input)
@@ -107,7 +107,7 @@ fn mix(state: u128, first: u64, second: u64) -> u128 {
 /// Conversations in order of their start.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Workload {
-    pub conversations: Vec<Conversation>,
+    pub conversations: Vec<ScriptedConversation>,
     /// Whether the starts are a trace's own. If not, they are random, at one request a second.
     pub is_timed: bool,
 }
@@ -139,51 +139,6 @@ impl Workload {
     }
 }
 
-#[derive(Debug, Clone, clap::Args)]
-#[command(next_help_heading = "Workload")]
-pub struct WorkloadArgs {
-    /// The kind of requests to generate
-    #[arg(long, value_enum, default_value_t = Shape::Random)]
-    pub workload: Shape,
-    /// Replay a Mooncake (JSON lines) or Azure (CSV) trace, or a ShareGPT (JSON) file
-    #[arg(long, value_name = "FILE", visible_alias = "dataset")]
-    #[arg(conflicts_with_all = ["workload", "input_tokens", "output_tokens", "prefix_tokens"])]
-    pub trace: Option<PathBuf>,
-    /// How many requests to send [default: all of a file]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000_000))]
-    pub requests: Option<u32>,
-    /// New prompt tokens in a request; the mean, in chat and agent [default: 1024, 200, 1500]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_TOKENS)))]
-    pub input_tokens: Option<u32>,
-    /// Tokens in an answer; the mean, in chat and agent [default: 128, 300, 150]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_TOKENS)))]
-    pub output_tokens: Option<u32>,
-    /// Tokens of shared system prompt before the input [default: 0, 1000, 8000]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=i64::from(MAX_TOKENS)))]
-    pub prefix_tokens: Option<u32>,
-    /// Runs with equal seeds send equal prompts, which a server may still have cached
-    #[arg(long, value_name = "N")]
-    pub seed: Option<u64>,
-}
-
-impl WorkloadArgs {
-    /// The defaults apply where the flags name no count or seed.
-    pub fn load(&self, default_requests: usize, default_seed: u64) -> anyhow::Result<Workload> {
-        let requests = self.requests.map(|requests| requests as usize);
-        let seed = self.seed.unwrap_or(default_seed);
-        let Some(path) = &self.trace else {
-            let requests = requests.unwrap_or(default_requests);
-            let mut workload = generated::generate(self, requests, seed);
-            workload.truncate(requests);
-            return Ok(workload);
-        };
-        let read = || files::parse(&std::fs::read(path)?, seed);
-        let mut workload = read().with_context(|| format!("cannot read {}", path.display()))?;
-        workload.truncate(requests.unwrap_or(usize::MAX));
-        Ok(workload)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -191,10 +146,12 @@ mod tests {
     #[test]
     fn blocks_are_shared_exactly_as_far_as_tokens_are() {
         let hashes = |segments: &[(u64, u32)]| {
-            let input =
-                segments.iter().map(|&(id, tokens)| Segment::new(Role::User, id, tokens)).collect();
-            let turn = Turn { pause: 0.0, input, answer: Segment::new(Role::Assistant, 0, 1) };
-            Conversation { start: 0.0, turns: vec![turn] }.block_hashes(0, 4)
+            let input = segments
+                .iter()
+                .map(|&(id, tokens)| TokenRun::new(Speaker::User, id, tokens))
+                .collect();
+            let turn = Turn { pause: 0.0, input, answer: TokenRun::new(Speaker::Assistant, 0, 1) };
+            ScriptedConversation { start: 0.0, turns: vec![turn] }.block_hashes(0, 4)
         };
         let base = hashes(&[(1, 10), (2, 10)]);
         let shared =

@@ -1,11 +1,11 @@
-// Calls to the admin port. Their errors are sentences for an operator.
+// Calls to the admin port. Each error that they throw is a sentence for an operator.
 
 const TIMEOUT_SECONDS = 5;
 
 export class Unauthorized extends Error {}
 
 /**
- * The token is kept for this tab and sent only by this script, so no other page can borrow it.
+ * The token is kept for this tab and sent only by this script, so no other page can use it.
  * @template T
  * @param {string} path
  * @param {object} [body]
@@ -19,10 +19,10 @@ export async function call(path, body) {
     signal,
     ...(body && { method: "POST", body: JSON.stringify(body) }),
   }).catch(() => null);
-  const answer = await response?.json().catch(() => null);
+  const json = await response?.json().catch(() => null);
   if (response?.status === 401) throw new Unauthorized("That token is not accepted.");
-  if (response?.ok && answer) return answer;
-  if (answer?.error?.message) throw new Error(`The proxy says: ${answer.error.message}`);
+  if (response?.ok && json) return json;
+  if (json?.error?.message) throw new Error(`The proxy says: ${json.error.message}`);
   if (signal.aborted) throw new Error(`The proxy does not answer within ${TIMEOUT_SECONDS} s.`);
   if (!response || response.ok) throw new Error("The proxy does not answer.");
   throw new Error(`The proxy does not answer: something in between gave ${response.status}.`);

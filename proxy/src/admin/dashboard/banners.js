@@ -1,4 +1,4 @@
-// Warnings that stay on screen, over the page's foot, so that they move nothing as they come and go.
+// Warning banners. They overlay the foot of the page, so that nothing moves as they come and go.
 
 import { fill, find, fromTemplate, list } from "./page.js";
 
@@ -6,7 +6,7 @@ import { fill, find, fromTemplate, list } from "./page.js";
 let hidden = new Set();
 
 /**
- * Each shows for as long as it is passed, or until the operator hides it.
+ * A problem shows for as long as it is in `problems`, or until the operator hides it.
  * @param {string[]} problems
  */
 export function showProblems(problems) {

@@ -1,7 +1,9 @@
+// The four charts, drawn as SVG paths from one point for each second.
+
 import { count, duration, fill, find, fromTemplate, list, setTone } from "./page.js";
 
 /**
- * @typedef {object} Point One second.
+ * @typedef {object} Point The figures of one second.
  * @property {number} in_flight
  * @property {number} queued
  * @property {number} tokens
@@ -31,8 +33,8 @@ import { count, duration, fill, find, fromTemplate, list, setTone } from "./page
 
 const WIDTH = 300;
 const HEIGHT = 60;
-const SHORTEST_SPAN = 60;
-/** A shorter wait is no cause for alarm, however fast the others were. */
+const MIN_SPAN_SECONDS = 60;
+/** A wait shorter than this raises no warning, however fast other streams were. */
 const LONG_WAIT_MS = 2000;
 const NO_EVENTS = { tokens: 0, streams: 0, first_token_sum_ms: 0, first_token_max_ms: 0 };
 
@@ -51,10 +53,10 @@ function meanFirstToken(points) {
 }
 
 /**
- * The longest present wait, if first tokens have stopped coming and it says more than their mean.
+ * The longest wait in progress, if first tokens have stopped coming and it exceeds their mean.
  * @param {Point[]} points
  */
-function stall(points) {
+function stalledWait(points) {
   const { streams, longest_wait_ms: wait } = points[points.length - 1];
   return streams === 0 && wait > (meanFirstToken(points) ?? 0) ? wait : null;
 }
@@ -66,7 +68,7 @@ function firstTokenCaption(points, { waiting, longest_wait_ms: wait }) {
     ? { aside: "mean", more: `; worst ${duration(worst)}` }
     : { aside: "none lately" };
   return {
-    ...(stall(points) === null ? ofPast : { aside: "so far" }),
+    ...(stalledWait(points) === null ? ofPast : { aside: "so far" }),
     detail: waiting ? `${count(waiting)} waiting, up to ${duration(wait)}` : "no stream is waiting",
     isAlarming: wait > Math.max(worst, LONG_WAIT_MS),
   };
@@ -94,7 +96,7 @@ const CHARTS = [
   {
     title: "Time to first token",
     window: 10,
-    value: (w) => stall(w) ?? meanFirstToken(w),
+    value: (w) => stalledWait(w) ?? meanFirstToken(w),
     caption: firstTokenCaption,
     format: duration,
   },
@@ -114,7 +116,7 @@ const CHARTS = [
 export function showCharts(past, present) {
   // The newest point is up to a second old, and would disagree with the tables.
   const history = [...past.slice(0, -1), { ...NO_EVENTS, ...past.at(-1), ...present }];
-  const span = Math.max(history.length, SHORTEST_SPAN);
+  const span = Math.max(history.length, MIN_SPAN_SECONDS);
   list(
     find(document, "#charts"),
     CHARTS,

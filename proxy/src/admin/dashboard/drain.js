@@ -1,4 +1,4 @@
-// Drains or resumes a replica, after a question that names it.
+// Drains or resumes a replica, after a dialog that asks for confirmation.
 
 import { call, explain } from "./api.js";
 import { count, fill, find, onSingleClick } from "./page.js";
@@ -30,7 +30,7 @@ export function askToChange(replica, fleet, refresh) {
     ".effect": isDrain
       ? `It will get no new requests. Those in flight (${count(replica.in_flight)}) will finish.`
       : "It will get requests whenever it can serve.",
-    ".warning": isDrain ? lossWithout(replica, fleet) : fault,
+    ".warning": isDrain ? drainWarning(replica, fleet) : fault,
     ".confirm": action,
   });
   confirm.disabled = false;
@@ -55,7 +55,7 @@ export function askToChange(replica, fleet, refresh) {
  * @param {Replica} replica
  * @param {Replica[]} fleet
  */
-function lossWithout(replica, fleet) {
+function drainWarning(replica, fleet) {
   const others = fleet.filter((other) => other.name !== replica.name && isHealthy(other.state));
   if (others.length === 0) return "No other replica is healthy.";
   const lost = (replica.models ?? []).filter(

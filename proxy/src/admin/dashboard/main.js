@@ -1,3 +1,5 @@
+// Polls the admin port each second, and passes what it gets to each part of the page.
+
 import { Unauthorized, call, explain } from "./api.js";
 import { showProblems } from "./banners.js";
 import { showCharts } from "./charts.js";
@@ -17,11 +19,11 @@ import { isHealthy, severity } from "./states.js";
  */
 
 /**
- * @typedef {object} Present
+ * @typedef {object} ChartData
  * @property {import("./charts.js").Point[]} history
  * @property {number} waiting
  * @property {number} longest_wait_ms
- * @typedef {Present & import("./requests.js").Found} Activity
+ * @typedef {ChartData & import("./requests.js").SearchResults} Activity
  */
 
 const REFRESH_MS = 1000;
@@ -29,9 +31,9 @@ const REFRESH_MS = 1000;
 const main = find(document, "main");
 const login = find(document, "#login");
 /** Refreshes overlap, and an older one must not be drawn over a newer. */
-let begun = 0;
-let drawn = 0;
-let lastHeard = 0;
+let lastStarted = 0;
+let lastDrawn = 0;
+let lastResponseAt = 0;
 
 /** @param {boolean} isNeeded */
 function showLogin(isNeeded) {
@@ -40,7 +42,7 @@ function showLogin(isNeeded) {
 }
 
 /**
- * In the header, which stays on screen, and if all is not well in the tab's title.
+ * Shows the fleet's health in the header, and in the tab's title too if it is bad.
  * @param {string} text
  * @param {string} tone
  */
@@ -52,14 +54,14 @@ function showHealth(text, tone) {
 /**
  * @param {Status} status
  * @param {Activity} activity
- * @param {string} query What `activity` was asked.
+ * @param {string} query The query that `activity` is the response to.
  */
 function show(status, activity, query) {
   const { in_flight, queued, upstreams } = status;
   const healthy = upstreams.filter(({ state }) => isHealthy(state)).length;
-  const isAnyUnwell = upstreams.some((replica) => severity(replica) > 0);
-  const tone = healthy === 0 ? "bad" : isAnyUnwell ? "warn" : "good";
-  lastHeard = Date.now();
+  const isAnyUnhealthy = upstreams.some((replica) => severity(replica) > 0);
+  const tone = healthy === 0 ? "bad" : isAnyUnhealthy ? "warn" : "good";
+  lastResponseAt = Date.now();
   showLogin(false);
   main.classList.remove("stale");
   fill(document, { "#about": `${status.policy} · ${status.version}`, "#refused": "" });
@@ -82,20 +84,20 @@ function showFailure(error) {
   }
   main.classList.add("stale");
   showHealth("No answer", "bad");
-  const age = lastHeard ? ` These figures are from ${timeOfDay(lastHeard)}.` : "";
+  const age = lastResponseAt ? ` These figures are from ${timeOfDay(lastResponseAt)}.` : "";
   showProblems([explain(error) + age]);
 }
 
 async function refresh() {
-  const [turn, query] = [++begun, requestQuery()];
+  const [serial, query] = [++lastStarted, requestQuery()];
   /** @type {Promise<[Status, Activity]>} */
-  const answers = Promise.all([call("status"), call(`activity?${query}`)]);
-  const draw = await answers.then(
+  const responses = Promise.all([call("status"), call(`activity?${query}`)]);
+  const draw = await responses.then(
     (both) => () => show(...both, query),
     (error) => () => showFailure(error),
   );
-  if (turn < drawn) return;
-  drawn = turn;
+  if (serial < lastDrawn) return;
+  lastDrawn = serial;
   draw();
 }
 

@@ -12,7 +12,7 @@ const FILES: [(&str, &str, &str); 14] = [
     ("/api.js", SCRIPT, include_str!("api.js")),
     ("/banners.js", SCRIPT, include_str!("banners.js")),
     ("/states.js", SCRIPT, include_str!("states.js")),
-    ("/steady.js", SCRIPT, include_str!("steady.js")),
+    ("/freeze.js", SCRIPT, include_str!("freeze.js")),
     ("/drain.js", SCRIPT, include_str!("drain.js")),
     ("/overview.js", SCRIPT, include_str!("overview.js")),
     ("/charts.js", SCRIPT, include_str!("charts.js")),

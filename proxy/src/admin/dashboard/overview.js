@@ -3,7 +3,7 @@
 import { count, find, list, setTone } from "./page.js";
 import { labelOf, severity, toneOf } from "./states.js";
 
-/** From here on the cells are small. */
+/** With this many replicas or more, the cells are small. */
 const DENSE = 150;
 
 /**

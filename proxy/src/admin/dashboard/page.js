@@ -33,7 +33,7 @@ export function fill(parent, textBySelector) {
 }
 
 /**
- * Setting even an unchanged tone would restyle the element.
+ * Leaves an unchanged tone alone, since setting it would restyle the element.
  * @param {HTMLElement} element
  * @param {string} tone
  */

@@ -1,3 +1,5 @@
+// The table of replicas, with its filter and its tabs for states.
+
 import { actionFor, askToChange } from "./drain.js";
 import { showOverview } from "./overview.js";
 import {
@@ -13,7 +15,7 @@ import {
   tabs,
 } from "./page.js";
 import { TONES, labelOf, severity, toneOf } from "./states.js";
-import { inPlace, watchUse } from "./steady.js";
+import { updateInPlace, watchInteraction } from "./freeze.js";
 
 /**
  * @typedef {object} Replica
@@ -34,10 +36,10 @@ import { inPlace, watchUse } from "./steady.js";
  * @property {number} failures
  */
 
-/** A fleet this large is summed up above the table, and its ailing replicas are listed first. */
-const MANY = 9;
-/** So that one request does not fill the bar. */
-const LEAST_FULL_LOAD = 8;
+/** A fleet this large is summed up above the table, and its unhealthy replicas are listed first. */
+const LARGE_FLEET = 9;
+/** The least load that fills a bar, so that one request does not. */
+const MIN_FULL_LOAD = 8;
 /** Laying out a thousand rows each second would make the page stutter. */
 const FIRST_ROWS = 50;
 
@@ -46,7 +48,7 @@ let chosenState = "all";
 let showsAll = false;
 /** What the strip and the table last listed. @type {Record<"cells" | "rows", Replica[]>} */
 let listed = { cells: [], rows: [] };
-const isInUse = watchUse(find(document, "#fleet"));
+const isInUse = watchInteraction(find(document, "#fleet"));
 
 /** @param {Replica} replica */
 function keyOf(replica) {
@@ -56,26 +58,26 @@ function keyOf(replica) {
 /**
  * @param {Replica[]} replicas
  * @param {() => Promise<void>} refresh
- * @param {boolean} isHeld Whether the rows must keep their places.
+ * @param {boolean} isFrozen Whether the rows must keep their places.
  */
-export function showReplicas(replicas, refresh, isHeld = isInUse() && listed.rows.length > 0) {
-  const again = () => showReplicas(replicas, refresh, false);
-  filter.oninput = again;
-  showStates(replicas, again);
+export function showReplicas(replicas, refresh, isFrozen = isInUse() && listed.rows.length > 0) {
+  const redraw = () => showReplicas(replicas, refresh, false);
+  filter.oninput = redraw;
+  showStates(replicas, redraw);
 
-  const isMany = replicas.length >= MANY;
-  const wanted = { cells: isMany ? replicas : [], rows: replicas.filter(isChosen) };
-  if (isMany) wanted.rows.sort((a, b) => severity(b) - severity(a));
-  listed = isHeld ? held(replicas, wanted.rows) : wanted;
+  const isLarge = replicas.length >= LARGE_FLEET;
+  const wanted = { cells: isLarge ? replicas : [], rows: replicas.filter(isChosen) };
+  if (isLarge) wanted.rows.sort((a, b) => severity(b) - severity(a));
+  listed = isFrozen ? frozenRows(replicas, wanted.rows) : wanted;
 
   const loads = replicas.map((replica) => replica.in_flight + replica.others);
-  const full = Math.max(LEAST_FULL_LOAD, ...loads);
+  const full = Math.max(MIN_FULL_LOAD, ...loads);
   showOverview(listed.cells, full, (name) => {
     filter.value = filter.value === name ? "" : name;
     chosenState = "all";
-    again();
+    redraw();
   });
-  showRest(listed.rows.length, again);
+  showExpandButton(listed.rows.length, redraw);
   list(
     find(document, "#replicas"),
     showsAll ? listed.rows : listed.rows.slice(0, FIRST_ROWS),
@@ -98,11 +100,11 @@ function isChosen({ state, fault, name, url, models }) {
 }
 
 /**
- * What is listed stays in its place, even if it has left the fleet, and new rows go last.
+ * Each listed replica keeps its place, even if it has left the fleet, and new ones go last.
  * @param {Replica[]} replicas
  * @param {Replica[]} wantedRows
  */
-function held(replicas, wantedRows) {
+function frozenRows(replicas, wantedRows) {
   const left = {
     state: "gone",
     fault: null,
@@ -112,7 +114,7 @@ function held(replicas, wantedRows) {
     reported_load: null,
   };
   const [cells, rows] = [listed.cells, listed.rows].map((shown) =>
-    inPlace(shown, replicas, keyOf, (replica) => ({ ...replica, ...left })),
+    updateInPlace(shown, replicas, keyOf, (replica) => ({ ...replica, ...left })),
   );
   const known = new Set(rows.map(keyOf));
   return { cells, rows: rows.concat(wantedRows.filter((replica) => !known.has(keyOf(replica)))) };
@@ -120,9 +122,9 @@ function held(replicas, wantedRows) {
 
 /**
  * @param {number} total
- * @param {() => void} again
+ * @param {() => void} redraw
  */
-function showRest(total, again) {
+function showExpandButton(total, redraw) {
   const button = find(document, "#rest");
   button.hidden = total <= FIRST_ROWS;
   fill(document, {
@@ -130,15 +132,15 @@ function showRest(total, again) {
   });
   button.onclick = () => {
     showsAll = !showsAll;
-    again();
+    redraw();
   };
 }
 
 /**
  * @param {Replica[]} replicas
- * @param {() => void} again
+ * @param {() => void} redraw
  */
-function showStates(replicas, again) {
+function showStates(replicas, redraw) {
   const choices = Object.entries(TONES).flatMap(([state, tone]) => {
     const total = replicas.filter((replica) =>
       [replica.state, replica.fault].includes(state),
@@ -150,7 +152,7 @@ function showStates(replicas, again) {
   const all = { key: "all", label: `All ${replicas.length}` };
   tabs(find(document, "#states"), [all, ...choices], chosenState, (state) => {
     chosenState = state;
-    again();
+    redraw();
   });
 }
 

@@ -1,3 +1,5 @@
+// The table of requests, with its search, its views and a bar for where the time went.
+
 import {
   count,
   duration,
@@ -12,10 +14,10 @@ import {
   timeOfDay,
 } from "./page.js";
 import { labelOf, severity } from "./states.js";
-import { inPlace, watchUse } from "./steady.js";
+import { updateInPlace, watchInteraction } from "./freeze.js";
 
 /**
- * @typedef {object} Entry
+ * @typedef {object} RequestView
  * @property {string} key
  * @property {number} began_at
  * @property {number | null} ended_at
@@ -39,25 +41,25 @@ import { inPlace, watchUse } from "./steady.js";
  */
 
 /**
- * @typedef {object} Found
- * @property {Entry[]} requests
+ * @typedef {object} SearchResults
+ * @property {RequestView[]} requests
  * @property {number} running
  * @property {boolean} more
  */
 
 const SHOWN = 50;
 const TYPING_PAUSE_MS = 150;
-/** The proxy keeps no more of any text. */
-const LONGEST_SEARCH = 200;
+/** The proxy truncates every text to this length, so a longer search could not match. */
+const MAX_SEARCH_LENGTH = 200;
 /** @type {Record<string, string>} */
 const TONES = { ok: "good", cancelled: "off", rejected: "warn", overloaded: "warn", failed: "bad" };
 
 const filter = findInput("#request-filter");
 const body = find(document, "#requests");
-const isInUse = watchUse(find(document, "#request-table"));
-/** The tab for when nothing is searched for, and the tab of the search, which starts wide. */
+const isInUse = watchInteraction(find(document, "#request-table"));
+/** The chosen tab, without a search and with one. A new search starts on all matches. */
 const views = { browsing: "latest", searching: "all" };
-/** @type {{query: string, requests: Entry[]}} */
+/** @type {{query: string, requests: RequestView[]}} */
 let shown = { query: "", requests: [] };
 let typing = 0;
 
@@ -66,18 +68,18 @@ function mode() {
 }
 
 export function requestQuery() {
-  const text = filter.value.trim().slice(0, LONGEST_SEARCH);
+  const text = filter.value.trim().slice(0, MAX_SEARCH_LENGTH);
   return String(new URLSearchParams({ view: views[mode()], find: text, limit: String(SHOWN) }));
 }
 
-/** @param {Entry} request */
+/** @param {RequestView} request */
 function keyOf(request) {
   return `${request.key} ${request.id}`;
 }
 
 /**
- * @param {Found} found
- * @param {string} query What it answers.
+ * @param {SearchResults} found
+ * @param {string} query The query that `found` is the response to.
  * @param {import("./replicas.js").Replica[]} replicas
  * @param {() => void} refresh
  */
@@ -90,15 +92,15 @@ export function showRequests(found, query, replicas, refresh) {
   if (query !== requestQuery()) return;
   showViews(found.running, refresh);
 
-  const isHeld = isInUse() && query === shown.query && shown.requests.length > 0;
-  const requests = isHeld
-    ? inPlace(shown.requests, found.requests, keyOf, (request) => request)
+  const isFrozen = isInUse() && query === shown.query && shown.requests.length > 0;
+  const requests = isFrozen
+    ? updateInPlace(shown.requests, found.requests, keyOf, (request) => request)
     : found.requests;
   shown = { query, requests };
-  fill(document, { "#request-note": note(found, isHeld) });
+  fill(document, { "#request-note": note(found, isFrozen) });
   const longest = Math.max(1, ...requests.map((request) => request.total_ms));
-  const unwell = replicas.filter((replica) => severity(replica) > 0);
-  const stateByName = new Map(unwell.map((replica) => [replica.name, labelOf(replica)]));
+  const unhealthy = replicas.filter((replica) => severity(replica) > 0);
+  const stateByName = new Map(unhealthy.map((replica) => [replica.name, labelOf(replica)]));
   list(
     body,
     requests,
@@ -131,11 +133,11 @@ function showViews(running, refresh) {
 }
 
 /**
- * @param {Found} found
- * @param {boolean} isHeld
+ * @param {SearchResults} found
+ * @param {boolean} isFrozen
  */
-function note(found, isHeld) {
-  if (isHeld) return "Paused while you are at the list.";
+function note(found, isFrozen) {
+  if (isFrozen) return "Paused while you are at the list.";
   if (found.more) return `The first ${SHOWN}. A search covers the rest.`;
   if (found.requests.length > 0) return "";
   return mode() === "searching" ? "None here. Older requests are in the log." : "None.";
@@ -143,10 +145,10 @@ function note(found, isHeld) {
 
 /**
  * @param {HTMLElement} row
- * @param {Entry} request
- * @param {string | undefined} ailment Its replica's state, if that is unwell.
+ * @param {RequestView} request
+ * @param {string | undefined} upstreamState The state of the request's replica, if it is unhealthy.
  */
-function fillRow(row, request, ailment) {
+function fillRow(row, request, upstreamState) {
   const isRunning = request.ended_at === null;
   const prompt = request.prompt_tokens === null ? "" : `${count(request.prompt_tokens)} in, `;
   const attempts = request.attempts > 1 ? ` after ${request.attempts} attempts` : "";
@@ -161,7 +163,8 @@ function fillRow(row, request, ailment) {
     ".model": request.model || "–",
     ".tokens":
       prompt || request.output_tokens ? `${prompt}${count(request.output_tokens)} out` : "",
-    ".upstream": (tried.join(" → ") || "–") + (isRunning && ailment ? ` (${ailment})` : ""),
+    ".upstream":
+      (tried.join(" → ") || "–") + (isRunning && upstreamState ? ` (${upstreamState})` : ""),
     ".why": request.why ?? "",
     ".state": request.outcome + status + (isRunning ? "" : attempts),
     ".error": [...new Set(errors)].filter(Boolean).join("; "),
@@ -176,8 +179,8 @@ function fillRow(row, request, ailment) {
 }
 
 /**
- * Where its time went. Time is "answer" only if an answer came.
- * @param {Entry} request
+ * Splits a request's time into phases. Time counts as "answer" only if output came.
+ * @param {RequestView} request
  */
 function phases(request) {
   const { queue_ms: queue, total_ms: total } = request;

@@ -1,7 +1,7 @@
 // What each state of a replica means for the page.
 
 /**
- * Worst first, so that on a phone their tabs are the ones in view.
+ * Each state's colour. The worst states come first, so that on a phone their tabs are in view.
  * @type {Record<string, string>}
  */
 export const TONES = {
@@ -33,7 +33,7 @@ export function toneOf({ state, fault }) {
 }
 
 /**
- * 0 if nothing is wrong, and higher for worse.
+ * Returns 0 if nothing is wrong, and a higher number for a worse state.
  * @param {Condition} replica
  */
 export function severity({ state, fault }) {

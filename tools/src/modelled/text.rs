@@ -1,5 +1,6 @@
-//! What a modelled replica reads and says. A token is a word or a line break. Each token of an
-//! answer follows from all those before it, so an answer continued elsewhere can be checked.
+//! A modelled replica's tokenizer and text. A token is a word or a line break. Each output token
+//! follows from a hash of all those before it, so a stream that was continued elsewhere can be
+//! checked.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -13,30 +14,30 @@ use crate::workload::words::word;
 const LINE_BREAK: &str = "\n";
 
 #[derive(Deserialize)]
-pub struct Body {
+pub struct GenerateRequest {
     #[serde(default)]
-    messages: Vec<Message>,
+    messages: Vec<PromptMessage>,
     #[serde(default)]
     prompt: Value,
     pub max_tokens: Option<usize>,
     pub max_completion_tokens: Option<usize>,
     pub temperature: Option<f64>,
     pub stream: Option<bool>,
-    pub stream_options: Option<StreamOptions>,
+    pub stream_options: Option<UsageOption>,
 }
 
 #[derive(Deserialize)]
-pub struct StreamOptions {
+pub struct UsageOption {
     pub include_usage: Option<bool>,
 }
 
 #[derive(Deserialize)]
-struct Message {
+struct PromptMessage {
     #[serde(default)]
     content: Value,
 }
 
-impl Body {
+impl GenerateRequest {
     pub fn tokens(&self) -> Vec<u32> {
         let mut tokens = Vec::new();
         for content in self.messages.iter().map(|message| &message.content).chain([&self.prompt]) {
@@ -66,12 +67,12 @@ fn token(piece: &str) -> u32 {
     xxh3_64(piece.as_bytes()) as u32
 }
 
-/// A piece as it stands in an answer.
+/// A token's text as it appears in the output.
 pub fn spell(piece: &str) -> String {
     if piece == LINE_BREAK { piece.to_owned() } else { format!(" {piece}") }
 }
 
-/// A token that no answer could hold is given as its number.
+/// A token that is not in the vocabulary is written as its number.
 pub fn decode(tokens: &[u32]) -> String {
     static PIECES: LazyLock<HashMap<u32, &str>> = LazyLock::new(|| {
         (0..=u8::MAX).map(word).chain([LINE_BREAK]).map(|piece| (token(piece), piece)).collect()
@@ -82,11 +83,11 @@ pub fn decode(tokens: &[u32]) -> String {
         .collect()
 }
 
-/// Stands for all the tokens so far.
+/// A hash of all the tokens so far.
 #[derive(Clone, Copy)]
-struct Context(u64);
+struct ContextHash(u64);
 
-impl Context {
+impl ContextHash {
     fn of(tokens: &[u32]) -> Self {
         tokens.iter().fold(Self(0), |context, &token| context.with(token))
     }
@@ -95,7 +96,7 @@ impl Context {
         Self(xxh3_64_with_seed(&token.to_le_bytes(), self.0))
     }
 
-    /// What may come next. Without sampling it is the first.
+    /// The tokens that may come next. Greedy decoding takes the first.
     fn choices(self) -> [&'static str; 4] {
         let [first, second, third, ..] = self.0.to_le_bytes();
         [word(first), word(second), word(third), LINE_BREAK]
@@ -104,7 +105,7 @@ impl Context {
 
 /// Appends `count` tokens to `tokens`, and returns their pieces.
 pub fn extend(tokens: &mut Vec<u32>, count: usize, samples: bool) -> Vec<&'static str> {
-    let mut context = Context::of(tokens);
+    let mut context = ContextHash::of(tokens);
     let next_piece = || {
         let choices = context.choices();
         let piece = choices[if samples { rand::random_range(0..choices.len()) } else { 0 }];
@@ -117,7 +118,8 @@ pub fn extend(tokens: &mut Vec<u32>, count: usize, samples: bool) -> Vec<&'stati
 
 /// The number of tokens in `text`, if a modelled replica could sample it in answer to `request`.
 pub fn sampled_length(request: &[u8], text: &str) -> Option<usize> {
-    let mut context = Context::of(&serde_json::from_slice::<Body>(request).ok()?.tokens());
+    let mut context =
+        ContextHash::of(&serde_json::from_slice::<GenerateRequest>(request).ok()?.tokens());
     let (mut rest, mut count) = (text, 0);
     for piece in pieces(text) {
         rest = rest.strip_prefix(&spell(piece)).filter(|_| context.choices().contains(&piece))?;

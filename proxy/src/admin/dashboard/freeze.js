@@ -1,16 +1,16 @@
-// Keeps a list's rows where they are while the operator is at it.
+// Freezes the order of a table's rows while the operator is pointing at it or touching it.
 
-/** A finger, unlike a mouse, leaves no sign that it is still near. */
+/** A touch freezes a table for this long, since a finger does not hover. */
 const AFTER_TOUCH_MS = 10_000;
 
 /**
- * Gives a function that says whether the pointer, a finger or the keyboard is at `area`.
+ * Returns a function that says whether the pointer, a finger or the keyboard is in `area`.
  * @param {HTMLElement} area
  */
-export function watchUse(area) {
+export function watchInteraction(area) {
   let touchedAt = -Infinity;
   area.addEventListener("touchstart", () => (touchedAt = performance.now()), { passive: true });
-  // After a touch, `:hover` sticks.
+  // `:hover` stays set after a touch, so it counts only for a mouse or a pen.
   let hovers = true;
   area.onpointerover = (event) => (hovers = event.pointerType !== "touch");
   return () =>
@@ -20,14 +20,14 @@ export function watchUse(area) {
 }
 
 /**
- * The items of `shown` in their order, each as `fresh` has it, or else as `missing` makes it.
+ * Keeps the order of `shown`, and replaces each item by its match in `fresh`, or by `missing(item)`.
  * @template T
  * @param {T[]} shown
  * @param {T[]} fresh
  * @param {(item: T) => string} keyOf
  * @param {(item: T) => T} missing
  */
-export function inPlace(shown, fresh, keyOf, missing) {
+export function updateInPlace(shown, fresh, keyOf, missing) {
   const byKey = new Map(fresh.map((item) => [keyOf(item), item]));
   return shown.map((item) => byKey.get(keyOf(item)) ?? missing(item));
 }

@@ -3,32 +3,34 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use plimsoll_scheduler::{Request, Stats};
+use plimsoll_scheduler::{SequenceSpec, Stats};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 
 use super::ModelledReplica;
 
-pub struct Token {
+pub struct GeneratedToken {
     pub cached_prompt_tokens: usize,
 }
 
 #[derive(Clone, Copy)]
-pub struct Gauges {
+pub struct ModelledGauges {
     pub stats: Stats,
     pub generated_tokens: u64,
 }
 
-pub struct Engine {
-    requests: mpsc::Sender<(Request, UnboundedSender<Token>)>,
-    gauges: watch::Receiver<Gauges>,
+pub struct RealTimeReplica {
+    requests: mpsc::Sender<(SequenceSpec, UnboundedSender<GeneratedToken>)>,
+    gauges: watch::Receiver<ModelledGauges>,
 }
 
-impl Engine {
-    pub fn start(mut replica: ModelledReplica<UnboundedSender<Token>>) -> Self {
+impl RealTimeReplica {
+    pub fn start(mut replica: ModelledReplica<UnboundedSender<GeneratedToken>>) -> Self {
         let (requests, arrivals) = mpsc::channel();
-        let (publisher, gauges) =
-            watch::channel(Gauges { stats: replica.scheduler.stats(), generated_tokens: 0 });
+        let (publisher, gauges) = watch::channel(ModelledGauges {
+            stats: replica.scheduler.stats(),
+            generated_tokens: 0,
+        });
         std::thread::spawn(move || {
             let mut generated_tokens = 0;
             // Steps end at set times, so that late wake-ups do not add up.
@@ -48,31 +50,35 @@ impl Engine {
                     replica.scheduler.remove(id);
                 }
                 due += Duration::from_secs_f64(replica.start_step().unwrap_or(0.0));
-                publisher
-                    .send_replace(Gauges { stats: replica.scheduler.stats(), generated_tokens });
+                publisher.send_replace(ModelledGauges {
+                    stats: replica.scheduler.stats(),
+                    generated_tokens,
+                });
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
                 replica.finish_step(|sequence| {
                     generated_tokens += 1;
                     let _ = sequence
                         .data
                         .data
-                        .send(Token { cached_prompt_tokens: sequence.cached_tokens() });
+                        .send(GeneratedToken { cached_prompt_tokens: sequence.cached_tokens() });
                 });
-                publisher
-                    .send_replace(Gauges { stats: replica.scheduler.stats(), generated_tokens });
+                publisher.send_replace(ModelledGauges {
+                    stats: replica.scheduler.stats(),
+                    generated_tokens,
+                });
             }
         });
         Self { requests, gauges }
     }
 
     /// The request must fit the cache. Dropping the receiver cancels it.
-    pub fn submit(&self, request: Request) -> UnboundedReceiver<Token> {
+    pub fn submit(&self, request: SequenceSpec) -> UnboundedReceiver<GeneratedToken> {
         let (sender, tokens) = unbounded_channel();
         self.requests.send((request, sender)).expect("the engine outlives its handle");
         tokens
     }
 
-    pub fn gauges(&self) -> Gauges {
+    pub fn gauges(&self) -> ModelledGauges {
         *self.gauges.borrow()
     }
 }

@@ -1,26 +1,17 @@
-//! The rules that can be compared: Plimsoll's policies, and its peers' with their defaults.
+//! The rules of other routers, with their default settings.
 //!
-//! n is a replica's requests in flight, P its uncached prompt tokens still waiting for a first
-//! token, and u this request's uncached tokens there. Peers are given what Plimsoll has to learn:
-//! exact token counts, each cache's real size, and engine gauges with no delay.
+//! Peers are given what Plimsoll has to learn: exact token counts, each cache's real size, and engine
+//! gauges with no delay.
 
+use plimsoll_routing::Fingerprint;
 use plimsoll_routing::prefix::{PrefixIndex, PrefixMatch};
-use plimsoll_routing::{Fingerprint, PolicyKind};
 use plimsoll_scheduler::Stats;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
-use serde::Serialize;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
-pub enum Rule {
-    /// Plimsoll's, which prices delay and holds requests
-    LeastDelay,
-    /// Plimsoll's default
-    LeastLoaded,
-    /// Plimsoll's
-    RoundRobin,
+pub enum PeerRule {
     /// HAProxy and nginx: fewest in flight
     Leastconn,
     /// SGLang's cache_aware: the longest match, unless the fleet is out of balance
@@ -35,8 +26,9 @@ pub enum Rule {
     Lmetric,
 }
 
-impl Rule {
-    pub const PEERS: [Self; 6] = [
+impl PeerRule {
+    /// Roughly the best first, which spares the search for the peak some runs.
+    pub const BEST_FIRST: [Self; 6] = [
         Self::Lmetric,
         Self::LlmdSticky,
         Self::Dynamo,
@@ -44,22 +36,6 @@ impl Rule {
         Self::Sglang,
         Self::Leastconn,
     ];
-
-    /// `None` for a peer's rule.
-    pub fn policy(self) -> Option<PolicyKind> {
-        match self {
-            Self::LeastDelay => Some(PolicyKind::LeastDelay),
-            Self::LeastLoaded => Some(PolicyKind::LeastLoaded),
-            Self::RoundRobin => Some(PolicyKind::RoundRobin),
-            _ => None,
-        }
-    }
-
-    pub fn name(self) -> String {
-        clap::ValueEnum::to_possible_value(&self)
-            .map(|value| value.get_name().to_owned())
-            .unwrap_or_default()
-    }
 }
 
 const SGLANG_IMBALANCE: f64 = 64.0;
@@ -70,10 +46,10 @@ const STICKY_SECONDS_BEHIND: f64 = 18.0;
 
 /// One replica, as a rule sees it for one request.
 #[derive(Debug, Clone, Copy, Default)]
-struct View {
-    /// n
+struct ReplicaView {
+    /// Requests in flight.
     requests: f64,
-    /// P + u
+    /// Uncached prompt tokens that await a first token, with those of this request.
     prefill: f64,
     matched_share: f64,
     /// Tokens in use once this request is added.
@@ -83,51 +59,53 @@ struct View {
 }
 
 /// Each replica's cost under `rule`; the least wins.
-fn costs(rule: Rule, views: &[View], prefill_tokens_per_second: f64) -> Vec<f64> {
+fn costs(rule: PeerRule, views: &[ReplicaView], prefill_tokens_per_second: f64) -> Vec<f64> {
     let least =
-        |field: &dyn Fn(&View) -> f64| views.iter().map(field).fold(f64::INFINITY, f64::min);
-    let most =
-        |field: &dyn Fn(&View) -> f64| views.iter().map(field).fold(f64::NEG_INFINITY, f64::max);
-    let each = |cost: &dyn Fn(&View) -> f64| views.iter().map(cost).collect();
+        |field: &dyn Fn(&ReplicaView) -> f64| views.iter().map(field).fold(f64::INFINITY, f64::min);
+    let most = |field: &dyn Fn(&ReplicaView) -> f64| {
+        views.iter().map(field).fold(f64::NEG_INFINITY, f64::max)
+    };
+    let each = |cost: &dyn Fn(&ReplicaView) -> f64| views.iter().map(cost).collect();
     match rule {
-        Rule::Sglang => {
+        PeerRule::Sglang => {
             let (min, max) = (least(&|view| view.requests), most(&|view| view.requests));
             let is_unbalanced = max - min > SGLANG_IMBALANCE && max > SGLANG_IMBALANCE_RATIO * min;
             let follows_cache = !is_unbalanced && most(&|view| view.matched_share) > SGLANG_MATCH;
             each(&|view| if follows_cache { -view.matched_share } else { view.requests })
         }
-        Rule::LlmdWeighted => {
+        PeerRule::LlmdWeighted => {
             let (min, max) = (least(&|view| view.engine_queue), most(&|view| view.engine_queue));
-            let queue =
-                |view: &View| if max > min { (max - view.engine_queue) / (max - min) } else { 1.0 };
+            let queue = |view: &ReplicaView| {
+                if max > min { (max - view.engine_queue) / (max - min) } else { 1.0 }
+            };
             each(&|view| {
                 -(3.0 * view.matched_share + 2.0 * queue(view) + 2.0 * (1.0 - view.kv_usage))
             })
         }
-        Rule::LlmdSticky => {
-            let sticky = |view: &View| {
+        PeerRule::LlmdSticky => {
+            let sticky = |view: &ReplicaView| {
                 if view.matched_share >= STICKY_MATCH { view.prefill } else { f64::INFINITY }
             };
             let behind = (least(&sticky) - least(&|view| view.prefill)) / prefill_tokens_per_second;
             each(&|view| if behind <= STICKY_SECONDS_BEHIND { sticky(view) } else { view.prefill })
         }
-        Rule::Dynamo => each(&|view| view.prefill + view.kv_tokens),
-        Rule::Lmetric => each(&|view| view.prefill * (view.requests + 1.0)),
-        _ => each(&|view| view.requests),
+        PeerRule::Dynamo => each(&|view| view.prefill + view.kv_tokens),
+        PeerRule::Lmetric => each(&|view| view.prefill * (view.requests + 1.0)),
+        PeerRule::Leastconn => each(&|view| view.requests),
     }
 }
 
 /// A request that a peer's router has placed.
 #[derive(Debug)]
-pub(super) struct Placed {
+pub(super) struct PeerPlacement {
     pub replica: usize,
     prompt: Fingerprint,
     uncached: u32,
 }
 
 /// A router that picks a replica the moment a request arrives.
-pub(super) struct Peer {
-    rule: Rule,
+pub(super) struct PeerRouter {
+    rule: PeerRule,
     index: PrefixIndex,
     kv_tokens: u64,
     prefill_tokens_per_second: f64,
@@ -136,9 +114,9 @@ pub(super) struct Peer {
     random: Xoshiro256PlusPlus,
 }
 
-impl Peer {
+impl PeerRouter {
     pub fn new(
-        rule: Rule,
+        rule: PeerRule,
         replicas: usize,
         kv_tokens: u64,
         prefill_tokens_per_second: f64,
@@ -157,13 +135,17 @@ impl Peer {
     }
 
     /// `prompt` is measured in tokens.
-    pub fn place(&mut self, prompt: Fingerprint, mut engine: impl FnMut(usize) -> Stats) -> Placed {
+    pub fn place(
+        &mut self,
+        prompt: Fingerprint,
+        mut engine: impl FnMut(usize) -> Stats,
+    ) -> PeerPlacement {
         let mut matches = vec![PrefixMatch::default(); self.requests.len()];
         self.index.look_up(&prompt, &mut matches);
         let length = f64::from(prompt.length());
         let view = |(replica, found): (usize, &PrefixMatch)| {
-            let stats = (self.rule == Rule::LlmdWeighted).then(|| engine(replica));
-            View {
+            let stats = (self.rule == PeerRule::LlmdWeighted).then(|| engine(replica));
+            ReplicaView {
                 requests: self.requests[replica].into(),
                 prefill: self.prefill[replica] as f64 + length - f64::from(found.cached),
                 matched_share: f64::from(found.cached) / length,
@@ -184,14 +166,14 @@ impl Peer {
         self.index.trim(replica, self.kv_tokens, usize::MAX);
         self.requests[replica] += 1;
         self.prefill[replica] += u64::from(uncached);
-        Placed { replica, prompt, uncached }
+        PeerPlacement { replica, prompt, uncached }
     }
 
-    pub fn first_token(&mut self, placed: &Placed) {
+    pub fn first_token(&mut self, placed: &PeerPlacement) {
         self.prefill[placed.replica] -= u64::from(placed.uncached);
     }
 
-    pub fn finish(&mut self, placed: &Placed, answer_tokens: u32) {
+    pub fn finish(&mut self, placed: &PeerPlacement, answer_tokens: u32) {
         self.requests[placed.replica] -= 1;
         self.index.release(placed.replica, &placed.prompt, answer_tokens, 0.0);
     }
@@ -201,32 +183,32 @@ impl Peer {
 mod tests {
     use super::*;
 
-    fn winner(rule: Rule, views: [View; 2]) -> usize {
+    fn winner(rule: PeerRule, views: [ReplicaView; 2]) -> usize {
         let costs = costs(rule, &views, 1000.0);
         assert_ne!(costs[0], costs[1]);
         usize::from(costs[1] < costs[0])
     }
 
-    fn view(requests: f64, prefill: f64, matched_share: f64) -> View {
-        View { requests, prefill, matched_share, ..View::default() }
+    fn view(requests: f64, prefill: f64, matched_share: f64) -> ReplicaView {
+        ReplicaView { requests, prefill, matched_share, ..ReplicaView::default() }
     }
 
     #[test]
     fn sglang_follows_a_match_over_30_percent_until_the_fleet_is_out_of_balance() {
         let against_idle = |requests, matched| {
-            winner(Rule::Sglang, [view(0.0, 0.0, 0.0), view(requests, 0.0, matched)])
+            winner(PeerRule::Sglang, [view(0.0, 0.0, 0.0), view(requests, 0.0, matched)])
         };
         assert_eq!(
             [against_idle(64.0, 0.31), against_idle(65.0, 0.9), against_idle(1.0, 0.3)],
             [1, 0, 0]
         );
-        assert_eq!(winner(Rule::Sglang, [view(200.0, 0.0, 0.0), view(300.0, 0.0, 0.9)]), 1);
+        assert_eq!(winner(PeerRule::Sglang, [view(200.0, 0.0, 0.0), view(300.0, 0.0, 0.9)]), 1);
     }
 
     #[test]
     fn llm_d_sticks_to_a_match_of_80_percent_until_it_is_18_seconds_behind() {
         let against_idle = |prefill, matched| {
-            winner(Rule::LlmdSticky, [view(0.0, 1000.0, 0.0), view(0.0, prefill, matched)])
+            winner(PeerRule::LlmdSticky, [view(0.0, 1000.0, 0.0), view(0.0, prefill, matched)])
         };
         assert_eq!(
             [against_idle(19_000.0, 0.8), against_idle(19_001.0, 0.8), against_idle(1001.0, 0.79)],
@@ -236,9 +218,12 @@ mod tests {
 
     #[test]
     fn llm_d_weighs_match_queue_and_kv_use_as_three_two_and_two() {
-        let busy =
-            |matched, kv_usage| View { engine_queue: 9.0, kv_usage, ..view(0.0, 0.0, matched) };
-        let against_idle = |view| winner(Rule::LlmdWeighted, [View::default(), view]);
+        let busy = |matched, kv_usage| ReplicaView {
+            engine_queue: 9.0,
+            kv_usage,
+            ..view(0.0, 0.0, matched)
+        };
+        let against_idle = |view| winner(PeerRule::LlmdWeighted, [ReplicaView::default(), view]);
         assert_eq!(
             [busy(0.7, 0.0), busy(0.6, 0.0), busy(1.0, 0.4), busy(1.0, 0.6)].map(against_idle),
             [1, 0, 1, 0]
@@ -248,9 +233,9 @@ mod tests {
     #[test]
     fn dynamo_adds_and_lmetric_multiplies() {
         let views = [
-            View { kv_tokens: 500.0, ..view(1.0, 100.0, 0.0) },
-            View { kv_tokens: 100.0, ..view(0.0, 201.0, 0.0) },
+            ReplicaView { kv_tokens: 500.0, ..view(1.0, 100.0, 0.0) },
+            ReplicaView { kv_tokens: 100.0, ..view(0.0, 201.0, 0.0) },
         ];
-        assert_eq!([winner(Rule::Dynamo, views), winner(Rule::Lmetric, views)], [1, 0]);
+        assert_eq!([winner(PeerRule::Dynamo, views), winner(PeerRule::Lmetric, views)], [1, 0]);
     }
 }
