@@ -13,5 +13,3 @@ mod pipeline;
 pub mod server;
 mod telemetry;
 pub mod transport;
-
-use transport as connector; // RENAME

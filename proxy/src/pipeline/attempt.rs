@@ -60,7 +60,7 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
     }
 
     pub fn engine(&self) -> &'static EngineProfile {
-        crate::engine::EngineKind::from_owner(self.lease.upstream().engine().name()).profile() // RENAME
+        self.lease.upstream().engine().profile()
     }
 
     /// How long the upstream may stay silent before its response to `request`.

@@ -70,8 +70,7 @@ fn check_any_model_will_do(fleet: &Fleet, request: &ClientRequest) -> Result<(),
         return Ok(());
     };
     let is_candidate = |engine: EngineKind| !api_lacks_model || engine.may_serve(path);
-    let Some(models) = fleet.ambiguous_models(|it| is_candidate(EngineKind::from_owner(it.name())))
-    else {
+    let Some(models) = fleet.ambiguous_models(is_candidate) else {
         return Ok(());
     };
     let message = format!("{problem} The replicas serve different models: {}.", models.join(", "));
