@@ -17,7 +17,7 @@ pub const PLIMSOLL: &str = env!("CARGO_BIN_EXE_plimsoll");
 pub const MODEL: &str = "modelled";
 const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools");
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Contender {
     /// least_loaded, with the default log line for each request
     Plimsoll,
@@ -55,9 +55,12 @@ pub struct Proxy {
 }
 
 impl Contender {
+    pub fn serves_tls(self) -> bool {
+        self != Self::VllmRouter
+    }
+
     /// Returns once a request has gone through. `cores` is a list for `taskset`.
     pub async fn start(self, upstreams: &[u16], cores: &str, tls: bool) -> anyhow::Result<Proxy> {
-        ensure!(!(tls && self == Self::VllmRouter), "it cannot serve TLS");
         let (folder, port) = (tempfile::tempdir()?, free_port()?);
         let mut command = Command::new("taskset");
         command.args(["--cpu-list", cores]).env("TOKIO_WORKER_THREADS", "1").current_dir(&folder);
@@ -76,7 +79,7 @@ impl Contender {
         let request = || client.post(&url).json(&body).send();
         while !request().await.is_ok_and(|response| response.status().is_success()) {
             let may_yet = proxy.server.is_running()? && Instant::now() < deadline;
-            ensure!(may_yet, "it did not start; `./run peers` installs it");
+            ensure!(may_yet, "{self} did not start; `./run peers` installs it");
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
         Ok(proxy)

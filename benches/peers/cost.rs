@@ -1,30 +1,32 @@
-//! What a proxy costs. It has core 1 to itself; the clients and the upstreams share core 0.
+//! What a proxy costs. Proxies run on core 1; the clients and the upstreams share core 0.
 
-use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use bytes::Bytes;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
-use plimsoll_tools::stats::Summary;
-use plimsoll_tools::workload::{Role, Segment};
-use serde_json::json;
 use tokio::task::JoinSet;
 
-use crate::contenders::{Contender, MODEL, Proxy};
+use crate::contenders::{Contender, Proxy};
+use crate::load::{Load, bodies};
 use crate::upstream::{self, Pace};
-use crate::{Figures, Test, tls};
+use crate::{Figures, Test};
 
 const CLIENTS: usize = 32;
 const EVENT_STREAMS: usize = 200;
 const EVENT_GAP: Duration = Duration::from_millis(10);
 const OPEN_STREAMS: u64 = 10_000;
+/// The machine's speed drifts within seconds, so proxies that are compared take turns this short.
+const TURN_SECONDS: f64 = 0.02;
 
-pub async fn measure(contender: Contender, test: Test, seconds: f64) -> anyhow::Result<Figures> {
+/// One round of `test`: the figures of each contender, in order. They all run at once.
+pub async fn measure(
+    contenders: &[Contender],
+    test: Test,
+    seconds: f64,
+) -> anyhow::Result<Vec<Figures>> {
     let (_, open_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, open_files, open_files)?;
     let (this_thread, mut first_core) = (Pid::from_raw(0), CpuSet::new());
@@ -32,19 +34,26 @@ pub async fn measure(contender: Contender, test: Test, seconds: f64) -> anyhow::
     let all_cores = sched_getaffinity(this_thread)?;
     sched_setaffinity(this_thread, &first_core)?;
     // A stream takes two files, here and in the proxy.
-    let figures =
-        measure_pinned(contender, test, seconds, OPEN_STREAMS.min(open_files * 9 / 20) as usize)
-            .await;
+    let streams = OPEN_STREAMS.min(open_files * 9 / 20) as usize;
+    let figures = measure_pinned(contenders, test, seconds, streams).await;
     sched_setaffinity(this_thread, &all_cores)?;
     figures
 }
 
+/// A running proxy, with its clients and what has been measured of it.
+struct Subject {
+    proxy: Proxy,
+    load: Load,
+    idle_kb: f64,
+    figures: Figures,
+}
+
 async fn measure_pinned(
-    contender: Contender,
+    contenders: &[Contender],
     test: Test,
     seconds: f64,
     streams: usize,
-) -> anyhow::Result<Figures> {
+) -> anyhow::Result<Vec<Figures>> {
     let pace = match test {
         Test::Events => {
             Pace { events: (seconds / EVENT_GAP.as_secs_f64()) as usize, gap: EVENT_GAP }
@@ -56,177 +65,109 @@ async fn measure_pinned(
     let mut upstream_tasks = JoinSet::new();
     let ports =
         [upstream::serve(pace, &mut upstream_tasks)?, upstream::serve(pace, &mut upstream_tasks)?];
-    let proxy = contender.start(&ports, "1", test == Test::Tls).await?;
-    let (server, load) = (&proxy.server, Load::new(&proxy.url, true)?);
-    let idle_kb = server.memory_kb("VmRSS")?;
-    let mut figures = Figures::new();
+    let mut subjects = Vec::new();
+    for contender in contenders {
+        let proxy = contender.start(&ports, "1", test == Test::Tls).await?;
+        let (load, idle_kb) = (Load::new(&proxy.url, true)?, proxy.server.memory_kb("VmRSS")?);
+        subjects.push(Subject { proxy, load, idle_kb, figures: Figures::new() });
+    }
     match test {
         Test::Requests => {
-            figures.push(("Idle memory, MB".into(), idle_kb / 1024.0));
+            for Subject { idle_kb, figures, .. } in &mut subjects {
+                figures.push(("Idle memory, MB".into(), *idle_kb / 1024.0));
+            }
             for kb in [1, 128] {
-                let cpu = load.cpu_per_request(&proxy, kb << 10, CLIENTS, seconds).await?;
-                figures.push((format!("CPU per {kb} KB request, us"), cpu * 1e6));
+                let name = format!("CPU per {kb} KB request, us");
+                cpu_per_request(&mut subjects, name, kb << 10, CLIENTS, seconds).await?;
             }
         }
         Test::Bodies => {
             for mb in [1, 10] {
-                let cpu = load.cpu_per_request(&proxy, mb << 20, 4, seconds).await?;
-                figures.push((format!("CPU per {mb} MB request, ms"), cpu * 1e3));
-                let added_mb = (server.memory_kb("VmHWM")? - idle_kb) / 1024.0;
-                figures.push((
-                    format!("Peak memory added by 4 clients sending {mb} MB, MB"),
-                    added_mb,
-                ));
+                let name = format!("CPU per {mb} MB request, us");
+                cpu_per_request(&mut subjects, name, mb << 20, 4, seconds).await?;
+                for Subject { proxy, idle_kb, figures, .. } in &mut subjects {
+                    let name = format!("Peak memory added by 4 clients sending {mb} MB, MB");
+                    figures.push((name, (proxy.server.memory_kb("VmHWM")? - *idle_kb) / 1024.0));
+                }
             }
         }
         Test::Events => {
-            let bodies = bodies(1024, EVENT_STREAMS, true);
-            let responses =
-                try_join_all(bodies.iter().map(|body| load.first_event(body.clone()))).await?;
-            let before = server.cpu_seconds()?;
-            try_join_all(responses.into_iter().map(reqwest::Response::bytes)).await?;
-            let events = (EVENT_STREAMS * pace.events) as f64;
-            figures.push((
-                "CPU per streamed event, us".into(),
-                (server.cpu_seconds()? - before) / events * 1e6,
-            ));
+            let each = EVENT_STREAMS / subjects.len();
+            let streaming =
+                subjects.iter_mut().map(async |Subject { proxy, load, figures, .. }| {
+                    let cpu = load.cpu_for_streams(proxy, each).await?;
+                    let name = "CPU per streamed event, us".into();
+                    figures.push((name, cpu / (each * pace.events) as f64 * 1e6));
+                    anyhow::Ok(())
+                });
+            try_join_all(streaming).await?;
         }
         Test::Latency => {
-            let bodies = bodies(1024, 1024, true);
-            let rate = load.saturate(&bodies, CLIENTS * 4, seconds).await? as f64 / seconds / 2.0;
-            let through = load.first_event_times(&bodies, rate, seconds).await?;
-            let direct = Load::new(&format!("http://127.0.0.1:{}", ports[0]), true)?;
-            direct.saturate(&bodies, CLIENTS * 4, seconds / 4.0).await?;
-            let direct = direct.first_event_times(&bodies, rate, seconds).await?;
-            figures.push((
-                "Added to the first token at half load, p99, ms".into(),
-                (through.p99 - direct.p99) * 1e3,
-            ));
-            figures.push((
-                "Added to the first token at half load, median, ms".into(),
-                (through.median - direct.median) * 1e3,
-            ));
+            for Subject { load, figures, .. } in &mut subjects {
+                *figures = added_latency(load, ports[0], seconds).await?;
+            }
         }
         Test::Streams => {
-            let opening =
-                stream::iter(bodies(1024, streams, true)).map(|body| load.first_event(body));
-            let _open: Vec<_> = opening.buffer_unordered(CLIENTS).try_collect().await?;
-            let each_kb = (server.memory_kb("VmRSS")? - idle_kb) / streams as f64;
-            figures.push((format!("Memory for each of {streams} open streams, KB"), each_kb));
+            for Subject { proxy, load, idle_kb, figures } in &mut subjects {
+                let opening =
+                    stream::iter(bodies(1024, streams, true)).map(|body| load.first_event(body));
+                let _open: Vec<_> = opening.buffer_unordered(CLIENTS).try_collect().await?;
+                let each_kb = (proxy.server.memory_kb("VmRSS")? - *idle_kb) / streams as f64;
+                figures.push((format!("Memory for each of {streams} open streams, KB"), each_kb));
+            }
         }
         Test::Tls => {
-            let unkept = Load::new(&proxy.url, false)?;
-            for (load, kb, connection) in
-                [(&load, 1, "kept"), (&load, 128, "kept"), (&unkept, 1, "new")]
-            {
-                let cpu = load.cpu_per_request(&proxy, kb << 10, CLIENTS, seconds).await?;
-                figures.push((
-                    format!("CPU per {kb} KB request on a {connection} TLS connection, us"),
-                    cpu * 1e6,
-                ));
+            for (kb, connection) in [(1, "kept"), (128, "kept"), (1, "new")] {
+                for Subject { proxy, load, .. } in &mut subjects {
+                    *load = Load::new(&proxy.url, connection == "kept")?;
+                }
+                let name = format!("CPU per {kb} KB request on a {connection} TLS connection, us");
+                cpu_per_request(&mut subjects, name, kb << 10, CLIENTS, seconds).await?;
             }
         }
         Test::Placement => unreachable!("it is no cost of the proxy's"),
     }
-    Ok(figures)
+    Ok(subjects.into_iter().map(|subject| subject.figures).collect())
 }
 
-/// Chats of about `bytes` that share a system prompt and differ after it.
-fn bodies(bytes: usize, count: usize, is_streamed: bool) -> Vec<Bytes> {
-    let text = |id, bytes: usize| {
-        let mut text = String::new();
-        Segment::new(Role::User, id, bytes as u32 / 4).write_text(&mut text);
-        text.truncate(bytes);
-        text.replace(" the ", ".\n\"")
-    };
-    let system = json!({"role": "system", "content": text(0, bytes / 4)});
-    let body = |id| {
-        let user = json!({"role": "user", "content": text(id, bytes * 3 / 4 - 128)});
-        json!({"model": MODEL, "messages": [&system, user], "max_tokens": 4096, "stream": is_streamed}).to_string().into()
-    };
-    (1..=count as u64).map(body).collect()
-}
-
-#[derive(Clone)]
-struct Load {
-    client: reqwest::Client,
-    url: reqwest::Url,
-}
-
-impl Load {
-    fn new(base: &str, keeps_connections: bool) -> anyhow::Result<Self> {
-        let client = tls::client()?
-            .pool_max_idle_per_host(if keeps_connections { usize::MAX } else { 0 })
-            .timeout(Duration::from_secs(120))
-            .build()?;
-        Ok(Self { client, url: format!("{base}/v1/chat/completions").parse()? })
+/// Gives each subject the figure `name`: its microseconds of CPU for a request of `bytes`.
+async fn cpu_per_request(
+    subjects: &mut [Subject],
+    name: String,
+    bytes: usize,
+    clients: usize,
+    seconds: f64,
+) -> anyhow::Result<()> {
+    let bodies = bodies(bytes, ((32 << 20) / bytes).min(4096), false);
+    for subject in &*subjects {
+        subject.load.saturate(&bodies, clients, seconds / 4.0).await?;
     }
-
-    async fn first_event(&self, body: Bytes) -> anyhow::Result<reqwest::Response> {
-        let request = self
-            .client
-            .post(self.url.clone())
-            .header("content-type", "application/json")
-            .body(body);
-        let mut response = request.send().await?.error_for_status()?;
-        response.chunk().await?.context("the answer is empty")?;
-        Ok(response)
-    }
-
-    /// Returns how many requests were answered.
-    async fn saturate(
-        &self,
-        bodies: &[Bytes],
-        clients: usize,
-        seconds: f64,
-    ) -> anyhow::Result<usize> {
-        let (started, sent) = (Instant::now(), Cell::new(0));
-        let client = async |_| {
-            while started.elapsed().as_secs_f64() < seconds {
-                let body = bodies[sent.replace(sent.get() + 1) % bodies.len()].clone();
-                self.first_event(body).await?.bytes().await?;
-            }
-            anyhow::Ok(())
-        };
-        try_join_all((0..clients).map(client)).await?;
-        Ok(sent.get())
-    }
-
-    async fn cpu_per_request(
-        &self,
-        proxy: &Proxy,
-        bytes: usize,
-        clients: usize,
-        seconds: f64,
-    ) -> anyhow::Result<f64> {
-        let bodies = bodies(bytes, ((32 << 20) / bytes).min(4096), false);
-        self.saturate(&bodies, clients, seconds / 4.0).await?;
-        let before = proxy.server.cpu_seconds()?;
-        let requests = self.saturate(&bodies, clients, seconds).await?;
-        Ok((proxy.server.cpu_seconds()? - before) / requests as f64)
-    }
-
-    async fn first_event_times(
-        &self,
-        bodies: &[Bytes],
-        rate: f64,
-        seconds: f64,
-    ) -> anyhow::Result<Summary> {
-        let (started, mut requests) = (Instant::now(), JoinSet::new());
-        for (index, body) in bodies.iter().cycle().take((rate * seconds) as usize).enumerate() {
-            // A timer would release a millisecond's requests in one burst.
-            while started.elapsed().as_secs_f64() < index as f64 / rate {
-                tokio::task::yield_now().await;
-            }
-            let (load, body, sent) = (self.clone(), body.clone(), Instant::now());
-            requests.spawn(async move {
-                let response = load.first_event(body).await?;
-                let waited = sent.elapsed().as_secs_f64();
-                response.bytes().await?;
-                anyhow::Ok(waited)
-            });
+    let mut totals = vec![(0.0, 0); subjects.len()];
+    let end = Instant::now() + Duration::from_secs_f64(seconds * subjects.len() as f64);
+    while Instant::now() < end {
+        for (Subject { proxy, load, .. }, (cpu, requests)) in subjects.iter().zip(&mut totals) {
+            let before = proxy.server.cpu_seconds()?;
+            *requests += load.saturate(&bodies, clients, TURN_SECONDS).await?;
+            *cpu += proxy.server.cpu_seconds()? - before;
         }
-        let times: anyhow::Result<Vec<_>> = requests.join_all().await.into_iter().collect();
-        Summary::of(times?).context("no request was sent")
     }
+    for (subject, (cpu, requests)) in subjects.iter_mut().zip(totals) {
+        subject.figures.push((name.clone(), cpu / requests as f64 * 1e6));
+    }
+    Ok(())
+}
+
+/// How much later the first event comes through the proxy than straight from an upstream.
+async fn added_latency(load: &Load, upstream_port: u16, seconds: f64) -> anyhow::Result<Figures> {
+    let bodies = bodies(1024, 1024, true);
+    let rate = load.saturate(&bodies, CLIENTS * 4, seconds).await? as f64 / seconds / 2.0;
+    let through = load.first_event_times(&bodies, rate, seconds).await?;
+    let direct = Load::new(&format!("http://127.0.0.1:{upstream_port}"), true)?;
+    direct.saturate(&bodies, CLIENTS * 4, seconds / 4.0).await?;
+    let direct = direct.first_event_times(&bodies, rate, seconds).await?;
+    let added = [("p99", through.p99 - direct.p99), ("median", through.median - direct.median)];
+    let figure = |(which, added): (&str, f64)| {
+        (format!("Added to the first token at half load, {which}, ms"), added * 1e3)
+    };
+    Ok(added.map(figure).into())
 }

@@ -1,8 +1,9 @@
-//! Runs Plimsoll's proxy beside its peers, in alternating rounds, and prints ratios.
+//! Runs Plimsoll's proxy beside its peers, in short alternating turns, and prints ratios.
 //! `./run peers` installs the peers and starts this.
 
 mod contenders;
 mod cost;
+mod load;
 mod placement;
 mod process;
 mod tls;
@@ -77,19 +78,30 @@ async fn main() -> anyhow::Result<()> {
     }
     for &test in &args.tests {
         // For each figure and contender, the value in each round that did not fail.
-        let mut table = BTreeMap::<String, Vec<ByRound>>::new();
+        let mut table = BTreeMap::<String, BTreeMap<Contender, ByRound>>::new();
         for round in 0..args.rounds {
-            for (column, &contender) in contenders.iter().enumerate() {
+            // Only CPU time can be told apart while several proxies run.
+            let is_shared =
+                matches!(test, Test::Requests | Test::Bodies | Test::Events | Test::Tls);
+            let mut able: Vec<_> = contenders.clone();
+            able.retain(|contender| test != Test::Tls || contender.serves_tls());
+            // Each round starts with another contender, in case the order favours one.
+            let shift = round % able.len().max(1);
+            able.rotate_left(shift);
+            for group in able.chunks(if is_shared { contenders.len() } else { 1 }) {
                 let figures = match test {
-                    Test::Placement => placement::measure(contender, &args.placement).await,
-                    _ => cost::measure(contender, test, args.seconds).await,
+                    Test::Placement => {
+                        placement::measure(group[0], &args.placement).await.map(|one| vec![one])
+                    }
+                    _ => cost::measure(group, test, args.seconds).await,
                 };
                 let figures = figures
-                    .inspect_err(|error| eprintln!("{contender} failed in {test:?}: {error:#}"));
-                for (name, value) in figures.unwrap_or_default() {
-                    let row = table.entry(name);
-                    row.or_insert_with(|| vec![ByRound::new(); contenders.len()])[column]
-                        .insert(round, value);
+                    .inspect_err(|error| eprintln!("{group:?} failed in {test:?}: {error:#}"));
+                for (contender, figures) in group.iter().zip(figures.unwrap_or_default()) {
+                    for (name, value) in figures {
+                        let row = table.entry(name).or_default();
+                        row.entry(*contender).or_default().insert(round, value);
+                    }
                 }
             }
         }
@@ -98,17 +110,20 @@ async fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-fn print(name: &str, contenders: &[Contender], rounds: &[ByRound]) {
+fn print(name: &str, contenders: &[Contender], rounds: &BTreeMap<Contender, ByRound>) {
+    let of = |contender| rounds.get(contender).cloned().unwrap_or_default();
     let spread = |values: Vec<f64>| match values[..] {
         [] => "none".into(),
         [least, ..] => {
-            format!("{:.2} ({least:.2} to {:.2})", quantile(&values, 0.5), quantile(&values, 1.0))
+            format!("{:.3} ({least:.3} to {:.3})", quantile(&values, 0.5), quantile(&values, 1.0))
         }
     };
     println!("\n{name}: median (range), then its ratio to {}", contenders[0]);
-    for (contender, values) in contenders.iter().zip(rounds) {
+    let first = of(&contenders[0]);
+    for contender in contenders {
+        let values = of(contender);
         let ratios = values.iter().filter_map(|(round, value)| {
-            Some(value / rounds[0].get(round).filter(|&&first| first > 0.0)?)
+            Some(value / first.get(round).filter(|&&first| first > 0.0)?)
         });
         println!(
             "  {:<24}{:<36}{}",
