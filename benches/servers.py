@@ -104,7 +104,7 @@ def serve(
     *,
     output: Path | None = None,
     environment: Mapping[str, str] | None = None,
-    patience: float = 300,
+    timeout: float = 300,
     grace: float = 0,
 ) -> Iterator[Server]:
     """Runs `command`, from when the path `ready` answers. It gets `grace` seconds to end."""
@@ -118,7 +118,7 @@ def serve(
         stack.callback(end, process, grace)
         while not answers(address, ready):
             has_ended = process.poll() is not None
-            if has_ended or time.monotonic() - began > patience:
+            if has_ended or time.monotonic() - began > timeout:
                 why = "ended before it was ready" if has_ended else "was not ready in time"
                 log.seek(0)
                 last_words = b"".join(log.readlines()[-4:]).decode(errors="replace")

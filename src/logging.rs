@@ -30,7 +30,7 @@ pub fn init() -> WorkerGuard {
     guard
 }
 
-/// Rests after each flush. Waking the log's thread for every line costs more than the line.
+/// A writer that sleeps after each flush, since waking the log's thread for every line costs more than the line.
 struct Batches(BufWriter<Stderr>);
 
 impl io::Write for Batches {

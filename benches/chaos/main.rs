@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use nix::sys::signal::Signal;
-use plimsoll_tools::bench::{Api, Client, RequestOptions};
+use plimsoll_tools::bench::{BenchClient, PromptFormat, RequestOptions};
 use plimsoll_tools::modelled::sampled_length;
-use plimsoll_tools::workload::{Conversation, Role, Segment, Turn};
+use plimsoll_tools::workload::{ScriptedConversation, Speaker, TokenRun, Turn};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
@@ -78,29 +78,30 @@ fn config<'a>(replicas: impl Iterator<Item = &'a Replica>) -> String {
 
 /// A prompt's four spellings, and what an undisturbed replica answers.
 struct Case {
-    requests: Vec<(Api, Vec<u8>)>,
+    requests: Vec<(PromptFormat, Vec<u8>)>,
     text: String,
     tokens: (u64, u64),
 }
 
-async fn cases(undisturbed: &Client) -> Vec<Case> {
+async fn cases(undisturbed: &BenchClient) -> Vec<Case> {
     let case = async |id: u64| {
         // A few prompts are over the 64 KiB that pingora itself can replay.
-        let input = vec![Segment::new(Role::User, id, if id < 2 { 16_000 } else { 5 * id as u32 })];
-        let answer = Segment::new(Role::Assistant, 0, 1 + id as u32);
+        let input =
+            vec![TokenRun::new(Speaker::User, id, if id < 2 { 16_000 } else { 5 * id as u32 })];
+        let answer = TokenRun::new(Speaker::Assistant, 0, 1 + id as u32);
         let conversation =
-            Conversation { start: 0.0, turns: vec![Turn { pause: 0.0, input, answer }] };
+            ScriptedConversation { start: 0.0, turns: vec![Turn { pause: 0.0, input, answer }] };
         let spellings = [
-            (Api::Chat, false),
-            (Api::Chat, true),
-            (Api::Completions, false),
-            (Api::Completions, true),
+            (PromptFormat::Chat, false),
+            (PromptFormat::Chat, true),
+            (PromptFormat::Completions, false),
+            (PromptFormat::Completions, true),
         ];
         let requests = spellings.map(|(api, no_stream)| {
             let options = RequestOptions { api, no_stream, extra_body: Default::default() };
             (api, options.body(undisturbed.model(), &conversation, 0))
         });
-        let answer = undisturbed.send(Api::Chat, requests[0].1.clone()).await.unwrap();
+        let answer = undisturbed.send(PromptFormat::Chat, requests[0].1.clone()).await.unwrap();
         let usage = answer.usage.unwrap();
         Case {
             requests: requests.into(),
@@ -112,10 +113,14 @@ async fn cases(undisturbed: &Client) -> Vec<Case> {
 }
 
 /// Asks for a long sampled answer, and checks that each token could follow from those before it.
-async fn sample(client: &Client, number: usize) -> Result<(), String> {
+async fn sample(client: &BenchClient, number: usize) -> Result<(), String> {
     let (api, field, prompt) = match number % 2 {
-        0 => (Api::Chat, "messages", json!([{"role": "user", "content": number.to_string()}])),
-        _ => (Api::Completions, "prompt", json!(number.to_string())),
+        0 => (
+            PromptFormat::Chat,
+            "messages",
+            json!([{"role": "user", "content": number.to_string()}]),
+        ),
+        _ => (PromptFormat::Completions, "prompt", json!(number.to_string())),
     };
     let mut body = json!({field: prompt, "temperature": 1, "max_tokens": SLOW_ANSWER_TOKENS});
     if number % 4 < 2 {
@@ -185,10 +190,10 @@ async fn no_request_is_lost() {
     let proxy = Proxy::with_config(&config(replicas.iter())).await;
     proxy.wait_for_upstreams(REPLICAS).await;
     let cases = cases(
-        &Client::connect(&replicas[0].address.to_string(), None, None, TIMEOUT).await.unwrap(),
+        &BenchClient::connect(&replicas[0].address.to_string(), None, None, TIMEOUT).await.unwrap(),
     )
     .await;
-    let client = Client::connect(&proxy.url, None, None, TIMEOUT).await.unwrap();
+    let client = BenchClient::connect(&proxy.url, None, None, TIMEOUT).await.unwrap();
 
     let (sent, halfway_memory) = (Cell::new(0), Cell::new(0));
     let failures = RefCell::new(BTreeMap::<String, usize>::new());

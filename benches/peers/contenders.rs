@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::process::{Server, free_port};
+use crate::process::{ServerProcess, free_port};
 use crate::tls::{self, CERTIFICATE_FILE, KEY_FILE};
 
 pub const PLIMSOLL: &str = env!("CARGO_BIN_EXE_plimsoll");
@@ -49,7 +49,7 @@ impl fmt::Display for Contender {
 }
 
 pub struct Proxy {
-    pub server: Server,
+    pub server: ServerProcess,
     pub url: String,
     _folder: TempDir,
 }
@@ -67,7 +67,7 @@ impl Contender {
         self.configure(&mut command, folder.path(), port, upstreams, tls)?;
         tls::write_files(folder.path())?;
         let mut proxy = Proxy {
-            server: Server::spawn(&mut command)?,
+            server: ServerProcess::spawn(&mut command)?,
             url: format!("{}://127.0.0.1:{port}", if tls { "https" } else { "http" }),
             _folder: folder,
         };

@@ -9,8 +9,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 use tokio::task::JoinSet;
 
+use crate::clients::{Clients, bodies};
 use crate::contenders::{Contender, Proxy};
-use crate::load::{Load, bodies};
 use crate::upstream::{self, Pace};
 use crate::{Figures, Test};
 
@@ -43,7 +43,7 @@ pub async fn measure(
 /// A running proxy, with its clients and what has been measured of it.
 struct Subject {
     proxy: Proxy,
-    load: Load,
+    load: Clients,
     idle_kb: f64,
     figures: Figures,
 }
@@ -68,7 +68,7 @@ async fn measure_pinned(
     let mut subjects = Vec::new();
     for contender in contenders {
         let proxy = contender.start(&ports, "1", test == Test::Tls).await?;
-        let (load, idle_kb) = (Load::new(&proxy.url, true)?, proxy.server.memory_kb("VmRSS")?);
+        let (load, idle_kb) = (Clients::new(&proxy.url, true)?, proxy.server.memory_kb("VmRSS")?);
         subjects.push(Subject { proxy, load, idle_kb, figures: Figures::new() });
     }
     match test {
@@ -119,7 +119,7 @@ async fn measure_pinned(
         Test::Tls => {
             for (kb, connection) in [(1, "kept"), (128, "kept"), (1, "new")] {
                 for Subject { proxy, load, .. } in &mut subjects {
-                    *load = Load::new(&proxy.url, connection == "kept")?;
+                    *load = Clients::new(&proxy.url, connection == "kept")?;
                 }
                 let name = format!("CPU per {kb} KB request on a {connection} TLS connection, us");
                 cpu_per_request(&mut subjects, name, kb << 10, CLIENTS, seconds).await?;
@@ -158,11 +158,15 @@ async fn cpu_per_request(
 }
 
 /// How much later the first event comes through the proxy than straight from an upstream.
-async fn added_latency(load: &Load, upstream_port: u16, seconds: f64) -> anyhow::Result<Figures> {
+async fn added_latency(
+    load: &Clients,
+    upstream_port: u16,
+    seconds: f64,
+) -> anyhow::Result<Figures> {
     let bodies = bodies(1024, 1024, true);
     let rate = load.saturate(&bodies, CLIENTS * 4, seconds).await? as f64 / seconds / 2.0;
     let through = load.first_event_times(&bodies, rate, seconds).await?;
-    let direct = Load::new(&format!("http://127.0.0.1:{upstream_port}"), true)?;
+    let direct = Clients::new(&format!("http://127.0.0.1:{upstream_port}"), true)?;
     direct.saturate(&bodies, CLIENTS * 4, seconds / 4.0).await?;
     let direct = direct.first_event_times(&bodies, rate, seconds).await?;
     let added = [("p99", through.p99 - direct.p99), ("median", through.median - direct.median)];

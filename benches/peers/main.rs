@@ -1,9 +1,9 @@
 //! Runs Plimsoll's proxy beside its peers, in short alternating turns, and prints ratios.
 //! `./run peers` installs the peers and starts this.
 
+mod clients;
 mod contenders;
 mod cost;
-mod load;
 mod placement;
 mod process;
 mod tls;

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::Figures;
 use crate::contenders::{Contender, MODEL, PLIMSOLL};
-use crate::process::{Server, free_port};
+use crate::process::{ServerProcess, free_port};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -27,7 +27,9 @@ pub async fn measure(contender: Contender, args: &Args) -> anyhow::Result<Figure
     for _ in 0..args.replicas {
         let port = free_port()?;
         let flags = ["--listen", &format!("127.0.0.1:{port}"), "--speed", &args.speed.to_string()];
-        replicas.push(Server::spawn(Command::new(PLIMSOLL).arg("modelled-replica").args(flags))?);
+        replicas.push(ServerProcess::spawn(
+            Command::new(PLIMSOLL).arg("modelled-replica").args(flags),
+        )?);
         ports.push(port);
     }
     let proxy = contender

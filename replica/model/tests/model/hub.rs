@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use plimsoll_model::Checkpoint;
 use tempfile::TempDir;
 
-use crate::hub_server::{State, digest, serve};
+use crate::hub_server::{HubState, digest, serve};
 use crate::support::{open, reference_path};
 
 const TOKEN: (&str, &str) = ("HF_TOKEN", "made-up");
@@ -20,12 +20,12 @@ const SHARD: &str = "model-00001-of-00002.safetensors";
 struct Hub {
     url: String,
     home: TempDir,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<HubState>>,
 }
 
 impl Hub {
     fn start(checkpoint: &'static str) -> Self {
-        let state = Arc::new(Mutex::new(State { checkpoint, ..State::default() }));
+        let state = Arc::new(Mutex::new(HubState { checkpoint, ..HubState::default() }));
         let url = serve(&state);
         Self { url, home: tempfile::tempdir().unwrap(), state }
     }
@@ -124,7 +124,7 @@ fn replicas_that_start_together_share_a_download() {
     );
 }
 
-fn hub_with_xet(change: impl FnOnce(&mut State)) -> Hub {
+fn hub_with_xet(change: impl FnOnce(&mut HubState)) -> Hub {
     let hub = Hub::start(SHARDED);
     hub.state.lock().has_xet = true;
     change(&mut hub.state.lock());

@@ -15,7 +15,7 @@ use crate::support::reference_path;
 const CHUNK_BYTES: usize = 8192;
 
 #[derive(Default)]
-pub struct State {
+pub struct HubState {
     /// The tiny checkpoint that the repository holds.
     pub checkpoint: &'static str,
     pub modules: Option<&'static str>,
@@ -32,7 +32,7 @@ pub struct State {
     pub requests: Vec<String>,
 }
 
-struct Request {
+struct HubRequest {
     method: String,
     path: String,
     head: Vec<String>,
@@ -48,15 +48,15 @@ pub fn digest(value: impl Hash) -> String {
 }
 
 /// Returns the hub's URL.
-pub fn serve(state: &Arc<Mutex<State>>) -> String {
+pub fn serve(state: &Arc<Mutex<HubState>>) -> String {
     let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let [hub, storage] =
         listeners.each_ref().map(|on| format!("http://{}", on.local_addr().unwrap()));
-    for (listener, answer) in listeners.into_iter().zip([State::hub, State::storage]) {
+    for (listener, answer) in listeners.into_iter().zip([HubState::hub, HubState::storage]) {
         let (state, storage) = (state.clone(), storage.clone());
         std::thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {
-                let Some(request) = Request::read(&stream) else { continue };
+                let Some(request) = HubRequest::read(&stream) else { continue };
                 let mut state = state.lock();
                 let (status, headers, mut body) = answer(&mut state, &request, &storage);
                 let is_download = request.method == "GET" && request.path.starts_with("/plain/");
@@ -79,7 +79,7 @@ pub fn serve(state: &Arc<Mutex<State>>) -> String {
     hub
 }
 
-impl Request {
+impl HubRequest {
     fn read(stream: &TcpStream) -> Option<Self> {
         let lines = BufReader::new(stream).lines().map_while(Result::ok);
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
@@ -118,13 +118,13 @@ fn xorb(file: &[u8]) -> Vec<u8> {
     stored.collect()
 }
 
-impl State {
+impl HubState {
     fn file(&self, name: &str) -> Option<Vec<u8>> {
         let modules = self.modules.filter(|_| name == "modules.json").map(Vec::from);
         modules.or(std::fs::read(reference_path("tiny").join(self.checkpoint).join(name)).ok())
     }
 
-    fn hub(&mut self, request: &Request, storage: &str) -> Response {
+    fn hub(&mut self, request: &HubRequest, storage: &str) -> Response {
         let name = request.name();
         self.requests.push(format!("{} {name}", request.method));
         let commit = format!("x-repo-commit: {}\r\n", digest(self.checkpoint));
@@ -150,7 +150,7 @@ impl State {
         }
     }
 
-    fn storage(&mut self, request: &Request, storage: &str) -> Response {
+    fn storage(&mut self, request: &HubRequest, storage: &str) -> Response {
         let (path, name, start) = (&request.path, request.name(), request.range_start());
         self.requests.push(if start == 0 { path.clone() } else { format!("{path} from {start}") });
         // The user's token is for the hub alone.

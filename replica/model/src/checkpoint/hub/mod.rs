@@ -14,8 +14,8 @@ use hf_hub::progress::Progress;
 use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, HFResult, RepoTypeModel};
 
 use super::read_servable;
-use super::weights::{INDEX_FILE, SINGLE_FILE, shard_names};
-use crate::config::{Config, read_json};
+use super::store::{INDEX_FILE, SINGLE_FILE, shard_names};
+use crate::config::{ModelConfig, read_json};
 use plain::PlainClient;
 use progress::Bar;
 
@@ -74,9 +74,9 @@ pub(super) fn fetch(model: &str, with_weights: bool) -> Result<PathBuf> {
         return cached()
             .with_context(|| format!("{model} is not a folder, and HF_HUB_OFFLINE is set"));
     }
-    let patience =
+    let timeout =
         if repository.folder.join("snapshots").exists() { REFRESH_TIMEOUT } else { STALL_TIMEOUT };
-    repository.update(revision, patience, with_weights).or_else(|error| match cached() {
+    repository.update(revision, timeout, with_weights).or_else(|error| match cached() {
         Ok(folder) => {
             tracing::warn!("using the cached copy of {model}: {error:#}");
             Ok(folder)
@@ -105,7 +105,7 @@ impl Repository {
 
     /// Left to follow a branch itself, the client relinks files under other replicas' feet and can
     /// mix commits. So it is only ever asked for one commit, and the branch moves once that is whole.
-    fn update(&self, revision: &str, patience: Duration, with_weights: bool) -> Result<PathBuf> {
+    fn update(&self, revision: &str, timeout: Duration, with_weights: bool) -> Result<PathBuf> {
         let (sender, receiver) = mpsc::channel();
         let (remote, wanted) = (self.remote.clone(), revision.to_owned());
         std::thread::spawn(move || {
@@ -114,7 +114,7 @@ impl Repository {
                 .ok()
         });
         let commit = receiver
-            .recv_timeout(patience)
+            .recv_timeout(timeout)
             .context("the hub did not answer")?
             .map_err(explain)?
             .commit_hash;
@@ -144,7 +144,7 @@ impl Snapshot<'_> {
     /// Returns the folder that holds the files.
     fn download(&self, with_weights: bool) -> Result<PathBuf> {
         let mut path = self.file("config.json")?.context("the cache does not have the model")?;
-        let config = Config::from_json(&read_json(&path)?)?;
+        let config = ModelConfig::from_json(&read_json(&path)?)?;
         path.pop();
         if self.file("tokenizer.json")?.is_none() {
             self.file("vocab.txt")?;

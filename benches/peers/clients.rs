@@ -8,7 +8,7 @@ use anyhow::Context;
 use bytes::Bytes;
 use futures::future::try_join_all;
 use plimsoll_tools::stats::Summary;
-use plimsoll_tools::workload::{Role, Segment};
+use plimsoll_tools::workload::{Speaker, TokenRun};
 use serde_json::json;
 use tokio::task::JoinSet;
 
@@ -19,7 +19,7 @@ use crate::tls;
 pub fn bodies(bytes: usize, count: usize, is_streamed: bool) -> Vec<Bytes> {
     let text = |id, bytes: usize| {
         let mut text = String::new();
-        Segment::new(Role::User, id, bytes as u32 / 4).write_text(&mut text);
+        TokenRun::new(Speaker::User, id, bytes as u32 / 4).write_text(&mut text);
         text.truncate(bytes);
         text.replace(" the ", ".\n\"")
     };
@@ -32,14 +32,14 @@ pub fn bodies(bytes: usize, count: usize, is_streamed: bool) -> Vec<Bytes> {
 }
 
 #[derive(Clone)]
-pub struct Load {
+pub struct Clients {
     client: reqwest::Client,
     url: reqwest::Url,
     /// Requests sent by `saturate`, so that each call goes on to other bodies.
     sent: Arc<AtomicUsize>,
 }
 
-impl Load {
+impl Clients {
     pub fn new(base: &str, keeps_connections: bool) -> anyhow::Result<Self> {
         let client = tls::client()?
             .pool_max_idle_per_host(if keeps_connections { usize::MAX } else { 0 })
