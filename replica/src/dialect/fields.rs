@@ -25,9 +25,9 @@ impl std::borrow::Borrow<str> for FieldName<'_> {
     }
 }
 
-pub struct RequestFields<'a>(HashMap<FieldName<'a>, &'a RawValue>);
+pub struct BodyFields<'a>(HashMap<FieldName<'a>, &'a RawValue>);
 
-impl<'a> RequestFields<'a> {
+impl<'a> BodyFields<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, ApiError> {
         let body = strip_bom(body);
         check_size(body)?;

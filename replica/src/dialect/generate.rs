@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use plimsoll_protocol::ApiError;
 
-use super::fields::RequestFields;
+use super::fields::BodyFields;
 use super::{BodyBytes, Payload, read_body};
 use crate::inference::{Caller, EventStream, GenerationEvent, GenerationPlan, GenerationRequest};
 use crate::inference::{GenerationUsage, ServedModel};
@@ -18,7 +18,7 @@ const WRITE_BYTES: usize = 16 << 10;
 const MAX_INLINE_LOGPROBS: usize = 64;
 
 /// The request half of a codec. It also sets up the encoder of that request's response.
-pub type DecodeFn<E> = fn(&ServedModel, &RequestFields) -> Result<(GenerationRequest, E), ApiError>;
+pub type DecodeFn<E> = fn(&ServedModel, &BodyFields) -> Result<(GenerationRequest, E), ApiError>;
 
 /// The response half of a codec. A stream uses the `write_` methods, and a whole response the others.
 pub trait ResponseEncoder: Send + 'static {
@@ -43,7 +43,7 @@ pub async fn generate<E: ResponseEncoder>(
     caller: Caller,
     decode: DecodeFn<E>,
 ) -> Result<Payload, ApiError> {
-    let planning = move |model: &ServedModel, fields: &RequestFields| {
+    let planning = move |model: &ServedModel, fields: &BodyFields| {
         // A model that cannot generate says so, whatever else is wrong with the request.
         model.generator()?;
         let (request, encoder) = decode(model, fields)?;

@@ -18,7 +18,7 @@ use serde::Serialize;
 pub use openai::models::{list_models, retrieve_model};
 
 use crate::inference::{Caller, ServedModel};
-use fields::RequestFields;
+use fields::BodyFields;
 use generate::generate;
 use openai::{chat, completions, embeddings, rerank, tokenize};
 
@@ -93,7 +93,7 @@ impl Payload {
 async fn read_body<T: Send + 'static>(
     model: &Arc<ServedModel>,
     body: impl BodyBytes,
-    read: impl FnOnce(&ServedModel, &RequestFields) -> Result<T, ApiError> + Send + 'static,
+    read: impl FnOnce(&ServedModel, &BodyFields) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let (shared, is_large) = (model.clone(), body.as_ref().len() > SMALL_BODY_BYTES);
     let reading = move || read(&shared, &parse_body(&shared, body.as_ref())?);
@@ -101,8 +101,8 @@ async fn read_body<T: Send + 'static>(
 }
 
 /// Every API names its model in `model`, which is checked here.
-fn parse_body<'a>(model: &ServedModel, body: &'a [u8]) -> Result<RequestFields<'a>, ApiError> {
-    let fields = RequestFields::parse(body)?;
+fn parse_body<'a>(model: &ServedModel, body: &'a [u8]) -> Result<BodyFields<'a>, ApiError> {
+    let fields = BodyFields::parse(body)?;
     model.check_name(fields.get("model")?.unwrap_or_default())?;
     Ok(fields)
 }

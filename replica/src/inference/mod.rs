@@ -10,6 +10,7 @@ mod chat;
 mod constraint;
 mod errors;
 mod event;
+mod input;
 mod model;
 mod plan;
 mod pooling;

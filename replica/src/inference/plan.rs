@@ -6,18 +6,16 @@ use std::time::Instant;
 use plimsoll_protocol::ApiError;
 use plimsoll_scheduler::BlockHash;
 
-use super::chat;
 use super::constraint::OutputConstraint;
 use super::errors::{PromptLength, Wording, unsupported};
+use super::input::PreparedInput;
 use super::model::ServedModel;
 use super::prompt::PromptTokenizer;
 use super::request::{
-    GenerationInput, GenerationRequest, MAX_SEQUENCES, OutputOptions, PromptInput, StopConditions,
-    ToolChoice,
+    GenerationInput, GenerationRequest, MAX_SEQUENCES, OutputOptions, StopConditions,
 };
 use super::sampling::engine_options;
 use super::stream::{EventStream, OutputPlan, PromptEcho};
-use super::tools::ToolPlan;
 use crate::engine::{GenerationOptions, HashedPrompt};
 use crate::output::{Detokenizer, OutputParser};
 use crate::text::ReasoningStart;
@@ -51,41 +49,27 @@ impl GenerationPlan {
         caller: Caller,
     ) -> Result<Self, ApiError> {
         let generator = model.generator()?;
-        let GenerationRequest {
-            mut tokenization, choices_per_prompt, stop, output, wording, ..
-        } = request;
-
-        // Each prompt comes with the text to echo, unless that must be decoded from its tokens.
-        let (inputs, tools, mut reasoning) = match request.input {
+        let GenerationRequest { tokenization, choices_per_prompt, stop, output, wording, .. } =
+            request;
+        let PreparedInput { prompts: inputs, tokenization, tools, reasoning } = match request.input
+        {
             GenerationInput::Prompts(prompts) => {
-                let echoes_text = output.echo && tokenization.truncate.is_none();
-                let inputs = prompts.into_iter().map(|prompt| match &prompt {
-                    PromptInput::Text(text) if echoes_text => (Some(text.clone()), prompt),
-                    _ => (None, prompt),
-                });
-                (inputs.collect(), ToolPlan::default(), None)
+                PreparedInput::from_prompts(prompts, tokenization, output.echo)
             }
-            GenerationInput::Chat(input, tools) => {
-                let template = model.template(&wording)?;
-                let may_call = tools.choice != ToolChoice::Never;
-                let tools = ToolPlan::new(template, tools, request.shape.is_some(), &wording)?;
-                let chat = chat::render(template, input, may_call, &wording)?;
-                tokenization.add_special_tokens.get_or_insert(false);
-                let input = (Some(chat.assistant_text), PromptInput::Text(chat.prompt));
-                (vec![input], tools, chat.reasoning)
+            GenerationInput::Chat(chat, tools) => {
+                let has_shape = request.shape.is_some();
+                PreparedInput::from_chat(model, chat, tools, tokenization, has_shape, &wording)?
             }
         };
 
         let constraint = OutputConstraint::new(request.shape, tools.grammar, &wording)?;
-        if let Some(OutputConstraint { field, .. }) = &constraint {
-            if request.sampling.allowed_tokens.is_some() {
-                let both = format!("`{field}` with `{}`", wording.allowed_tokens);
-                return Err(unsupported(field, &both));
-            }
-            // A grammar can leave the reasoning free only if a token ends it.
-            if model.think_tokens().is_none() {
-                reasoning = None;
-            }
+        if let Some(OutputConstraint { field, .. }) = &constraint
+            && request.sampling.allowed_tokens.is_some()
+        {
+            return Err(unsupported(
+                field,
+                &format!("`{field}` with `{}`", wording.allowed_tokens),
+            ));
         }
         let mut limits = OutputLimits::new(inputs.len(), choices_per_prompt, output, &wording)?;
         let options = engine_options(model, request.sampling, &stop, output, &wording)?;
@@ -93,7 +77,7 @@ impl GenerationPlan {
         let tokenizer = PromptTokenizer::new(model, tokenization, stop.reserved_tokens(), &wording);
         let salt = BlockHash::salt([&caller.identity.to_le_bytes(), request.cache_salt.as_bytes()]);
         let (mut prompts, mut echoes) = (Vec::with_capacity(inputs.len()), Vec::new());
-        for (text, input) in inputs {
+        for (input, text) in inputs {
             let tokens = tokenizer.tokens(input)?;
             let max_tokens = max_output_tokens(model, &tokenizer, tokens.len(), &stop, &wording)?;
             limits.add_prompt(tokens.len(), max_tokens)?;

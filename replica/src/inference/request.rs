@@ -91,6 +91,12 @@ pub struct TokenizeOptions {
     pub truncate: Option<TruncateOptions>,
 }
 
+impl TokenizeOptions {
+    pub(super) fn for_chat(self) -> Self {
+        Self { add_special_tokens: self.add_special_tokens.or(Some(false)), ..self }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct TruncateOptions {
     /// `None` keeps as many tokens as leave room for the answer.
@@ -128,7 +134,7 @@ pub struct StopConditions {
 
 impl StopConditions {
     /// The room that the context must have after the prompt. The engine always generates a token.
-    pub fn reserved_tokens(&self) -> usize {
+    pub(super) fn reserved_tokens(&self) -> usize {
         self.max_tokens.unwrap_or(1).max(1)
     }
 }

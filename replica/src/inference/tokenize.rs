@@ -32,7 +32,7 @@ pub fn tokenize(
     let input = match input {
         TokenizeInput::Prompt(prompt) => prompt,
         TokenizeInput::Chat { chat, may_call } => {
-            options.add_special_tokens.get_or_insert(false);
+            options = options.for_chat();
             PromptInput::Text(
                 chat::render(model.template(wording)?, chat, may_call, wording)?.prompt,
             )

@@ -11,7 +11,7 @@ use super::envelope::{append_text, entry_at, merge_field};
 use super::logprobs::{CompletionLogprobs, TokenFormatter};
 use super::prompts::prompts;
 use super::request::decode_common;
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::inference::{GenerationEvent, GenerationInput, GenerationRequest, ServedModel};
 use crate::inference::{MAX_SEQUENCES, MAX_TOP_LOGPROBS};
 use crate::output::OutputPart;
@@ -20,7 +20,7 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub fn decode(
     model: &ServedModel,
-    fields: &RequestFields,
+    fields: &BodyFields,
 ) -> Result<(GenerationRequest, EnvelopeEncoder<CompletionFormat>), ApiError> {
     let echo = fields.flag("echo", false)?;
     // With `echo`, a request for no tokens still has an answer: the prompt, and its scores.
@@ -63,7 +63,7 @@ pub struct CompletionChoice {
 }
 
 impl ChoiceFormat for CompletionFormat {
-    type Entry = CompletionChoice;
+    type ChoiceJson = CompletionChoice;
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::pooling::{MAX_INLINE_RESULTS, UNSUPPORTED, usage};
 use super::prompts::{TruncationSide, prompts, tokenize_options};
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::dialect::{BodyBytes, Payload, new_response_id, read_body};
 use crate::inference::{MAX_POOLING_INPUTS, PoolingPlan, ServedModel, Wording};
 use crate::inference::{unix_seconds, unsupported};
@@ -68,7 +68,7 @@ pub async fn respond(model: &Arc<ServedModel>, body: impl BodyBytes) -> Result<P
 
 fn decode(
     model: &ServedModel,
-    fields: &RequestFields,
+    fields: &BodyFields,
 ) -> Result<(PoolingPlan, EmbeddingOptions), ApiError> {
     model.embedder()?;
     fields.refuse(UNSUPPORTED)?;

@@ -6,7 +6,7 @@ use plimsoll_protocol::{ApiError, sse};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::dialect::generate::ResponseEncoder;
 use crate::dialect::{Payload, new_response_id};
 use crate::inference::{FinishReason, GenerationEvent, GenerationUsage, ServedModel, unix_seconds};
@@ -14,13 +14,13 @@ use crate::inference::{FinishReason, GenerationEvent, GenerationUsage, ServedMod
 /// What differs between the choices of chat and those of completions.
 pub trait ChoiceFormat: Send + 'static {
     /// One entry of `choices`, in a chunk or in a whole response.
-    type Entry: Serialize + Default + Send + 'static;
+    type ChoiceJson: Serialize + Default + Send + 'static;
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
 
     /// A chunk that comes before the one for `event`.
-    fn opening(&mut self, _event: &GenerationEvent) -> Option<Self::Entry> {
+    fn opening(&mut self, _event: &GenerationEvent) -> Option<Self::ChoiceJson> {
         None
     }
 
@@ -29,9 +29,9 @@ pub trait ChoiceFormat: Send + 'static {
         None
     }
 
-    fn chunk(&mut self, event: GenerationEvent) -> Self::Entry;
+    fn chunk(&mut self, event: GenerationEvent) -> Self::ChoiceJson;
 
-    fn merge(whole: &mut Self::Entry, chunk: Self::Entry);
+    fn merge(whole: &mut Self::ChoiceJson, chunk: Self::ChoiceJson);
 }
 
 pub struct EnvelopeEncoder<F: ChoiceFormat> {
@@ -42,7 +42,7 @@ pub struct EnvelopeEncoder<F: ChoiceFormat> {
     usage_at_end: bool,
     usage_in_each_chunk: bool,
     /// The choices of a whole response, so far.
-    choices: Vec<F::Entry>,
+    choices: Vec<F::ChoiceJson>,
 }
 
 #[derive(Deserialize, Default)]
@@ -65,7 +65,7 @@ struct Envelope<'a, C> {
 }
 
 impl<F: ChoiceFormat> EnvelopeEncoder<F> {
-    pub fn new(model: &ServedModel, fields: &RequestFields, format: F) -> Result<Self, ApiError> {
+    pub fn new(model: &ServedModel, fields: &BodyFields, format: F) -> Result<Self, ApiError> {
         let options: StreamOptions = fields.get("stream_options")?.unwrap_or_default();
         let usage_at_end = options.include_usage == Some(true);
         Ok(Self {
@@ -81,9 +81,9 @@ impl<F: ChoiceFormat> EnvelopeEncoder<F> {
 
     fn chunk<'a>(
         &'a self,
-        choices: &'a [F::Entry],
+        choices: &'a [F::ChoiceJson],
         usage: Option<GenerationUsage>,
-    ) -> Envelope<'a, F::Entry> {
+    ) -> Envelope<'a, F::ChoiceJson> {
         Envelope {
             id: &self.id,
             object: F::CHUNK_OBJECT,

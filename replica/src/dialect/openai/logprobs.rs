@@ -8,7 +8,7 @@ use plimsoll_protocol::ApiError;
 use serde::ser::{SerializeMap, SerializeStruct};
 use serde::{Serialize, Serializer};
 
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::engine::Logprobs;
 use crate::inference::ServedModel;
 use crate::text::Vocabulary;
@@ -24,7 +24,7 @@ pub struct TokenFormatter {
 }
 
 impl TokenFormatter {
-    pub fn new(model: &ServedModel, fields: &RequestFields) -> Result<Self, ApiError> {
+    pub fn new(model: &ServedModel, fields: &BodyFields) -> Result<Self, ApiError> {
         let as_ids = fields.flag("return_tokens_as_token_ids", false)?;
         Ok(Self { vocabulary: model.vocabulary.clone(), as_ids })
     }

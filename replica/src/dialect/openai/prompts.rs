@@ -3,7 +3,7 @@
 use plimsoll_protocol::ApiError;
 use serde::Deserialize;
 
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::inference::{PromptInput, ServedModel, TokenizeOptions, TruncateOptions};
 
 /// The end of a prompt that truncation cuts.
@@ -16,7 +16,7 @@ pub enum TruncationSide {
 
 /// Reads a string, a list of strings, a list of token ids or a list of such lists.
 pub fn prompts(
-    fields: &RequestFields,
+    fields: &BodyFields,
     name: &str,
     limit: usize,
 ) -> Result<Vec<PromptInput>, ApiError> {
@@ -31,7 +31,7 @@ pub fn prompts(
 
 pub fn tokenize_options(
     model: &ServedModel,
-    fields: &RequestFields,
+    fields: &BodyFields,
     default_side: TruncationSide,
 ) -> Result<TokenizeOptions, ApiError> {
     const KEPT: &str = "truncate_prompt_tokens";

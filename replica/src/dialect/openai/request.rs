@@ -7,7 +7,7 @@ use plimsoll_protocol::ApiError;
 
 use super::prompts::{TruncationSide, tokenize_options};
 use super::structured::output_shape;
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::inference::{GenerationInput, GenerationRequest, OutputOptions, SamplingParams};
 use crate::inference::{MAX_CHOICES, MAX_STOP_STRINGS, MAX_STOP_TOKENS};
 use crate::inference::{ServedModel, StopConditions, Wording};
@@ -46,7 +46,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 /// Leaves the token limit and the log-probabilities unset, as the two routes spell them differently.
 pub fn decode_common(
     model: &ServedModel,
-    fields: &RequestFields,
+    fields: &BodyFields,
     input: GenerationInput,
     mut wording: Wording,
 ) -> Result<GenerationRequest, ApiError> {
@@ -76,7 +76,7 @@ pub fn decode_common(
     })
 }
 
-fn stop_conditions(fields: &RequestFields, wording: &Wording) -> Result<StopConditions, ApiError> {
+fn stop_conditions(fields: &BodyFields, wording: &Wording) -> Result<StopConditions, ApiError> {
     Ok(StopConditions {
         strings: fields.strings(wording.stop_strings, MAX_STOP_STRINGS)?,
         tokens: fields.list(wording.stop_tokens, MAX_STOP_TOKENS)?,
@@ -86,7 +86,7 @@ fn stop_conditions(fields: &RequestFields, wording: &Wording) -> Result<StopCond
     })
 }
 
-fn sampling(fields: &RequestFields, wording: &Wording) -> Result<SamplingParams, ApiError> {
+fn sampling(fields: &BodyFields, wording: &Wording) -> Result<SamplingParams, ApiError> {
     let biases: BTreeMap<u32, f32> = fields.get(wording.logit_bias)?.unwrap_or_default();
     Ok(SamplingParams {
         // Both -1 and 0 turn top-k off, and so does a value larger than any vocabulary.

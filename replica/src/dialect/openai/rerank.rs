@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::pooling::{MAX_INLINE_RESULTS, UNSUPPORTED, usage};
 use super::prompts::{TruncationSide, tokenize_options};
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::dialect::{BodyBytes, Payload, new_response_id, parse_body};
 use crate::inference::{MAX_POOLING_INPUTS, PoolingPlan, ServedModel, Wording, rank};
 
@@ -37,7 +37,7 @@ pub async fn respond(model: &Arc<ServedModel>, body: impl BodyBytes) -> Result<P
 
 fn decode(
     model: &ServedModel,
-    fields: &RequestFields,
+    fields: &BodyFields,
 ) -> Result<(PoolingPlan, RerankOptions), ApiError> {
     let reranker = model.reranker()?;
     fields.refuse(UNSUPPORTED)?;

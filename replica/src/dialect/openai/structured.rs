@@ -4,7 +4,7 @@ use plimsoll_protocol::ApiError;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::inference::{MAX_GRAMMAR_SOURCE_BYTES, grammar_too_large, unsupported};
 use crate::text::OutputShape;
 
@@ -39,9 +39,7 @@ struct StructuredOutputs {
 }
 
 /// The shape that the request asks for, and the field that holds it.
-pub fn output_shape(
-    fields: &RequestFields,
-) -> Result<Option<(&'static str, OutputShape)>, ApiError> {
+pub fn output_shape(fields: &BodyFields) -> Result<Option<(&'static str, OutputShape)>, ApiError> {
     match (response_format(fields)?, structured_outputs(fields)?) {
         (Some(_), Some(_)) => {
             let message = format!("Give `{FORMAT}` or `{STRUCTURED}`, not both.");
@@ -52,7 +50,7 @@ pub fn output_shape(
     }
 }
 
-fn response_format(fields: &RequestFields) -> Result<Option<OutputShape>, ApiError> {
+fn response_format(fields: &BodyFields) -> Result<Option<OutputShape>, ApiError> {
     check_size(fields, FORMAT)?;
     let Some(format) = fields.get::<ResponseFormat>(FORMAT)? else { return Ok(None) };
     match (format.kind.as_str(), format.json_schema.map(|named| named.schema).or(format.schema)) {
@@ -67,7 +65,7 @@ fn response_format(fields: &RequestFields) -> Result<Option<OutputShape>, ApiErr
     }
 }
 
-fn structured_outputs(fields: &RequestFields) -> Result<Option<OutputShape>, ApiError> {
+fn structured_outputs(fields: &BodyFields) -> Result<Option<OutputShape>, ApiError> {
     check_size(fields, STRUCTURED)?;
     let Some(asked) = fields.get::<StructuredOutputs>(STRUCTURED)? else { return Ok(None) };
     let schema = match asked.json {
@@ -97,7 +95,7 @@ fn any_object() -> OutputShape {
     OutputShape::Json(json!({"type": "object"}))
 }
 
-fn check_size(fields: &RequestFields, name: &str) -> Result<(), ApiError> {
+fn check_size(fields: &BodyFields, name: &str) -> Result<(), ApiError> {
     match fields.raw(name) {
         Some(raw) if raw.len() > MAX_GRAMMAR_SOURCE_BYTES => Err(grammar_too_large(name)),
         _ => Ok(()),

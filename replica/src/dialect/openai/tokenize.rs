@@ -7,7 +7,7 @@ use serde_json::json;
 use super::prompts::{TruncationSide, prompts, tokenize_options};
 use super::{WORDING, chat};
 use crate::dialect::Payload;
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::inference::{self, ServedModel, TokenizeInput};
 
 #[derive(Serialize)]
@@ -19,7 +19,7 @@ struct TokenizeResponse {
 }
 
 /// Gives the tokens that chat or completions would use for the same body.
-pub fn tokenize(model: &ServedModel, fields: &RequestFields) -> Result<Payload, ApiError> {
+pub fn tokenize(model: &ServedModel, fields: &BodyFields) -> Result<Payload, ApiError> {
     let tokenizer = model.tokenizer()?;
     let (input, max_tokens, wording) = if fields.raw(chat::WORDING.input).is_some() {
         let may_call = fields.raw(WORDING.tool_choice) != Some(r#""none""#);
@@ -38,7 +38,7 @@ pub fn tokenize(model: &ServedModel, fields: &RequestFields) -> Result<Payload, 
     Ok(Payload::json(&TokenizeResponse { count, max_model_len, tokens, token_strs }))
 }
 
-pub fn detokenize(model: &ServedModel, fields: &RequestFields) -> Result<Payload, ApiError> {
+pub fn detokenize(model: &ServedModel, fields: &BodyFields) -> Result<Payload, ApiError> {
     let tokens: Vec<u32> = fields.require("tokens")?;
     Ok(Payload::json(&json!({"prompt": inference::detokenize(model, "tokens", &tokens)?})))
 }

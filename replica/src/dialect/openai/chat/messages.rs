@@ -3,11 +3,11 @@
 use plimsoll_protocol::ApiError;
 use serde_json::{Map, Value};
 
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::inference::{ChatInput, MAX_MESSAGES, MAX_TOOLS, unsupported};
 use crate::text::{TemplateInput, TemplateMessage};
 
-pub fn chat_input(fields: &RequestFields) -> Result<ChatInput, ApiError> {
+pub fn chat_input(fields: &BodyFields) -> Result<ChatInput, ApiError> {
     fields.refuse(&[("chat_template", "")])?;
     let mut messages: Vec<TemplateMessage> = fields.list("messages", MAX_MESSAGES)?;
     if messages.is_empty() {

@@ -12,7 +12,7 @@ pub use messages::chat_input;
 use super::envelope::EnvelopeEncoder;
 use super::logprobs::TokenFormatter;
 use super::request::decode_common;
-use crate::dialect::fields::RequestFields;
+use crate::dialect::fields::BodyFields;
 use crate::inference::{GenerationInput, GenerationRequest, ServedModel, Wording};
 use crate::inference::{MAX_TOOLS, MAX_TOP_LOGPROBS, ToolChoice, ToolFunction, ToolOptions};
 use response::ChatFormat;
@@ -42,7 +42,7 @@ struct Function {
 
 pub fn decode(
     model: &ServedModel,
-    fields: &RequestFields,
+    fields: &BodyFields,
 ) -> Result<(GenerationRequest, EnvelopeEncoder<ChatFormat>), ApiError> {
     fields.refuse(UNSUPPORTED)?;
     let tools = tool_options(fields)?;
@@ -57,12 +57,12 @@ pub fn decode(
     Ok((request, EnvelopeEncoder::new(model, fields, format)?))
 }
 
-pub fn max_tokens(fields: &RequestFields) -> Result<Option<usize>, ApiError> {
+pub fn max_tokens(fields: &BodyFields) -> Result<Option<usize>, ApiError> {
     let newer = "max_completion_tokens";
     fields.in_range(if fields.raw(newer).is_some() { newer } else { WORDING.max_tokens }, 1..)
 }
 
-fn top_logprobs(fields: &RequestFields) -> Result<Option<usize>, ApiError> {
+fn top_logprobs(fields: &BodyFields) -> Result<Option<usize>, ApiError> {
     let top = fields.in_range("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
     let wanted = fields.flag("logprobs", false)?;
     if top > 0 && !wanted {
@@ -71,7 +71,7 @@ fn top_logprobs(fields: &RequestFields) -> Result<Option<usize>, ApiError> {
     Ok(wanted.then_some(top))
 }
 
-fn tool_options(fields: &RequestFields) -> Result<ToolOptions, ApiError> {
+fn tool_options(fields: &BodyFields) -> Result<ToolOptions, ApiError> {
     let tools = fields.list::<Tool>(WORDING.tools, MAX_TOOLS)?;
     let functions = Vec::from_iter(tools.into_iter().map(|Tool { function }| ToolFunction {
         name: function.name,

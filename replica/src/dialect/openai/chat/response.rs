@@ -115,7 +115,7 @@ impl AssistantMessage {
 }
 
 impl ChoiceFormat for ChatFormat {
-    type Entry = ChatChoice;
+    type ChoiceJson = ChatChoice;
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
