@@ -14,9 +14,6 @@ use crate::support::{Process, client, eventually};
 /// Attention over this many tokens takes hours, so a request for them stays open.
 pub const ENDLESS: usize = 500_000;
 
-#[allow(unused_imports)] // RENAME
-pub use TestReplica as Replica; // RENAME
-
 pub struct TestReplica {
     pub process: Process,
     pub url: String,
