@@ -2,7 +2,6 @@
 
 #[path = "../replica/src/load.rs"]
 #[cfg_attr(test, allow(unused_imports, reason = "its tests are not run from here"))]
-#[allow(unused_imports)] // RENAME
 #[expect(dead_code, reason = "only the guard of a request is timed")]
 mod load;
 

@@ -93,8 +93,6 @@ impl Drop for LoadGuard {
     }
 }
 
-pub use LoadCounter as Load; // RENAME
-
 /// Counts one extra sequence for as long as it lives.
 pub struct SequenceGuard(Arc<LoadCounter>);
 

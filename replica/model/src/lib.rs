@@ -40,4 +40,3 @@ pub use runner::{
 pub use sampling::{Logprobs, Sampled, Sampling};
 pub use shapes::{Activation, AttentionMask, AttentionShape, BLOCK_TOKENS};
 pub use startup::InstructionSet;
-pub use {LoadedModel as Model, ModelOptions as Options}; // RENAME

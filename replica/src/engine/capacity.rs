@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use plimsoll_protocol::ApiError;
 
-use crate::load::{Load, SequenceGuard};
+use crate::load::{LoadCounter, SequenceGuard};
 use crate::metrics::Metrics;
 
 pub struct SequenceCapacity {
     limit: usize,
     taken: Arc<AtomicUsize>,
     metrics: Arc<Metrics>,
-    load: Option<Arc<Load>>,
+    load: Option<Arc<LoadCounter>>,
 }
 
 /// Counts one sequence against the limit until it is dropped.
@@ -24,7 +24,7 @@ pub struct SequencePermit {
 }
 
 impl SequenceCapacity {
-    pub fn new(limit: usize, metrics: &Arc<Metrics>, load: Option<Arc<Load>>) -> Self {
+    pub fn new(limit: usize, metrics: &Arc<Metrics>, load: Option<Arc<LoadCounter>>) -> Self {
         Self { limit, taken: Arc::default(), metrics: metrics.clone(), load }
     }
 
@@ -37,7 +37,7 @@ impl SequenceCapacity {
         }
         // The request's own count stands for the last sequence, which tends to end last.
         let extra =
-            |number| self.load.as_ref().filter(|_| number < count).map(Load::enter_sequence);
+            |number| self.load.as_ref().filter(|_| number < count).map(LoadCounter::enter_sequence);
         let permit = |number| SequencePermit { taken: self.taken.clone(), _extra: extra(number) };
         Ok((1..=count).map(permit).collect())
     }

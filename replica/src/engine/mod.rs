@@ -24,9 +24,9 @@ use self::capacity::SequenceCapacity;
 pub use self::generator::{Generator, TokenStream};
 pub use self::messages::{GenerationOptions, HashedPrompt, OutputToken, SequenceEnd};
 pub use self::pooler::Pooler;
-use crate::load::Load;
+use crate::load::LoadCounter;
 use crate::metrics::Metrics;
-use crate::settings::Settings;
+use crate::settings::ReplicaSettings;
 
 /// What requests hold of the engine. Dropping it stops the engine once they have all ended.
 pub struct EngineHandle {
@@ -48,9 +48,9 @@ pub enum Service {
 /// An error is fatal. Returning, or a panic, drops every request's channel, which fails them all.
 pub fn run(
     model: LoadedModel,
-    settings: &Settings,
+    settings: &ReplicaSettings,
     metrics: &Arc<Metrics>,
-    load: Option<Arc<Load>>,
+    load: Option<Arc<LoadCounter>>,
     ready: impl FnOnce(EngineHandle),
 ) -> anyhow::Result<()> {
     let capacity = |limits: ModelLimits| {
@@ -64,7 +64,7 @@ pub fn run(
     match model {
         LoadedModel::Decoder(decoder) => {
             let limits = decoder.limits();
-            let (generator, commands) = Generator::new(capacity(limits), settings.prefix_cache);
+            let (generator, commands) = Generator::new(capacity(limits), !settings.no_prefix_cache);
             let engine = step_loop::Engine::new(decoder, None, metrics.clone());
             ready(handle(limits, Service::Generate(generator)));
             engine.run(&commands)
@@ -81,7 +81,3 @@ pub fn run(
         }
     }
 }
-
-pub use {EngineHandle as Engine, GenerationOptions as Options, Service as Work}; // RENAME
-pub use {HashedPrompt as Prompt, OutputToken as Token}; // RENAME
-pub use {SequenceEnd as Finish, TokenStream as Generation}; // RENAME

@@ -13,7 +13,6 @@ use clap::{ArgMatches, Args as _, Command, FromArgMatches};
 use plimsoll_model::ModelOptions;
 use plimsoll_settings::Secret;
 
-pub use ReplicaSettings as Settings; // RENAME
 pub use options::{FLAGS, Flag, ReplicaSettings};
 
 /// The environment variable that holds the clients' key, if the file lists none.
@@ -59,7 +58,6 @@ impl Args {
         let folder = base.filter(|_| !self.has_flag("model")).map(|base| base.join(&model));
         let folder = folder.filter(|folder| folder.is_dir());
         settings.checkpoint = folder.map_or(model, |folder| folder.display().to_string());
-        settings.prefix_cache = !settings.no_prefix_cache; // RENAME
         Ok(settings)
     }
 

@@ -30,8 +30,6 @@ macro_rules! options {
             /// There is no flag for these, since a command line is visible to other users.
             #[arg(skip)]
             pub api_keys: Vec<Secret>,
-            #[arg(skip)] // RENAME
-            pub prefix_cache: bool, // RENAME
         }
 
         impl ReplicaSettings {

@@ -17,8 +17,6 @@ pub use jinja::python_json;
 pub use template::{ChatTemplate, RenderError, TemplateInput, TemplateMessage};
 pub use tokenizer::{Encoded, Tokenizer, Truncation};
 pub use vocabulary::Vocabulary;
-#[cfg(test)]
-pub use {GrammarCompiler as Grammars, OutputShape as Shape}; // RENAME
 
 /// What models write around their reasoning, and around a tool call in the Hermes format.
 pub const THINK_OPEN: &str = "<think>";

@@ -9,7 +9,7 @@ use super::generator;
 use super::token_cache::{POISON, TokenCacheDecoder, next_token};
 use crate::engine::step_loop::Engine;
 use crate::engine::{GenerationOptions, Generator, SequenceEnd, TokenStream};
-use crate::text::{Grammars, Shape, Vocabulary};
+use crate::text::{GrammarCompiler, OutputShape, Vocabulary};
 
 const STOP: u32 = 0;
 
@@ -65,10 +65,13 @@ async fn overlapped_steps_give_the_tokens_of_a_plain_loop_through_preemption_and
 #[tokio::test]
 async fn steps_overlap_under_quick_and_slow_grammars_and_each_token_has_its_own_mask() {
     const SIZE: usize = 5000;
-    let grammars = Grammars::new(&Vocabulary::numeric(SIZE), SIZE, &[POISON], None).unwrap();
+    let grammars = GrammarCompiler::new(&Vocabulary::numeric(SIZE), SIZE, &[POISON], None).unwrap();
     // Odd and even tokens by turns. Single characters make the second one's masks slow.
     let lark = "start: (d* /[13579]/ \" \" d* /[02468]/ \" \")*\nd: /[0-9]/";
-    let shapes = [Shape::Regex("([0-9]?[13579] [0-9]?[02468] )*".into()), Shape::Lark(lark.into())];
+    let shapes = [
+        OutputShape::Regex("([0-9]?[13579] [0-9]?[02468] )*".into()),
+        OutputShape::Lark(lark.into()),
+    ];
     let shapes = shapes.map(|shape| grammars.compile(Some(shape), None, None).unwrap());
     let (generator, commands, metrics) = generator();
     let prompt = |case: u32| vec![case; 25 + case as usize];
