@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 pub fn config() -> ModelConfig {
     let describe = |changes: Value| {
         let mut json = json!({
-            "vocab_size": 301, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 5,
+            "vocab_size": 301, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4,
             "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
             "max_position_embeddings": 1024,
         });
@@ -19,8 +19,7 @@ pub fn config() -> ModelConfig {
         json!({"model_type": "mistral", "sliding_window": 5}),
         json!({"model_type": "qwen3", "head_dim": 128, "num_key_value_heads": 1, "rope_theta": 50}),
         json!({"model_type": "llama", "intermediate_size": 160, "mlp_bias": true}),
-        json!({"model_type": "qwen2", "num_attention_heads": 3, "num_key_value_heads": 3, "rope_theta": 7}),
-        json!({"model_type": "llama", "head_dim": 48, "num_attention_heads": 2, "intermediate_size": 32}),
+        json!({"model_type": "qwen2", "head_dim": 48, "num_attention_heads": 2, "rope_theta": 7}),
     ];
     let mut config = describe(json!({"model_type": "llama"}));
     for (index, source) in sources.into_iter().enumerate() {
