@@ -1,7 +1,8 @@
 //! Checkpoints, the forward pass and its CPU and CUDA back ends.
 //!
-//! [`Checkpoint::fetch`] finds a model's files and [`LoadedModel::open`] loads them on a device. The
-//! result is a [`Decoder`] that runs steps of generation, or an [`Encoder`] that embeds or scores.
+//! [`Checkpoint::fetch`] finds a model's files and [`LoadedModel::open`] loads them on a device.
+//! The result is a [`Decoder`] that runs steps of generation, or an [`Encoder`] that embeds or
+//! scores.
 //!
 //! | Module | Job |
 //! |---|---|

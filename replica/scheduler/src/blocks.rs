@@ -24,7 +24,8 @@ struct BlockEntry {
 
 #[derive(Debug)]
 pub(crate) struct BlockPool {
-    /// `SENTINEL`'s entry, then each block used so far. So a large pool costs nothing until it fills.
+    /// `SENTINEL`'s entry, then each block used so far. So a large pool costs nothing until it
+    /// fills.
     blocks: Vec<BlockEntry>,
     /// How many blocks are idle, counting those never used.
     idle: usize,

@@ -12,4 +12,3 @@ pub use blocks::BlockId;
 pub use hash::BlockHash;
 pub use scheduler::{Chunk, Scheduler, SchedulerConfig, Stats, TooLong};
 pub use sequence::{GroupId, Sequence, SequenceId, SequenceSpec};
-pub use {SchedulerConfig as Limits, SequenceSpec as Request}; // RENAME

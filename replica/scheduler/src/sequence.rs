@@ -3,7 +3,8 @@
 use crate::blocks::BlockPool;
 use crate::{BlockHash, BlockId};
 
-/// An id is never reused, so a step in flight may safely name a sequence that has since been removed.
+/// An id is never reused, so a step in flight may safely name a sequence that has since been
+/// removed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SequenceId {
     pub(crate) slot: usize,
@@ -108,7 +109,8 @@ impl<T> Sequence<T> {
         }
     }
 
-    /// Releases the last block first, so that the cache loses the ends of prompts before their beginnings.
+    /// Releases the last block first, so that the cache loses the ends of prompts before their
+    /// beginnings.
     pub(crate) fn release_blocks(&mut self, pool: &mut BlockPool, block_tokens: usize) {
         self.publish(pool, block_tokens);
         for block in self.blocks.drain(..).rev() {

@@ -88,7 +88,8 @@ impl ChoiceState {
         if most == 0 || self.grammar.is_some() {
             return 0;
         }
-        // The drafter cannot see a token that the step in flight is sampling, so it guesses that too.
+        // The drafter cannot see a token that the step in flight is sampling, so it guesses that
+        // too.
         let unseen = end - self.tokens.len();
         self.draft.clear();
         drafter.propose(&self.tokens, unseen + most, &mut self.draft);

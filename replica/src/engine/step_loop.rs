@@ -145,7 +145,8 @@ impl Engine {
         let vocabulary_size = self.decoder.limits().vocab_size;
         self.decoder.sample(&step_inputs(&self.scheduler, step, vocabulary_size))?;
         for chunk in step {
-            // A sequence paused since it was scheduled has drawn with a stale mask, and draws again.
+            // A sequence paused since it was scheduled has drawn with a stale mask, and draws
+            // again.
             if self.scheduler.get(chunk.id).is_some_and(|sequence| sequence.paused) {
                 self.scheduler.retract_sample(chunk.id);
                 chunk.samples = false;

@@ -82,7 +82,8 @@ pub trait Backend: Sized {
     fn allocate_kv_blocks(&mut self, blocks: Option<usize>) -> Result<usize>;
 
     /// Makes a validated `batch` current and calls `pass`. `pass` makes the same calls on the same
-    /// buffers each time and has no other effect, so a back end may capture it once and replay that.
+    /// buffers each time and has no other effect, so a back end may capture it once and replay
+    /// that.
     fn run(&mut self, batch: &Batch, pass: impl FnMut(&mut Self) -> Result<()>) -> Result<()>;
 
     // The operations of a pass.
@@ -137,7 +138,8 @@ pub trait Backend: Sized {
         output: &mut Self::Buffer,
     ) -> Result<()>;
     /// Says that only [`Batch::logit_rows`] matter from here on. The back end may drop the other
-    /// rows from the rest of the pass, so `live` has each buffer that is still read, with its width.
+    /// rows from the rest of the pass, so `live` has each buffer that is still read, with its
+    /// width.
     fn keep_logit_rows(&mut self, live: &mut [(&mut Self::Buffer, usize)]) -> Result<()>;
 
     // After a pass.

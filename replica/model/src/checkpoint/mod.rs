@@ -48,7 +48,8 @@ impl Checkpoint {
         Ok(Self { config: read_servable(&folder)?, folder, random_weights })
     }
 
-    /// The folder also holds the files of the tokenizer, the chat template and the generation defaults.
+    /// The folder also holds the files of the tokenizer, the chat template and the generation
+    /// defaults.
     pub fn folder(&self) -> &Path {
         &self.folder
     }

@@ -24,7 +24,8 @@ pub trait Decoder {
     /// Starts a step's forward pass. Token ids must be within the vocabulary. An error is fatal.
     fn forward(&mut self, step: &[SequenceInput]) -> Result<()>;
     /// Completes the step that `forward` started. The step before may be collected in between, so
-    /// each [`Sampling`](crate::Sampling) is read only here, when its mask and history can be known.
+    /// each [`Sampling`](crate::Sampling) is read only here, when its mask and history can be
+    /// known.
     fn sample(&mut self, step: &[SequenceInput]) -> Result<()>;
     fn submit(&mut self, step: &[SequenceInput]) -> Result<()> {
         self.forward(step)?;

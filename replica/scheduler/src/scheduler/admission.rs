@@ -36,8 +36,8 @@ impl<T> Scheduler<T> {
 
     pub(super) fn admit_waiting(&mut self) {
         let (share, mut skipped, mut reserved) = (self.config.fair_share(), 0, 0);
-        // The first group that waits for room with nothing running. Later arrivals could keep taking
-        // that room, so they get only a share of the blocks in all while it waits.
+        // The first group that waits for room with nothing running. Later arrivals could keep
+        // taking that room, so they get only a share of the blocks in all while it waits.
         let mut blocked: Option<GroupId> = None;
         while skipped <= self.config.max_batch()
             && let Some(&id) = self.admission_order.get(skipped)
@@ -46,7 +46,7 @@ impl<T> Scheduler<T> {
             let yielded = blocked.map(|blocked| self.groups[&blocked].yielded_blocks);
             let allowed = yielded.map_or(idle, |yielded| {
                 let in_all = self.config.blocks / SHARES;
-                // More would crowd the answers that are growing, and cause preemptions.
+                // Each running sequence may soon need a block, and would otherwise preempt another.
                 let spare = idle.saturating_sub(self.running.len());
                 in_all.saturating_sub(yielded).min(in_all / SHARES).min(spare)
             });
@@ -150,7 +150,8 @@ impl<T> Scheduler<T> {
         if is_being_computed { Err(NotAdmitted::TooEarly) } else { Ok(hits) }
     }
 
-    /// The index in `running` of the largest group's newest sequence, if that group is over its share.
+    /// The index in `running` of the largest group's newest sequence, if that group is over its
+    /// share.
     fn newest_over_share(&self) -> Option<usize> {
         let sizes = self.running_sequences().map(|sequence| self.groups[&sequence.group].running);
         let (index, size) = sizes.enumerate().max_by_key(|&(_, size)| size)?;

@@ -60,7 +60,8 @@ pub struct Stats {
     /// KV cache that sequences hold. Idle cached blocks count as free.
     pub kv_tokens_used: usize,
     pub kv_tokens_total: usize,
-    /// Prefill that is not yet scheduled. A waiting prompt counts in full, since its cache hit is not yet known.
+    /// Prefill that is not yet scheduled. A waiting prompt counts in full, since its cache hit is
+    /// not yet known.
     pub prefill_tokens_waiting: usize,
     pub preemptions_total: u64,
     pub prompt_tokens_total: u64,

@@ -1,4 +1,5 @@
-//! The one matrix-multiplication kernel (GEMM), behind the projections and both halves of attention.
+//! The one matrix-multiplication kernel (GEMM), behind the projections and both halves of
+//! attention.
 //!
 //! The right-hand side is packed: for each pair of steps along the inner dimension, 16 columns of
 //! two bf16 fill one cache line. The left-hand side is plain rows. Each output is summed in the

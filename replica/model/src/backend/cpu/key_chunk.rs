@@ -143,7 +143,8 @@ impl OnlineSoftmax {
         scores[end..].fill(f32::NEG_INFINITY);
         let largest = self.largest.max(simd.largest(scores));
         let mut total = simd.splat(0.0);
-        // The compiler does not always inline a `zip` of chunks, which then costs more than the loop.
+        // The compiler does not always inline a `zip` of chunks, which then costs more than the
+        // loop.
         for at in (0..scores.len() / (2 * S::LANES)).map(|step| step * 2 * S::LANES) {
             let (scores, weights) =
                 (&scores[at..][..2 * S::LANES], &mut weights[at..][..2 * S::LANES]);

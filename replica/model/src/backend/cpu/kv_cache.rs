@@ -14,8 +14,9 @@ use crate::shapes::{AttentionShape, BLOCK_TOKENS};
 
 const _: () = assert!(BLOCK_TOKENS == GROUP, "a block's keys are one group of columns");
 
-/// A slab is this many consecutive blocks of every layer. Within it each head's blocks lie together,
-/// to be read as a stream. Slabs follow each other, so the memory in use grows with the blocks in use.
+/// A slab is this many consecutive blocks of every layer. Within it each head's blocks lie
+/// together, to be read as a stream. Slabs follow each other, so the memory in use grows with the
+/// blocks in use.
 const SLAB_BLOCKS: usize = 16;
 const PAGE_PAIRS: usize = 4096 / size_of::<Pair>();
 

@@ -1,4 +1,5 @@
-//! The interface that each weight format implements on the CPU, and the activations that they share.
+//! The interface that each weight format implements on the CPU, and the activations that they
+//! share.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 use std::ops::Range;
@@ -37,7 +38,8 @@ pub enum LinearOutput<'a, E> {
     Activated(Activation, &'a mut Grid<E>),
 }
 
-/// Applies `activation` to one row of one panel. A gated panel holds 16 gates, then their 16 factors.
+/// Applies `activation` to one row of one panel. A gated panel holds 16 gates, then their 16
+/// factors.
 ///
 /// # Safety
 /// Nothing else may use that row and panel of `output`.

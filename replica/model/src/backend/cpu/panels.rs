@@ -1,7 +1,8 @@
 //! A matrix's weights in the order that [`Gemm`](super::gemm::Gemm) reads, and their packing.
 //!
-//! Packing waits mostly on the kernel for fresh memory, so the replica does not wait for it. Until a
-//! matrix is packed, each panel is made from the checkpoint when it is needed, with the same bits.
+//! Packing waits mostly on the kernel for fresh memory, so the replica does not wait for it. Until
+//! a matrix is packed, each panel is made from the checkpoint when it is needed, with the same
+//! bits.
 
 use std::borrow::Cow;
 use std::ops::Range;

@@ -152,7 +152,8 @@ impl ThreadPool {
         self.shared.ranges.len()
     }
 
-    /// Calls `task(index, thread)` once for each index below `count`, and returns when all are done.
+    /// Calls `task(index, thread)` once for each index below `count`, and returns when all are
+    /// done.
     pub fn run(&mut self, count: usize, task: &LoopBody) {
         let (shared, threads) = (&*self.shared, self.count());
         if count <= 1 || threads == 1 {

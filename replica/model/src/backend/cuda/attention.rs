@@ -104,7 +104,8 @@ impl GpuAttention {
         self.gpu.launch(kernel, threads.div_ceil(kernel.threads), arguments)
     }
 
-    /// Bidirectional attention reads its keys and values from `qkv`, and ignores `cache` and `pages`.
+    /// Bidirectional attention reads its keys and values from `qkv`, and ignores `cache` and
+    /// `pages`.
     pub fn attend(
         &self,
         qkv: &DeviceMemory,

@@ -43,7 +43,8 @@ impl Tuner {
         }
     }
 
-    /// Fills `linear.tuned` with the choices of earlier starts, and times the shapes that they lack.
+    /// Fills `linear.tuned` with the choices of earlier starts, and times the shapes that they
+    /// lack.
     pub fn tune(
         &self,
         gpu: &Rc<Gpu>,
