@@ -184,7 +184,7 @@ class Run:
         timeout = self.seconds_left()
         try:
             with servers.serve(
-                command, address, output=output, environment=environment, patience=timeout, grace=3
+                command, address, output=output, environment=environment, timeout=timeout, grace=3
             ) as started:
                 server = Server(address, started.process, started.seconds_to_ready, output, self)
                 try:

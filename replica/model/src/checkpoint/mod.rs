@@ -12,8 +12,6 @@ use crate::config::{EncoderTask, ModelConfig, ModelKind};
 pub use store::{TensorScope, TensorStore};
 pub use tensor::Tensor;
 
-use store as weights; // RENAME
-
 /// A folder whose `config.json` describes a model that we can run.
 #[derive(Debug, Clone)]
 pub struct Checkpoint {

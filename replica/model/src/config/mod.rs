@@ -121,5 +121,3 @@ impl ModelConfig {
         rows.saturating_mul(self.hidden_size * size_of::<half::bf16>()).min(usize::MAX / 4)
     }
 }
-
-pub(crate) use ModelConfig as Config; // RENAME
