@@ -71,7 +71,7 @@ fn time_fingerprint(text: &str, bytes: usize) -> f64 {
 
 fn main() {
     println!("Microseconds     upstreams  decision  whole life");
-    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
+    for &policy in PolicyKind::ALL {
         for upstreams in [10, 100, 1000] {
             let (decision, life) = time_requests(policy, upstreams);
             println!("{:<16}{upstreams:>10}{decision:>10.2}{life:>12.2}", format!("{policy:?}"));

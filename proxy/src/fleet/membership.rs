@@ -4,7 +4,7 @@
 use std::{
     collections::HashMap,
     mem::{replace, take},
-    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -75,7 +75,7 @@ impl Membership {
                 let (this, url, kind) = (self.clone(), config.url.clone(), config.discovery);
                 let task = async move {
                     let report = |found| this.discovered(&url, found);
-                    discovery::watch(&this.context, &url, kind, report).await;
+                    discovery::watch(&this.context.pacing, &url, kind, report).await;
                 };
                 group.discovery_task.spawn_on(task, runtime);
             }
@@ -124,7 +124,7 @@ impl Membership {
                 kept.unwrap_or_else(|| self.start_member(spec, id, upstream, &table.drains));
             table.members.push(member);
         }
-        self.context.upstream_count.store(table.members.len(), Relaxed);
+        self.context.pacing.set_upstream_count(table.members.len());
         self.apply_drains(table);
     }
 

@@ -11,6 +11,7 @@ mod group;
 mod membership;
 mod model_list;
 mod models;
+mod pacing;
 mod probe;
 mod upstream;
 

@@ -19,7 +19,7 @@ fn with_policy(policy: PolicyKind, weights: &[f64]) -> RouterHarness {
 
 #[test]
 fn ties_spread_evenly_under_every_policy() {
-    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
+    for &policy in PolicyKind::ALL {
         let mut harness = with_policy(policy, &[1.0; 4]);
         assert_eq!(harness.spread(300), [75; 4], "{policy:?}");
         harness.send_many(64);
@@ -29,7 +29,7 @@ fn ties_spread_evenly_under_every_policy() {
 
 #[test]
 fn load_is_divided_by_weight() {
-    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
+    for &policy in PolicyKind::ALL {
         let mut harness = with_policy(policy, &[3.0, 1.0, 0.5]);
         harness.send_many(90);
         assert_eq!(harness.counts(), [60, 20, 10], "{policy:?}");
@@ -38,7 +38,7 @@ fn load_is_divided_by_weight() {
 
 #[test]
 fn a_few_requests_at_a_time_keep_to_the_weights() {
-    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
+    for &policy in PolicyKind::ALL {
         assert_eq!(with_policy(policy, &[9.0, 1.0]).spread(40), [36, 4], "{policy:?}");
         assert_eq!(with_policy(policy, &[3.0, 1.0, 0.5]).spread(90), [60, 20, 10], "{policy:?}");
         for at_once in 2..=30 {
@@ -173,7 +173,7 @@ fn round_robin_keeps_to_the_weights_beside_a_busier_model() {
 
 #[test]
 fn requests_that_are_not_load_are_spread_too() {
-    for policy in [PolicyKind::LeastLoaded, PolicyKind::RoundRobin, PolicyKind::LeastDelay] {
+    for &policy in PolicyKind::ALL {
         let (mut harness, mut spread) = (with_policy(policy, &[1.0; 3]), [0; 3]);
         for _ in 0..30 {
             let tokenize =

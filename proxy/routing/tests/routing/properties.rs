@@ -22,13 +22,11 @@ const FAULTS: [Fault; 8] = [
     Fault::Busy,
     Fault::Frozen,
 ];
-const POLICIES: [PolicyKind; 3] =
-    [PolicyKind::LeastLoaded, PolicyKind::LeastDelay, PolicyKind::RoundRobin];
 
 fn settings(policy: usize) -> RouterSettings {
     let (queue_timeout, frozen_after) = (Duration::from_secs(3), Duration::from_secs(2));
     RouterSettings {
-        policy: POLICIES[policy % 3],
+        policy: PolicyKind::ALL[policy % PolicyKind::ALL.len()],
         max_queued: MAX_QUEUED,
         queue_timeout,
         frozen_after,
@@ -232,7 +230,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..3usize, actions in prop::collection::vec((0..29u8, 0..10_000usize, 0..10_000usize), 0..400)) {
+    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..PolicyKind::ALL.len(), actions in prop::collection::vec((0..29u8, 0..10_000usize, 0..10_000usize), 0..400)) {
         let mut world = RandomRun { harness: RouterHarness::ready_with(settings(policy), fleet(usize::MAX)), live: Vec::new(), arrivals: 1, caps: Vec::new() };
         world.reload(usize::MAX);
         for (action, pick, bits) in actions {

@@ -6,19 +6,19 @@ use futures::future::select_ok;
 use tokio::net::{TcpStream, lookup_host};
 
 use super::{DiscoveryResult, Endpoint};
-use crate::{config::BaseUrl, fleet::context::FleetContext};
+use crate::{config::BaseUrl, fleet::pacing::Pacing};
 
 const RESOLVE_EVERY: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub async fn watch(context: &FleetContext, url: &BaseUrl, report: impl Fn(DiscoveryResult)) {
+pub async fn watch(pacing: &Pacing, url: &BaseUrl, report: impl Fn(DiscoveryResult)) {
     let mut family = FamilyChoice::default();
     loop {
         report(match lookup_host((url.host.as_str(), url.port)).await {
             Ok(addresses) => Ok(family.choose(addresses.collect()).await),
             Err(why) => Err(format!("{} does not resolve: {why}", url.host)),
         });
-        context.pause(RESOLVE_EVERY).await;
+        pacing.pause(RESOLVE_EVERY).await;
     }
 }
 

@@ -5,7 +5,7 @@ mod kubernetes;
 
 use std::net::SocketAddr;
 
-use super::context::FleetContext;
+use super::pacing::Pacing;
 use crate::config::{BaseUrl, DiscoveryKind};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,13 +28,13 @@ pub type DiscoveryResult = Result<Vec<Endpoint>, String>;
 
 /// Calls `report` with what `url` stands for, at first and whenever that may have changed.
 pub async fn watch(
-    context: &FleetContext,
+    pacing: &Pacing,
     url: &BaseUrl,
     kind: DiscoveryKind,
     report: impl Fn(DiscoveryResult),
 ) {
     match kind {
-        DiscoveryKind::Dns => dns::watch(context, url, report).await,
+        DiscoveryKind::Dns => dns::watch(pacing, url, report).await,
         DiscoveryKind::Kubernetes => kubernetes::watch(url, report).await,
     }
 }

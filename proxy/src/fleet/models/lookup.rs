@@ -68,8 +68,9 @@ impl ModelLookups {
         let asked = Instant::now();
         let mut bucket = self.bucket.lock().await;
         let elapsed = bucket.last_started.elapsed().as_secs_f64();
-        let tokens =
-            (bucket.tokens + elapsed * LOOKUPS_PER_SECOND / self.context.slowdown()).min(BURST);
+        let tokens = (bucket.tokens
+            + elapsed * LOOKUPS_PER_SECOND / self.context.pacing.slowdown())
+        .min(BURST);
         if bucket.last_started > asked || tokens < 1.0 {
             return;
         }

@@ -16,7 +16,7 @@ impl Prober {
             self.until_up().await;
             let has_metrics =
                 self.upstream.engine().profile().may_be_scraped && self.scrape().await;
-            self.context.pause(if has_metrics { SCRAPE_EVERY } else { RECHECK_EVERY }).await;
+            self.context.pacing.pause(if has_metrics { SCRAPE_EVERY } else { RECHECK_EVERY }).await;
         }
     }
 

@@ -15,7 +15,10 @@ impl Prober {
         let mut path = 0;
         loop {
             let is_up = self.check_from(&mut path).await;
-            self.context.pause(if is_up { INTERVAL_WHILE_UP } else { INTERVAL_WHILE_DOWN }).await;
+            self.context
+                .pacing
+                .pause(if is_up { INTERVAL_WHILE_UP } else { INTERVAL_WHILE_DOWN })
+                .await;
         }
     }
 

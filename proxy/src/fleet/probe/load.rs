@@ -40,7 +40,7 @@ impl Prober {
             }
             let poll = self.context.balancer.begin_poll(self.id);
             self.context.balancer.load_polled(poll, Err(first_absence.unwrap_or_default()));
-            self.context.pause(RECHECK_EVERY).await;
+            self.context.pacing.pause(RECHECK_EVERY).await;
         }
     }
 
@@ -54,13 +54,13 @@ impl Prober {
                 if !usage.lacks_route {
                     self.context.balancer.load_polled(poll, Ok(LoadReport::default()));
                 }
-                self.context.pause(POLL_EVERY).await;
+                self.context.pacing.pause(POLL_EVERY).await;
                 continue;
             }
             let response = match self.client.open(route.path, ACCEPT).await {
                 Ok(response) if response.is_event_stream() => {
                     self.read_pushes(response).await;
-                    self.context.pause(POLL_EVERY).await;
+                    self.context.pacing.pause(POLL_EVERY).await;
                     continue;
                 }
                 Ok(response) => response.finish().await,
@@ -77,7 +77,7 @@ impl Prober {
             usage.was_busy =
                 report.as_ref().map_or(usage.was_busy, |report| report.server_load > 0);
             self.context.balancer.load_polled(poll, report);
-            self.context.pause(POLL_EVERY).await;
+            self.context.pacing.pause(POLL_EVERY).await;
         }
     }
 

@@ -49,7 +49,7 @@ impl Prober {
 
     async fn poll_models(&self) {
         loop {
-            self.context.pause(MODELS_EVERY).await;
+            self.context.pacing.pause(MODELS_EVERY).await;
             self.refresh_models().await;
         }
     }

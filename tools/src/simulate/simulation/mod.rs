@@ -1,5 +1,7 @@
 //! A discrete-event simulation of proxies and modelled replicas. The network takes no time.
 
+mod reports;
+
 use plimsoll_routing::{Seconds, TokenUsage};
 use plimsoll_scheduler::SequenceSpec;
 use rand::rngs::Xoshiro256PlusPlus;
@@ -13,11 +15,6 @@ use super::replica::{BLOCK_TOKENS, SimulatedReplica};
 use super::scenario::{ReportMode, ResponseMode, RunFigures, Scenario};
 use crate::stats::Summary;
 use crate::workload::Workload;
-
-const LOAD_POLL: Seconds = 0.25;
-const GAUGE_POLL: Seconds = 2.0;
-/// The time from a change of load to the pushed report, which also covers any changes meanwhile.
-const PUSH_DELAY: Seconds = 0.005;
 
 struct OpenRequest {
     conversation: usize,
@@ -132,37 +129,12 @@ impl Simulation<'_> {
                 self.arrive(conversation as usize, turn as usize)
             }
             SimulationEvent::StepEnd { replica } => self.end_step(replica as usize),
-            SimulationEvent::Push { replica } => {
-                self.replicas[replica as usize].push_is_due = false;
-                (0..self.proxies.len())
-                    .for_each(|proxy| self.send_reading(proxy, replica as usize, false));
-            }
+            SimulationEvent::Push { replica } => self.push(replica as usize),
             SimulationEvent::PollLoad { proxy, replica }
             | SimulationEvent::PollGauges { proxy, replica } => {
-                let gauges = matches!(event, SimulationEvent::PollGauges { .. });
-                self.send_reading(proxy as usize, replica as usize, gauges);
-                let mut delay = self.random.random_range(0.75..1.25)
-                    * if gauges { GAUGE_POLL } else { LOAD_POLL };
-                // Polls skip ahead while no request is open, since a trace may pause for a long
-                // time.
-                if self.requests.is_empty() {
-                    delay = delay.max(self.events.next_arrival() - self.now - delay);
-                }
-                self.schedule(delay, event);
+                self.poll(event, proxy as usize, replica as usize)
             }
         }
-    }
-
-    fn send_reading(&mut self, proxy: usize, replica: usize, gauges: bool) {
-        let SimulatedProxy::Ours(ours) = &mut self.proxies[proxy] else { return };
-        let SimulatedReplica { engine, load_by_proxy, .. } = &self.replicas[replica];
-        let stats = engine.scheduler.stats();
-        if gauges {
-            ours.gauges(replica, &stats, self.now);
-        } else {
-            ours.report(replica, &stats, load_by_proxy[proxy], self.scenario.reports, self.now);
-        }
-        self.send_placed(proxy);
     }
 
     fn arrive(&mut self, conversation: usize, turn: usize) {
@@ -206,15 +178,7 @@ impl Simulation<'_> {
                 self.start_step(index);
             }
             self.busiest_sum += self.replicas.iter().map(|replica| replica.load).max().unwrap_or(0);
-            self.changed(index);
-        }
-    }
-
-    fn changed(&mut self, replica: usize) {
-        let pushes = self.scenario.reports == ReportMode::Pushed
-            && matches!(self.proxies[0], SimulatedProxy::Ours(_));
-        if pushes && !std::mem::replace(&mut self.replicas[replica].push_is_due, true) {
-            self.schedule(PUSH_DELAY, SimulationEvent::Push { replica: replica as u32 });
+            self.load_changed(index);
         }
     }
 
@@ -271,7 +235,7 @@ impl Simulation<'_> {
                 self.close_request(number);
             }
             self.send_placed(proxy);
-            self.changed(replica);
+            self.load_changed(replica);
         }
     }
 
