@@ -14,7 +14,8 @@ pub struct FleetStatus {
     pub version: String,
     /// What needs the operator's attention, apart from single upstreams.
     pub problems: Vec<String>,
-    /// In the configuration's order, then those removed from it that still hold requests.
+    /// The upstreams in the configuration's order, then those removed from it that still have
+    /// requests.
     pub upstreams: Vec<UpstreamRow>,
 }
 

@@ -73,7 +73,7 @@ pub fn status(args: StatusArgs) -> anyhow::Result<()> {
             true => Ok(serde_json::to_string(&status)?),
             false => Ok(table::render(&status)),
         });
-        // A watch outlasts a restart of the proxy.
+        // A watch shows an error and goes on, so that it outlasts a restart of the proxy.
         let text = match shown {
             Err(why) if redraws => format!("{why:#}"),
             shown => shown?,
@@ -121,7 +121,7 @@ pub fn reload(args: AdminArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Takes whatever the proxy's own `--admin` takes, and host names.
+/// Parses `--admin`, which takes a host name too, besides all that the proxy's own `--admin` takes.
 fn admin_url(text: &str) -> Result<BaseUrl, String> {
     let address = plimsoll_settings::listen_address(text);
     address.map_or(text.to_owned(), |address| address.to_string()).parse()

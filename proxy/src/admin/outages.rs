@@ -6,7 +6,7 @@ use plimsoll_routing::UpstreamState;
 
 use super::api::UpstreamRow;
 
-/// More models than this are only counted.
+/// The most models that get a warning each. Any others are only counted.
 const MAX_NAMED: usize = 3;
 
 pub fn describe(rows: &[UpstreamRow]) -> Vec<String> {

@@ -1,5 +1,5 @@
-//! Flags, environment and file, merged in that order of precedence, except that keys in the
-//! file replace keys in the environment.
+//! Merges flags, environment and file. Flags override the file, and the file overrides the
+//! environment.
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
@@ -79,7 +79,7 @@ impl ConfigSource {
         let api_key = secret_in("PLIMSOLL_UPSTREAM_API_KEY")?;
         let mut upstreams: Vec<Arc<UpstreamConfig>> = Vec::new();
         for text in &self.upstream {
-            // Parsed here because clap would echo a URL that holds a password.
+            // The URL is parsed here and not by clap, which would echo one that holds a password.
             let url: BaseUrl = text.parse().map_err(|why| anyhow!("--upstream {why}"))?;
             let is_new = upstreams.iter().all(|other| other.url != url);
             ensure!(is_new, "--upstream {url} is given twice");

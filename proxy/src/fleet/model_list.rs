@@ -24,7 +24,8 @@ impl ModelList {
         let mut cards = serde_json::from_slice(body).map_or(Vec::new(), |list: List| list.data);
         cards.retain(|card| card["id"].is_string());
         let engines = cards.iter().filter_map(|card| card["owned_by"].as_str());
-        // Another proxy may list the models of several engines.
+        // The engine is unknown unless all cards agree, since the upstream may be a proxy in front
+        // of several.
         let agree = |a, b| if a == b { a } else { EngineKind::UNKNOWN };
         let engine = engines.map(EngineKind::from_owner).reduce(agree);
         Self { engine: engine.unwrap_or_default(), cards }

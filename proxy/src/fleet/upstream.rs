@@ -26,7 +26,7 @@ pub struct Upstream {
     /// The address and TLS settings, without timeouts.
     pub peer: HttpPeer,
     pub host: HeaderValue,
-    /// Goes before each request's path.
+    /// The prefix that goes before each request's path.
     pub base_path: String,
     pub authorization: Option<HeaderValue>,
     pub(crate) config: Arc<UpstreamConfig>,

@@ -25,7 +25,7 @@ pub fn new_recorder() -> PrometheusRecorder {
 
 pub struct RequestMetrics {
     recorder: PrometheusRecorder,
-    /// Looking a handle up here is far cheaper than asking the recorder.
+    /// Each model's series. Looking a handle up here is far cheaper than asking the recorder.
     by_model: HashMap<String, ModelMetrics>,
     retries: Counter,
     continuations: Counter,
@@ -137,7 +137,8 @@ impl ModelMetrics {
                 self.requests.push((key, requests));
             }
         }
-        // Instant refusals would make the fleet look fast just when it is overloaded.
+        // Instant refusals are left out, since they would make the queue look fast just when it is
+        // full.
         if record.attempts > 0 || !record.queued.is_zero() {
             self.queue.record(record.queued);
         }

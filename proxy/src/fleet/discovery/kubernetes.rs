@@ -80,7 +80,7 @@ fn endpoints<'a>(
     let mut found = Vec::new();
     for slice in slices {
         for listed in &slice.endpoints {
-            // A pod's further addresses have no defined meaning.
+            // Only a pod's first address is used, since Kubernetes gives the others no meaning.
             let ip = listed.addresses.first().map(|ip| ip.parse::<IpAddr>());
             let Some(Ok(ip)) = ip else { continue };
             found.push(Endpoint {

@@ -2,9 +2,9 @@
 //! requests. It is the sum of four terms.
 //!
 //! - Wait: the prefill ahead of the request, and the time until there is KV room and a seat. A seat
-//! is one of the requests that an engine runs at once.
+//!   is room for one more request among those that an engine runs at once.
 //! - Prefill: the uncached part of the prompt, which also delays requests that share its step or
-//! arrive behind it.
+//!   arrive behind it.
 //! - Streams: that prefill stalls every running stream, and longer contexts slow every step.
 //! - Eviction: the new bytes push out prompts whose follow-ups are still to come.
 //!
