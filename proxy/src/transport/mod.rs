@@ -13,9 +13,7 @@ mod http1;
 mod memory;
 mod request;
 mod server;
-mod timer;
 mod upstream;
-mod wake_filter;
 
 pub use exchange::Exchange;
 pub use headers::{HeaderLines, end_to_end};
@@ -24,7 +22,6 @@ pub use request::{
     Arrival, ClientGone, ReadError, RequestBody, RequestHead, UploadLimits, WaitError,
 };
 pub use server::{Handler, HttpServer, ListenerApp};
-pub use upstream::Connector; // RENAME
 pub use upstream::{
     ContentKind, UpstreamClient, UpstreamConnection, UpstreamError, UpstreamErrorKind,
     UpstreamHead, UpstreamResponse,

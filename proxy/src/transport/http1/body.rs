@@ -1,14 +1,13 @@
 //! Reads the body of an HTTP/1 request into memory, within limits of size and time.
 //! pingora decodes a chunked body.
 
-use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use pingora::protocols::http::v1::common::is_expect_continue_req;
 use pingora::protocols::http::v1::server::HttpSession;
 use tokio::io::AsyncReadExt;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::head::body_length;
 use super::{Http1Connection, check_read, empty_stream};
@@ -68,8 +67,7 @@ impl Http1Connection {
                 body.reserve_exact((BUFFER_GROWTH * body.len()).min(length + 1) - body.len());
             }
             let deadline = upload.deadline(body.len());
-            let reading = pin!(self.stream.read_buf(&mut body));
-            check_read(self.timer.timeout_at(deadline, reading).await)?;
+            check_read(timeout_at(deadline, self.stream.read_buf(&mut body)).await)?;
         }
         self.input = BytesMut::from(&body[length..]);
         body.truncate(length);
@@ -92,9 +90,8 @@ impl Http1Connection {
             session.read_request().await.map_err(malformed)?;
             let mut body = Vec::new();
             loop {
-                let reading = pin!(session.read_body_bytes());
-                let read = self.timer.timeout_at(upload.deadline(body.len()), reading).await;
-                let Some(piece) = read.ok_or(ReadError::TooSlow)?.map_err(malformed)? else {
+                let read = timeout_at(upload.deadline(body.len()), session.read_body_bytes()).await;
+                let Some(piece) = read.map_err(|_| ReadError::TooSlow)?.map_err(malformed)? else {
                     return Ok(Bytes::from(body.into_boxed_slice()));
                 };
                 upload.make_room(body.len() + piece.len())?;

@@ -3,7 +3,6 @@
 //! pingora parses and validates the head from a buffer, and never gets the socket for that. Its
 //! session can then be dropped before the response starts, so that an open stream does not hold it.
 
-use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
@@ -12,7 +11,7 @@ use http::{Method, Version};
 use memchr::memchr_iter;
 use pingora::protocols::http::v1::server::HttpSession;
 use tokio::io::AsyncReadExt;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use super::{Http1Connection, check_read, empty_stream};
 use crate::transport::request::{ClientGone, MAX_HEAD_BYTES, ReadError, RequestHead};
@@ -25,7 +24,6 @@ const TLS_HANDSHAKE: u8 = 0x16;
 impl Http1Connection {
     /// Waits for the first byte of a request.
     pub async fn await_request(&mut self, timeout: Duration) -> Result<(), ClientGone> {
-        self.disconnect_filter.reset();
         let deadline = Instant::now() + timeout;
         loop {
             // Some clients send a line break after their body.
@@ -65,8 +63,7 @@ impl Http1Connection {
 
     async fn read_more(&mut self, deadline: Instant) -> Result<(), ReadError> {
         self.input.reserve(READ_SIZE);
-        let reading = pin!(self.stream.read_buf(&mut self.input));
-        check_read(self.timer.timeout_at(deadline, reading).await)
+        check_read(timeout_at(deadline, self.stream.read_buf(&mut self.input)).await)
     }
 }
 

@@ -8,18 +8,17 @@ mod write;
 
 use std::future::poll_fn;
 use std::io::Cursor;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::BytesMut;
 use pingora::protocols::Stream;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
-use tokio::time::Instant;
+use tokio::time::error::Elapsed;
+use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
 use super::request::{Arrival, ReadError, WaitError};
-use super::timer::DeadlineTimer;
-use super::wake_filter::WakeFilter;
 
 /// Once a client has pipelined this much, its disconnect is noticed only when a write fails.
 const MAX_READ_AHEAD: usize = 64 << 10;
@@ -32,9 +31,9 @@ pub struct Http1Connection {
     input: BytesMut,
     /// Bytes that have been queued and not yet written.
     output: Vec<u8>,
-    timer: DeadlineTimer,
-    /// Filters the reads whose only purpose is to notice a disconnect.
-    disconnect_filter: WakeFilter,
+    /// The timer of [`Self::wait`], which runs for each event. Moving a `Sleep` later takes no lock,
+    /// whereas a new one would take the runtime's timer lock, which all threads share.
+    timer: Pin<Box<Sleep>>,
     request: RequestState,
     /// `None` until the head of the current response is queued.
     framing: Option<Framing>,
@@ -70,8 +69,7 @@ impl Http1Connection {
             stream,
             input: BytesMut::new(),
             output: Vec::new(),
-            timer: DeadlineTimer::new(),
-            disconnect_filter: WakeFilter::default(),
+            timer: Box::pin(sleep_until(Instant::now())),
             request: RequestState::default(),
             framing: None,
         }
@@ -100,24 +98,26 @@ impl Http1Connection {
                 return Poll::Ready(Err(WaitError::ClientGone));
             }
             let Some(deadline) = deadline else { return Poll::Pending };
-            self.timer.poll_until(cx, deadline).map(|()| Err(WaitError::TimedOut))
+            if self.timer.deadline() != deadline {
+                self.timer.as_mut().reset(deadline);
+            }
+            self.timer.as_mut().poll(cx).map(|()| Err(WaitError::TimedOut))
         })
     }
 
+    /// Only a read shows that the client has left. What it reads is kept for the next request.
     fn poll_disconnect(&mut self, cx: &mut Context) -> Poll<()> {
-        self.disconnect_filter.poll(cx, |cx| {
-            while self.input.len() < MAX_READ_AHEAD {
-                let mut space = [std::mem::MaybeUninit::uninit(); 512];
-                let mut read = ReadBuf::uninit(&mut space);
-                let result = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut read));
-                if result.is_err() || read.filled().is_empty() {
-                    self.request.keep_alive = false;
-                    return Poll::Ready(());
-                }
-                self.input.extend_from_slice(read.filled());
+        while self.input.len() < MAX_READ_AHEAD {
+            let mut space = [std::mem::MaybeUninit::uninit(); 512];
+            let mut read = ReadBuf::uninit(&mut space);
+            let result = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut read));
+            if result.is_err() || read.filled().is_empty() {
+                self.request.keep_alive = false;
+                return Poll::Ready(());
             }
-            Poll::Pending
-        })
+            self.input.extend_from_slice(read.filled());
+        }
+        Poll::Pending
     }
 
     pub fn disable_keep_alive(&mut self) {
@@ -139,13 +139,13 @@ impl Http1Connection {
             }
             Some(())
         };
-        self.timer.timeout_at(Instant::now() + LINGER, pin!(closing)).await;
+        let _ = timeout(LINGER, closing).await;
     }
 }
 
-/// Judges a read that had a deadline, which gives `None` if the deadline passed.
-fn check_read(read: Option<std::io::Result<usize>>) -> Result<(), ReadError> {
-    match read.ok_or(ReadError::TooSlow)? {
+/// Turns a read that timed out, failed or met the end of the stream into an error.
+fn check_read(read: Result<std::io::Result<usize>, Elapsed>) -> Result<(), ReadError> {
+    match read.map_err(|_| ReadError::TooSlow)? {
         Ok(1..) => Ok(()),
         _ => Err(ReadError::ClientGone),
     }

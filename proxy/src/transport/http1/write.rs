@@ -1,12 +1,10 @@
 //! Writes an HTTP/1 response. Pieces are framed as they are queued, and flushed in one system call.
 
 use std::io::Write;
-use std::pin::pin;
 use std::time::Duration;
 
 use http::StatusCode;
 use tokio::io::AsyncWriteExt;
-use tokio::time::Instant;
 
 use super::{Framing, Http1Connection};
 use crate::transport::headers::HeaderLines;
@@ -75,8 +73,7 @@ impl Http1Connection {
                 let count = self.stream.write(&self.output[written..]).await?;
                 self.stream.flush().await.map(|()| count)
             };
-            let stepped = self.timer.timeout_at(Instant::now() + timeout, pin!(step)).await;
-            let Some(Ok(count @ 1..)) = stepped else {
+            let Ok(Ok(count @ 1..)) = tokio::time::timeout(timeout, step).await else {
                 self.disable_keep_alive();
                 return Err(ClientGone);
             };

@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 use pingora::upstreams::peer::HttpPeer;
 
 pub use connection::{ContentKind, UpstreamConnection, UpstreamHead, UpstreamResponse};
-pub use connector::Connector; // RENAME
 pub use error::{UpstreamError, UpstreamErrorKind};
 use pool::ConnectionPool;
 
