@@ -3,8 +3,11 @@
 //! [`HttpServer`] owns each client connection, and gives its [`Handler`] one [`Exchange`] for each
 //! request. [`UpstreamClient`] sends requests on. Nothing here knows of routing or of any API.
 //!
-//! pingora listens, speaks TLS, connects and parses HTTP. Its proxy loop is not used, because that
-//! loop cannot send a large body twice.
+//! pingora listens, speaks TLS, connects and parses HTTP. Its proxy loop, pingora-proxy, is not
+//! used, because it cannot send a body of over 64 KiB twice.
+//!
+//! A module that does a job which pingora could do gives the cost of pingora's way in its header.
+//! Each figure is the change in the whole proxy's CPU time or memory, on one thread over loopback.
 
 mod connection_limit;
 mod exchange;

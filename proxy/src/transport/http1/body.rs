@@ -1,5 +1,6 @@
 //! Reads the body of an HTTP/1 request into memory, within limits of size and time.
-//! pingora decodes a chunked body.
+//!
+//! A body of known length is read straight into its buffer, and pingora decodes a chunked one.
 
 use std::time::Duration;
 
@@ -47,7 +48,7 @@ impl Http1Connection {
             Some(length) => self.read_sized(length, &mut upload).await?,
             None => Box::pin(self.read_chunked(head, &mut upload)).await?,
         };
-        upload.make_room(bytes.len())?;
+        upload.reserve(bytes.len())?;
         self.request.has_unread_bytes = false;
         Ok(RequestBody { bytes, _reservation: upload.reservation })
     }
@@ -62,7 +63,7 @@ impl Http1Connection {
         let mut body = Vec::with_capacity(FIRST_BUFFER.min(length + 1));
         body.put(&mut self.input);
         while body.len() < length {
-            upload.make_room(body.len())?;
+            upload.reserve(body.len())?;
             if body.len() == body.capacity() {
                 body.reserve_exact((BUFFER_GROWTH * body.len()).min(length + 1) - body.len());
             }
@@ -74,16 +75,17 @@ impl Http1Connection {
         Ok(body.into())
     }
 
+    /// pingora's decoder is private to its session, so a new session reads the head again first.
     async fn read_chunked(
         &mut self,
         head: &RequestHead,
         upload: &mut UploadMeter<'_, '_>,
     ) -> Result<Bytes, ReadError> {
-        let mut so_far = BytesMut::from(&head.0.get_headers_raw_bytes()[..]);
-        so_far.put(&mut self.input);
+        let mut buffered = BytesMut::from(&head.0.get_headers_raw_bytes()[..]);
+        buffered.put(&mut self.input);
         let mut session = HttpSession::new(std::mem::replace(&mut self.stream, empty_stream()));
         session.set_pipelining_enabled(true);
-        session.set_pipelined_prefix(so_far);
+        session.set_pipelined_prefix(buffered);
         session.set_read_timeout(None);
         let decoding = async {
             let malformed = |_| ReadError::MalformedBody;
@@ -94,7 +96,7 @@ impl Http1Connection {
                 let Some(piece) = read.map_err(|_| ReadError::TooSlow)?.map_err(malformed)? else {
                     return Ok(Bytes::from(body.into_boxed_slice()));
                 };
-                upload.make_room(body.len() + piece.len())?;
+                upload.reserve(body.len() + piece.len())?;
                 body.extend_from_slice(&piece);
             }
         };
@@ -121,13 +123,13 @@ struct UploadMeter<'m, 'l> {
 }
 
 impl UploadMeter<'_, '_> {
-    /// Spares the client an upload that could not be taken as things stand.
+    /// Refuses a body by its announced length, before the client has uploaded it.
     fn check_announced(&self) -> Result<(), ReadError> {
         self.check_size(self.announced)?;
         self.reservation.could_grow_to(self.announced).then_some(()).ok_or(ReadError::MemoryFull)
     }
 
-    fn make_room(&mut self, bytes: usize) -> Result<(), ReadError> {
+    fn reserve(&mut self, bytes: usize) -> Result<(), ReadError> {
         self.check_size(bytes)?;
         self.reservation.grow_to(bytes, self.announced).then_some(()).ok_or(ReadError::MemoryFull)
     }

@@ -56,7 +56,7 @@ const REQUESTS: Fuzzer = Fuzzer {
     cases: 2000,
 };
 
-type Request = (Method, Uri, HeaderMap, Bytes);
+type ParsedRequest = (Method, Uri, HeaderMap, Bytes);
 
 #[test]
 fn requests_are_cut_where_pingora_cuts_them() {
@@ -83,9 +83,9 @@ fn pingora_reads_each_response_as_it_was_queued() {
         let case = format!("{method} {version:?} {status} {length:?} {}", body.escape_ascii());
         let has_body = method != Method::HEAD && !matches!(status, 204 | 304);
 
-        let (near, far) = duplex(rng.random_range(1..2000));
+        let (server_end, client_end) = duplex(rng.random_range(1..2000));
         let serving = async {
-            let mut connection = Http1Connection::new(Box::new(near));
+            let mut connection = Http1Connection::new(Box::new(server_end));
             while read_request(&mut connection).await.is_some() {
                 connection.queue_head(status, &HeaderLines::default(), length);
                 for piece in fuzz::pieces(&body) {
@@ -100,7 +100,7 @@ fn pingora_reads_each_response_as_it_was_queued() {
             }
         };
         let asking = async {
-            let mut session = client::HttpSession::new(Box::new(far));
+            let mut session = client::HttpSession::new(Box::new(client_end));
             // A stray byte after the first response would spoil the second.
             for _ in 0..2 {
                 let mut request = RequestHeader::build(method.clone(), b"/", None).unwrap();
@@ -143,7 +143,7 @@ fn runtime() -> Runtime {
     Builder::new_current_thread().enable_time().build().unwrap()
 }
 
-async fn read_request(connection: &mut Http1Connection) -> Option<Request> {
+async fn read_request(connection: &mut Http1Connection) -> Option<ParsedRequest> {
     connection.await_request(TIMEOUT).await.ok()?;
     connection.begin(Arrival::default(), false);
     let head = connection.read_head(Instant::now() + TIMEOUT).await.ok()?;
@@ -152,17 +152,18 @@ async fn read_request(connection: &mut Http1Connection) -> Option<Request> {
 }
 
 /// The requests up to the first fault or the end of keep-alive, with each piece in a read of its own.
-async fn read(pieces: &[&[u8]]) -> Vec<Request> {
-    let (near, mut far) = duplex(1 << 20);
+async fn read(pieces: &[&[u8]]) -> Vec<ParsedRequest> {
+    let (server_end, mut client_end) = duplex(1 << 20);
     let sending = async {
         for piece in pieces {
-            let _ = far.write_all(piece).await;
+            let _ = client_end.write_all(piece).await;
             tokio::task::yield_now().await;
         }
-        let _ = far.shutdown().await;
+        let _ = client_end.shutdown().await;
     };
     let reading = async {
-        let (mut connection, mut requests) = (Http1Connection::new(Box::new(near)), Vec::new());
+        let (mut connection, mut requests) =
+            (Http1Connection::new(Box::new(server_end)), Vec::new());
         while let Some(request) = read_request(&mut connection).await {
             requests.push(request);
             if !connection.is_reusable() {
@@ -174,8 +175,8 @@ async fn read(pieces: &[&[u8]]) -> Vec<Request> {
     tokio::join!(sending, reading).1
 }
 
-/// The same, with pingora's session finding the end of each head and body.
-async fn read_with_pingora(input: &[u8]) -> Vec<Request> {
+/// Like [`read`], with pingora's session finding the end of each head and body.
+async fn read_with_pingora(input: &[u8]) -> Vec<ParsedRequest> {
     let (mut rest, mut requests) = (BytesMut::from(input), Vec::new());
     let reading = async {
         loop {

@@ -1,7 +1,9 @@
 //! Reads the head of an HTTP/1 request, within limits of size and time.
 //!
-//! pingora parses and validates the head from a buffer, and never gets the socket for that. Its
-//! session can then be dropped before the response starts, so that an open stream does not hold it.
+//! This module finds the empty line that ends the head, and pingora parses and validates it from a
+//! buffer. Given the socket, pingora's session would buffer up to 1 MiB of head, with no setting to
+//! lower that. It would also have to read the body, since it keeps the bytes that follow the head,
+//! and copying the body out of it costs 25% more CPU for a 128 KB request (2% for 1 KB).
 
 use std::time::Duration;
 

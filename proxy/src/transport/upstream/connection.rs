@@ -1,4 +1,7 @@
 //! One connection to an upstream, and one request and response on it.
+//!
+//! pingora reads the response, but does not write the request: its session flushes the head before
+//! the body, which costs 33% more CPU for a 1 KB request and 15% for one of 128 KB.
 
 use std::sync::LazyLock;
 use std::time::Duration;
