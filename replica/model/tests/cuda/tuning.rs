@@ -5,7 +5,9 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use plimsoll_model::config::ModelConfig;
 use plimsoll_model::{EncoderInput, LoadedModel, ModelOptions, TensorStore};
 use serde_json::json;
 use tempfile::TempDir;
@@ -20,6 +22,10 @@ const DEFAULTS: [&str; 3] = ["matvec8", "matvec16", "cublasLt-first"];
 
 fn options() -> ModelOptions {
     ModelOptions { max_step_tokens: Some(32), max_sequences: Some(17), ..on(Card::Hopper) }
+}
+
+fn model_config() -> ModelConfig {
+    config(json!({"attention_bias": true, "num_hidden_layers": 1}))
 }
 
 /// Turns tuning on, with a cache that holds only the kernels that other tests have compiled.
@@ -62,8 +68,7 @@ struct TunedStart {
 
 fn start() -> TunedStart {
     launches();
-    let changes = json!({"attention_bias": true, "num_hidden_layers": 1});
-    let mut pair = GpuAndCpu::random(&config(changes), &options());
+    let mut pair = GpuAndCpu::random(&model_config(), &options());
     let (has_timed, tokens, tables) = (has_timed(), text(0, 2), tables(17, 1));
     let methods = [3, 16, 17].map(|count| {
         pair.step(&Vec::from_iter(
@@ -132,6 +137,39 @@ fn nothing_is_timed_beside_another_replica_or_under_a_switch_that_would_mislead(
     let TunedStart { has_timed, methods } = start();
     assert!(!has_timed);
     assert_eq!(methods, DEFAULTS);
+}
+
+/// Whether this process has `path` open for writing, as a start does while it waits for the lock.
+fn is_open_for_writing(path: &Path) -> bool {
+    fs::read_dir("/proc/self/fd").unwrap().flatten().any(|link| {
+        fs::read_link(link.path()).is_ok_and(|target| target == path)
+            && link.metadata().is_ok_and(|link| !link.permissions().readonly())
+    })
+}
+
+#[test]
+fn a_replica_that_finishes_loading_later_keeps_to_the_choices_of_the_first() {
+    if !is_in_own_process() {
+        return;
+    }
+    let home = new_cache();
+    // The choices for steps of one token stand for those of a replica that ran out of time.
+    let one_token = ModelOptions { max_step_tokens: Some(1), ..options() };
+    LoadedModel::from_tensors(&model_config(), &TensorStore::random(), &one_token).unwrap();
+    let path = choices_file(&home).canonicalize().unwrap();
+    let first_choices = fs::read(&path).unwrap();
+
+    fs::write(&path, "").unwrap();
+    let first_replica = File::open(&path).unwrap();
+    first_replica.lock().unwrap();
+    let later_replica = std::thread::spawn(start);
+    while !is_open_for_writing(&path) && !later_replica.is_finished() {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    fs::write(&path, first_choices).unwrap();
+    drop(first_replica);
+    assert!(!later_replica.join().unwrap().has_timed);
+    assert!(start().has_timed, "the next start times the rest");
 }
 
 #[test]

@@ -99,7 +99,7 @@ impl Cuda {
             kv: KvBlocks::default(),
             ropes: Vec::new(),
             linear: GpuLinear::new(gpu, kernels)?,
-            tuner: Tuner::default(),
+            tuner: Tuner::new(gpu)?,
             sampler: None,
             loader: MatrixLoader::new(gpu, kernels),
             budget: MemoryBudget::new(options.gpu_memory_fraction)?,

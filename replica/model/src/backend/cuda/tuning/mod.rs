@@ -7,14 +7,15 @@
 mod timer;
 mod trials;
 
-use std::path::Path;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
 use self::timer::MatmulTimer;
-use self::trials::Projection;
+use self::trials::{Projection, TuningTrial};
 use super::blas::{self, MatmulShape};
 use super::gpu::Gpu;
 use super::linear::{Epilogue, GpuLinear, MatmulMethod};
@@ -26,13 +27,24 @@ use crate::options::ModelLimits;
 /// After this long a start begins timing no further shape, and leaves the rest to the next start.
 const TIME_LIMIT: Duration = Duration::from_millis(1500);
 
-/// The model's linear layers, grouped by shape.
-#[derive(Default)]
 pub struct Tuner {
+    /// The model's linear layers, grouped by shape.
     projections: Vec<Projection>,
+    /// The file that keeps the choices for this card.
+    path: Option<PathBuf>,
+    /// What that file held before the weights were loaded.
+    before_loading: HashMap<MatmulShape, MatmulMethod>,
 }
 
 impl Tuner {
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let card = format!("{} {} {}", gpu.name, gpu.multiprocessors, blas::settings());
+        let name = compile::entry_name("tuning", compile::MATVEC, &card)?;
+        let path = disk_cache::folder().map(|folder| folder.join(name));
+        let before_loading = path.as_deref().and_then(read_choices).unwrap_or_default();
+        Ok(Self { projections: Vec::new(), path, before_loading })
+    }
+
     pub fn add(&mut self, matrix: &Rc<GpuMatrix>, epilogue: Epilogue) {
         let is_alike = |known: &&mut Projection| {
             known.epilogue == epilogue && known.shape(1) == epilogue.shape(matrix, 1)
@@ -57,17 +69,21 @@ impl Tuner {
         if no_tuning {
             return Ok(());
         }
-        let card = format!("{} {} {}", gpu.name, gpu.multiprocessors, blas::settings());
-        let name = compile::entry_name("tuning", compile::MATVEC, &card)?;
-        let path = disk_cache::folder().map(|folder| folder.join(name));
-        let path = path.as_deref();
+        let path = self.path.as_deref();
 
         // Replicas that start together would disturb each other's timings, and choose differently.
-        // So one times while the others wait, which spends their time too.
+        // So one times while the others wait, and waiting counts against their time limit.
         let start = Instant::now();
         let _lock = path.and_then(|path| disk_cache::lock(path, start + 2 * TIME_LIMIT));
         linear.tuned.extend(path.and_then(read_choices).unwrap_or_default());
         let mut trials = trials::list(&self.projections, limits);
+        // Loading can take one replica so much longer than another that it finds the lock free. A
+        // choice for this model that appeared meanwhile shows that the other has done the timing.
+        let is_new =
+            |shape| linear.tuned.contains_key(&shape) && !self.before_loading.contains_key(&shape);
+        if trials.iter().map(TuningTrial::shape).any(is_new) {
+            return Ok(());
+        }
         trials.retain(|trial| !linear.tuned.contains_key(&trial.shape()));
         // Timing uses graphs, and under these switches would mislead the starts without them.
         let may_time = has_graphs && !no_overlap && !no_matvec;
@@ -96,6 +112,6 @@ impl Tuner {
     }
 }
 
-fn read_choices(path: &Path) -> Option<Vec<(MatmulShape, MatmulMethod)>> {
-    serde_json::from_slice(&disk_cache::read(path)?).ok()
+fn read_choices(path: &Path) -> Option<HashMap<MatmulShape, MatmulMethod>> {
+    serde_json::from_slice::<Vec<_>>(&disk_cache::read(path)?).ok().map(HashMap::from_iter)
 }
