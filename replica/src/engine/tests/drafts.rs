@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Receiver;
+use std::thread::JoinHandle;
 use std::time::Instant;
 
 use plimsoll_model::config::ModelConfig;
@@ -15,12 +17,15 @@ use serde_json::json;
 
 use super::generator;
 use crate::engine::drafter::Drafter;
+use crate::engine::generator::EngineCommand;
 use crate::engine::step_loop::Engine;
 use crate::engine::{GenerationOptions, Generator, TokenStream};
+use crate::metrics::Metrics;
 
 const VOCABULARY: u32 = 40;
 const CASES: u32 = 12;
 const MAX_TOKENS: usize = 50;
+const CONTEXT: usize = 128;
 
 /// The CPU's runner, with a chosen number of steps in flight. It counts the accepted guesses.
 struct ObservedDecoder {
@@ -61,7 +66,7 @@ impl Decoder for ObservedDecoder {
 fn open_model() -> Box<dyn Decoder> {
     let config = ModelConfig::from_json(&json!({
         "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32,
-        "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 128,
+        "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": CONTEXT,
     }));
     let options = ModelOptions {
         device: Device::Cpu,
@@ -94,6 +99,23 @@ impl Drafter for ReplayDrafter {
         let guess = |at: usize| text.get(at).unwrap_or(&0) + u32::from((self.is_wrong_at)(at));
         draft.extend((tokens.len()..).take(most.min(5)).map(|at| guess(at) % VOCABULARY));
     }
+}
+
+/// The thread returns the number of guesses that were accepted.
+fn spawn_engine(
+    drafter: Option<ReplayDrafter>,
+    steps_in_flight: usize,
+    commands: Receiver<EngineCommand>,
+    metrics: Arc<Metrics>,
+) -> JoinHandle<usize> {
+    std::thread::spawn(move || {
+        let accepted = Arc::<AtomicUsize>::default();
+        let decoder =
+            ObservedDecoder { inner: open_model(), steps_in_flight, accepted: accepted.clone() };
+        let drafter = drafter.map(|drafter| Box::new(drafter) as Box<dyn Drafter>);
+        Engine::new(Box::new(decoder), drafter, metrics).run(&commands).unwrap();
+        accepted.load(Relaxed)
+    })
 }
 
 fn prompt(case: u32) -> Vec<u32> {
@@ -145,13 +167,7 @@ async fn run(drafter: Option<ReplayDrafter>, steps_in_flight: usize) -> DraftedR
     let (generator, commands, metrics) = generator();
     let first = (0..CASES).map(|case| submit(&generator, case, prompt(case), MAX_TOKENS));
     let streams: Vec<_> = first.collect();
-    let accepted = Arc::<AtomicUsize>::default();
-    let (counter, shared) = (accepted.clone(), metrics.clone());
-    let engine = std::thread::spawn(move || {
-        let decoder = ObservedDecoder { inner: open_model(), steps_in_flight, accepted: counter };
-        let drafter = drafter.map(|drafter| Box::new(drafter) as Box<dyn Drafter>);
-        Engine::new(Box::new(decoder), drafter, shared).run(&commands)
-    });
+    let engine = spawn_engine(drafter, steps_in_flight, commands, metrics.clone());
     let (mut texts, mut outputs) = (Vec::new(), Vec::new());
     for (case, stream) in (0..).zip(streams) {
         let output = read_all(stream).await;
@@ -165,9 +181,9 @@ async fn run(drafter: Option<ReplayDrafter>, steps_in_flight: usize) -> DraftedR
         outputs[case as usize].extend(output);
     }
     drop(generator);
-    engine.join().unwrap().unwrap();
+    let accepted = engine.join().unwrap();
     let stats = *metrics.stats.lock();
-    DraftedRun { texts, outputs, accepted: accepted.load(Relaxed), stats }
+    DraftedRun { texts, outputs, accepted, stats }
 }
 
 #[tokio::test]
@@ -194,5 +210,43 @@ async fn drafts_change_no_token_or_score_and_leak_no_block() {
         assert!(accepted[0] > total / 2, "{accepted:?} of {total}");
         assert!(accepted[1] > total / 4 && accepted[1] < accepted[0], "{accepted:?} of {total}");
         assert_eq!(accepted[2], 0);
+    }
+}
+
+/// The texts of three seeded choices that each fill the context, and the guesses accepted.
+async fn fill_the_context(drafter: Option<ReplayDrafter>) -> (Vec<Vec<u32>>, usize) {
+    let (generator, commands, metrics) = generator();
+    let engine = spawn_engine(drafter, 2, commands, metrics);
+    let options = GenerationOptions {
+        temperature: 1.0,
+        top_p: 1.0,
+        seed: Some(1),
+        repetition_penalty: 1.2,
+        ..GenerationOptions::default()
+    };
+    let mut texts = vec![prompt(20); 3];
+    let shared = generator.prompt(prompt(20), CONTEXT - texts[0].len(), BlockHash::default());
+    let mut stream = generator.generate(vec![shared], 3, options, Instant::now()).unwrap();
+    drop(generator);
+    let mut open = texts.len();
+    while open > 0 {
+        let token = stream.next().await.unwrap();
+        texts[token.choice].push(token.id);
+        open -= usize::from(token.finish.is_some());
+    }
+    drop(stream);
+    (texts, engine.join().unwrap())
+}
+
+#[tokio::test]
+async fn choices_that_share_a_prompt_draft_up_to_the_end_of_the_context() {
+    let (plain, _) = fill_the_context(None).await;
+    assert!(plain.iter().all(|text| text.len() == CONTEXT) && plain[0] != plain[1]);
+    let wrong_positions: [fn(usize) -> bool; 2] = [|_| false, |at| at % 4 == 3];
+    for is_wrong_at in wrong_positions {
+        let drafter = ReplayDrafter { texts: plain.clone(), is_wrong_at };
+        let (drafted, accepted) = fill_the_context(Some(drafter)).await;
+        assert_eq!(drafted, plain);
+        assert!(accepted > CONTEXT / 2, "{accepted}");
     }
 }
