@@ -11,7 +11,7 @@ pub struct SequenceId {
     pub(crate) serial: u64,
 }
 
-/// Names the sequences that have one share of the steps between them, such as a request's choices.
+/// Identifies sequences that count as one for fair sharing, such as a request's choices.
 pub type GroupId = u64;
 
 /// What the scheduler must know to add a sequence.

@@ -28,14 +28,16 @@ impl SequenceCapacity {
         Self { limit, taken: Arc::default(), metrics: metrics.clone(), load }
     }
 
-    /// A request gets all its permits if any is free, so that small ones cannot starve a batch.
+    /// A request gets all its permits if any is free, so that a stream of small requests cannot
+    /// starve one with many sequences.
     pub fn acquire(&self, count: usize) -> Result<Vec<SequencePermit>, ApiError> {
         let take = |taken: usize| (taken < self.limit).then_some(taken + count);
         if self.taken.try_update(Relaxed, Relaxed, take).is_err() {
             self.metrics.refused.increment(1);
             return Err(ApiError::new(429, "The replica's queue is full.").with_code("queue_full"));
         }
-        // The request's own count stands for the last sequence, which tends to end last.
+        // `/load` already counts the request once. That count stands for the last sequence, which
+        // tends to end last.
         let extra =
             |number| self.load.as_ref().filter(|_| number < count).map(LoadCounter::enter_sequence);
         let permit = |number| SequencePermit { taken: self.taken.clone(), _extra: extra(number) };

@@ -181,7 +181,7 @@ impl ChoiceState {
             start: is_first.then_some(PrefillReport { cached_tokens, prompt_logprobs }),
             finish,
         };
-        self.sender.send(token, self.options.is_watched);
+        self.sender.send(token, self.options.sends_each_token);
         finish.is_some()
     }
 

@@ -29,7 +29,7 @@ pub struct GenerationOptions {
     pub prompt_logprobs: bool,
     /// Whether each token is wanted at once. Otherwise a choice's tokens are sent together at its
     /// end, which saves a wake-up for each.
-    pub is_watched: bool,
+    pub sends_each_token: bool,
 }
 
 /// A prompt with the hashes by which the prefix cache finds its blocks.

@@ -28,12 +28,12 @@ use crate::load::LoadCounter;
 use crate::metrics::Metrics;
 use crate::settings::ReplicaSettings;
 
-/// What requests hold of the engine. Dropping it stops the engine once they have all ended.
+/// The way for requests to reach the engine, which stops once this and every open request are gone.
 pub struct EngineHandle {
     pub vocabulary_size: usize,
     /// The most tokens in one sequence.
     pub max_tokens: usize,
-    pub work: Service,
+    pub service: Service,
 }
 
 /// The one kind of request that the model serves.
@@ -56,10 +56,10 @@ pub fn run(
     let capacity = |limits: ModelLimits| {
         SequenceCapacity::new(limits.max_sequences + settings.max_queue, metrics, load)
     };
-    let handle = |limits: ModelLimits, work| EngineHandle {
+    let handle = |limits: ModelLimits, service| EngineHandle {
         vocabulary_size: limits.vocab_size,
         max_tokens: limits.max_model_len,
-        work,
+        service,
     };
     match model {
         LoadedModel::Decoder(decoder) => {

@@ -94,7 +94,7 @@ impl Engine {
                 for mut choice in choices {
                     let (key, spec) = (choice.key, choice.take_spec());
                     let group = *first_key.get_or_insert(key);
-                    // It fits: requests are held to `max_model_len`, which the cache can hold.
+                    // `add` cannot fail: the cache holds `max_model_len`, which limits requests.
                     self.ids.insert(key, self.scheduler.add(group, spec, choice)?);
                 }
             }

@@ -41,8 +41,7 @@ impl TokenSender {
         self.held.push(token);
         self.permit.take_if(|_| is_last);
         if at_once || is_last {
-            // A request that has gone has also sent its cancellation, so a failure needs no
-            // handling.
+            // Sending fails only if the request has gone, and it has then cancelled the choice.
             self.held.drain(..).for_each(|token| drop(self.channel.send(Ok(token))));
         }
     }

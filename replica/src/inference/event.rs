@@ -13,7 +13,7 @@ pub struct GenerationEvent<'a> {
     pub choice: usize,
     /// Set in a choice's first event.
     pub start: Option<ChoiceStart<'a>>,
-    /// `None` if the request asked for no tokens, and so only for `start`.
+    /// `None` if the request asked for no tokens. Its one event then has `start` and `end`.
     pub token: Option<u32>,
     pub logprobs: Option<Logprobs>,
     /// The output that this token made certain, in the order of writing. There may be none.

@@ -22,7 +22,8 @@ pub struct ServedModel {
     pub vocabulary: Arc<Vocabulary>,
     /// For parsing, tokenising and writing large bodies.
     pub text_workers: BlockingWorkers,
-    /// Apart from `text_workers`, so that slow schemas cannot hold up long prompts.
+    /// For compiling grammars. Separate from `text_workers`, so that slow schemas cannot hold up
+    /// long prompts.
     pub(super) grammar_workers: BlockingWorkers,
     pub(super) engine: EngineHandle,
     pub(super) defaults: GenerationDefaults,
@@ -41,7 +42,7 @@ impl ServedModel {
         if tokenizer.is_none() {
             tracing::warn!("the model has no tokenizer.json, so prompts must be token ids");
         }
-        if let (Service::Embed(_), None) = (&engine.work, settings.max_model_len) {
+        if let (Service::Embed(_), None) = (&engine.service, settings.max_model_len) {
             let trained_for = files.sentences.max_seq_length.unwrap_or(usize::MAX);
             engine.max_tokens = engine.max_tokens.min(trained_for);
         }
@@ -80,22 +81,24 @@ impl ServedModel {
     }
 
     pub fn generator(&self) -> Result<&Generator, ApiError> {
-        let Service::Generate(generator) = &self.engine.work else { return Err(self.wrong_task()) };
+        let Service::Generate(generator) = &self.engine.service else {
+            return Err(self.wrong_task());
+        };
         Ok(generator)
     }
 
     pub fn embedder(&self) -> Result<&Pooler, ApiError> {
-        let Service::Embed(pooler) = &self.engine.work else { return Err(self.wrong_task()) };
+        let Service::Embed(pooler) = &self.engine.service else { return Err(self.wrong_task()) };
         Ok(pooler)
     }
 
     pub fn reranker(&self) -> Result<&Pooler, ApiError> {
-        let Service::Rerank(pooler) = &self.engine.work else { return Err(self.wrong_task()) };
+        let Service::Rerank(pooler) = &self.engine.service else { return Err(self.wrong_task()) };
         Ok(pooler)
     }
 
     fn wrong_task(&self) -> ApiError {
-        let routes = match self.engine.work {
+        let routes = match self.engine.service {
             Service::Generate(_) => "/v1/chat/completions and /v1/completions",
             Service::Embed(_) => "/v1/embeddings",
             Service::Rerank(_) => "/v1/rerank",

@@ -114,7 +114,7 @@ impl GenerationPlan {
     }
 }
 
-/// The token limit of the answers to a prompt of `prompt` tokens, which fit the context.
+/// The most tokens to generate after a prompt of `prompt` tokens, which must fit the context.
 fn max_output_tokens(
     model: &ServedModel,
     tokenizer: &PromptTokenizer,

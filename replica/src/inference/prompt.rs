@@ -19,7 +19,8 @@ pub struct PromptTokenizer<'a> {
 }
 
 impl<'a> PromptTokenizer<'a> {
-    /// Truncation to no given length leaves room in the context for `output_tokens`.
+    /// If the request asks for truncation but gives no length, a prompt is cut so that the context
+    /// has room for `output_tokens` more.
     pub fn new(
         model: &'a ServedModel,
         options: TokenizeOptions,

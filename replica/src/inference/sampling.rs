@@ -50,8 +50,8 @@ pub fn engine_options(
         min_tokens: stop.min_tokens,
         logprobs: output.logprobs,
         prompt_logprobs: output.prompt_logprobs,
-        // Stop strings are found outside the engine, which would otherwise run on to the limit.
-        is_watched: output.stream || !stop.strings.is_empty(),
+        // The engine does not see stop strings, so the request needs each token to end it in time.
+        sends_each_token: output.stream || !stop.strings.is_empty(),
     })
 }
 

@@ -12,7 +12,7 @@ use super::request::{ChatInput, PromptInput, StopConditions, TokenizeOptions};
 /// The limit on a text that is longer than the context. A text may be one word to the tokenizer,
 /// which then takes tens of times its size in memory and keeps that for reuse.
 const MAX_BYTES_BEYOND_CONTEXT: usize = 4 << 20;
-/// As many tokens as a request's body can bring back.
+/// The most tokens to return. A request's body may hold no more values, so more could not be used.
 const MAX_TOKENS: usize = 2_000_000;
 
 pub enum TokenizeInput {

@@ -17,7 +17,8 @@ pub struct ToolPlan {
 }
 
 impl ToolPlan {
-    /// `has_shape`: an answer that is not a call has a shape, so a grammar is needed in any case.
+    /// `has_shape` says that the request also gives an `OutputShape` for answers that are not
+    /// calls, so a grammar is needed in any case.
     pub fn new(
         template: &ChatTemplate,
         options: ToolOptions,

@@ -16,7 +16,7 @@ use crate::text::{CALL_CLOSE, CALL_OPEN, CallFormat};
 pub struct CallParser {
     format: CallFormat,
     tools: Arc<[String]>,
-    /// Without this, the calls after the first are read and dropped.
+    /// Whether several calls are allowed. If not, those after the first are read and dropped.
     parallel: bool,
     state: CallState,
     /// Text that may yet belong to a call: whitespace, a marker, the start of an object.

@@ -1,4 +1,4 @@
-//! GrammarCompiler that hold the model's output to a shape, compiled and enforced by llguidance.
+//! Grammars that hold the model's output to a shape, compiled and enforced by llguidance.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -18,8 +18,8 @@ use super::{CALL_CLOSE, CALL_OPEN, CallFormat, ReasoningStart, Vocabulary};
 /// property, `$ref` or rule, and an overflow would end the process. Unused pages cost nothing.
 pub const GRAMMAR_STACK_BYTES: usize = 256 << 20;
 
-/// A token mask that takes longer than this is slow. JSON's take far less, and those of a grammar of
-/// single characters far more.
+/// A token mask that takes longer than this is slow. A JSON schema's masks take far less, and
+/// those of a grammar of single characters far more.
 const SLOW_MASK: Duration = Duration::from_millis(2);
 
 const ANY_TEXT: &str = r"/(.|\n)*/";

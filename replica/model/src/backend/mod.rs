@@ -55,7 +55,8 @@ pub trait Backend: Sized {
     /// A linear layer's weights and bias, or an embedding table, in any format.
     type Matrix;
     type Vector;
-    type Rope;
+    /// The cosines and sines of one [`Rope`].
+    type RopeTable;
     /// One layer's keys and values. The same block ids serve all layers.
     type KvCache;
     /// Activations, with room for the rows of the largest step.
@@ -64,12 +65,12 @@ pub trait Backend: Sized {
     /// How many steps are worth submitting before the first is collected: 1 or 2.
     const STEPS_IN_FLIGHT: usize;
 
-    // Loading. A step allocates nothing, so whoever will call an operation prepares it here.
+    // Loading. A step allocates no device memory, so each operation is prepared here.
 
     fn load_matrix(&mut self, weights: &LinearWeights) -> Result<Self::Matrix>;
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
     /// Equal ropes share one table.
-    fn load_rope(&mut self, rope: &Rope) -> Result<Self::Rope>;
+    fn load_rope(&mut self, rope: &Rope) -> Result<Self::RopeTable>;
     fn prepare_linear(&mut self, matrix: &Self::Matrix, activation: Activation) -> Result<()>;
     fn prepare_attention(&mut self, shape: AttentionShape) -> Result<()>;
     fn prepare_sampling(&mut self, head: &Self::Matrix) -> Result<()>;
@@ -118,7 +119,7 @@ pub trait Backend: Sized {
         &mut self,
         shape: AttentionShape,
         qkv: &mut Self::Buffer,
-        transform: &HeadTransform<Self::Vector, Self::Rope>,
+        transform: &HeadTransform<Self::Vector, Self::RopeTable>,
         cache: &Self::KvCache,
     ) -> Result<()>;
     /// The queries in `qkv` attend to the keys and values in `cache`.

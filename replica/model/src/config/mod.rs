@@ -16,7 +16,7 @@ pub struct ModelConfig {
     pub hidden_size: usize,
     pub max_positions: usize,
     pub norm_epsilon: f32,
-    /// At least one.
+    /// Never empty.
     pub layers: Vec<LayerConfig>,
     pub kind: ModelKind,
 }

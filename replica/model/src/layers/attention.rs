@@ -15,7 +15,7 @@ pub struct Attention<B: Backend> {
     pub qkv: Linear<B>,
     pub output: Linear<B>,
     shape: AttentionShape,
-    transform: HeadTransform<B::Vector, B::Rope>,
+    transform: HeadTransform<B::Vector, B::RopeTable>,
     /// `None` for bidirectional attention.
     cache: Option<B::KvCache>,
 }

@@ -64,7 +64,8 @@ impl<T> Scheduler<T> {
                     self.admission_order.push_back(id);
                 }
                 Ok(()) => {}
-                // The group was preempted, so the free blocks hold its cached work.
+                // The group was preempted, so the idle blocks hold its cached work. Admitting a
+                // later group would evict that.
                 Err(NotAdmitted::NoRoom) if group.running == 0 && group.admitted > 0 => break,
                 Err(NotAdmitted::NoRoom) => {
                     blocked = blocked.or((group.running == 0).then_some(id));

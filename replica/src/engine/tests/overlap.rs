@@ -17,7 +17,7 @@ fn generate(generator: &Generator, tokens: Vec<u32>, case: u32) -> TokenStream {
     let options = GenerationOptions {
         repetition_penalty: 1.1,
         prompt_logprobs: case.is_multiple_of(3),
-        is_watched: case.is_multiple_of(2),
+        sends_each_token: case.is_multiple_of(2),
         stop_tokens: vec![STOP],
         ..GenerationOptions::default()
     };
@@ -78,7 +78,7 @@ async fn steps_overlap_under_quick_and_slow_grammars_and_each_token_has_its_own_
     let streams = (0..8).map(|case| {
         let grammar = Some(shapes[usize::from(case % 3 == 0)].clone());
         let options =
-            GenerationOptions { grammar, is_watched: true, ..GenerationOptions::default() };
+            GenerationOptions { grammar, sends_each_token: true, ..GenerationOptions::default() };
         let prompt = generator.prompt(prompt(case), 12, BlockHash::default());
         generator.generate(vec![prompt], 1, options, Instant::now()).unwrap()
     });

@@ -23,7 +23,7 @@ const STREAM_AHEAD_PAIRS: usize = 64;
 
 pub struct Bf16Matrix {
     panels: Arc<Panels>,
-    /// In the panels' order.
+    /// One value for each output, in the order of the panels' columns.
     bias: Option<Vec<f32>>,
 }
 

@@ -26,7 +26,7 @@ pub struct KvLayout {
     offset: usize,
     kv_heads: usize,
     head_size: usize,
-    /// One head of one block.
+    /// The size of one head of one block.
     head_pairs: usize,
 }
 

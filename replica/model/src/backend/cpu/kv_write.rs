@@ -12,7 +12,7 @@ pub struct KvWrite<'a> {
     pub cache: LayerKv<'a>,
     /// Each row's place in the cache. No two are the same.
     pub slots: &'a [usize],
-    /// For the queries and for the keys.
+    /// The head norms of the queries and of the keys.
     pub norms: Option<&'a [NormWeights<Vec<f32>>; 2]>,
     /// Each row's cosines and sines.
     pub rotations: Option<&'a [f32]>,

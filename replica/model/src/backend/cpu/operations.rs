@@ -43,7 +43,7 @@ impl<S: Simd> Backend for Cpu<S> {
     /// Padded with zeros to whole panels.
     type Vector = Vec<f32>;
     /// An index into `ropes`.
-    type Rope = usize;
+    type RopeTable = usize;
     type KvCache = KvLayout;
     type Buffer = CpuBuffer<S::Element>;
 

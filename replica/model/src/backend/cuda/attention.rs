@@ -61,7 +61,7 @@ impl GpuAttention {
         })
     }
 
-    /// Follows the upload of the plan's lists to these addresses.
+    /// Must be called once the plan's lists have been uploaded, with their addresses.
     pub fn begin_step(&mut self, lists: [u64; 3]) {
         self.lists = lists;
         self.launched_splits = self.plan.live_splits;
@@ -72,8 +72,8 @@ impl GpuAttention {
         self.launched_splits = self.plan.graph_splits(rows, halvings);
     }
 
-    /// Head norms and rope, and the step's keys and values into `cache`. `rows` is the address and
-    /// the length of the step's list of rows.
+    /// Applies head norms and rope, and writes the step's keys and values to `cache`. `rows` is the
+    /// address of the step's list of rows, and `tokens` its length.
     pub fn write_kv(
         &self,
         qkv: &DeviceMemory,

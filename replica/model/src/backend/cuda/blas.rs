@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::gpu::Gpu;
 use super::memory::DeviceMemory;
 
-/// What NVIDIA recommends for Hopper.
+/// The workspace that NVIDIA recommends for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
 /// How many algorithms to ask the heuristic for.
 const CANDIDATES: usize = 8;
@@ -109,7 +109,7 @@ impl BlasPlan {
             PreferenceAttribute::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
             WORKSPACE_BYTES as u64,
         )?;
-        // Its other ways of splitting a sum between blocks round each part to bf16.
+        // cuBLASLt's other ways of splitting a sum between blocks round each part to bf16.
         let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         preference.set(PreferenceAttribute::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_f32)?;
         let mut count = 0;
@@ -141,7 +141,7 @@ impl BlasPlan {
 }
 
 pub struct Blas {
-    /// First, so that dropping waits for the stream before the handle goes.
+    /// The first field: dropping it waits for the stream, which must precede destroying `handle`.
     workspace: DeviceMemory,
     plans: HashMap<MatmulShape, BlasPlan>,
     handle: BlasObject<sys::cublasLtHandle_t>,

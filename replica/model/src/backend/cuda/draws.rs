@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::backend::{LogitsAction, LogitsRequest};
 use crate::sampling::{Logprobs, MAX_TOP_LOGPROBS, Noise, Sampled, Sampling};
 
-/// Room for each sequence's biases and bans: nearly twice what a request may have.
+/// Room for one sequence's biases and bans: nearly twice what a request may have.
 const BIASES_PER_SEQUENCE: usize = 2048;
 /// A position past any sequence's end, to which a thread's index can be added in an `int`.
 const NO_PENALTY: u32 = 1 << 30;

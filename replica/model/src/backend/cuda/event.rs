@@ -27,7 +27,7 @@ impl GpuEvent {
         Ok(event)
     }
 
-    /// Between two timestamps. Waits for this one.
+    /// The time between two timestamps. Waits until the stream has reached this one.
     pub fn milliseconds_since(&self, earlier: &Self) -> Result<f32> {
         type ElapsedTimeFn =
             unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;

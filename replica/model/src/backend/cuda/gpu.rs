@@ -42,7 +42,8 @@ pub struct Gpu {
     device: sys::CUdevice,
     /// Whether a kernel may start before the one ahead ends (programmatic dependent launch).
     overlaps: bool,
-    /// Kernels read uploads before they wait, so only a kernel may be overlapped, never a copy.
+    /// Whether the stream's latest work is a kernel. A kernel reads uploads before it waits for
+    /// earlier work, so it may overlap another kernel but never a copy.
     follows_kernel: Cell<bool>,
 }
 

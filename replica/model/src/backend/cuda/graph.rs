@@ -31,7 +31,7 @@ impl Graph {
             executable
         };
         let graph = Self { executable, gpu: gpu.clone() };
-        // Otherwise its first launch would wait for this.
+        // Uploading the graph here spares its first launch that wait.
         // SAFETY: both handles are live.
         unsafe { result::graph::upload(executable, gpu.stream_for_copy()) }?;
         Ok(graph)

@@ -83,7 +83,7 @@ impl AttentionKernels {
 
 pub struct Kernels {
     pub embed: Kernel,
-    /// Its thread count is the most it takes; a launch uses one thread for 16 columns.
+    /// `threads` is only an upper limit here: a launch uses one thread for 16 columns.
     pub add_norm: Kernel,
     pub activate: Kernel,
     pub compact: Kernel,

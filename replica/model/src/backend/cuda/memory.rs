@@ -8,7 +8,7 @@ use cudarc::driver::result;
 
 use super::gpu::Gpu;
 
-/// Bytes as people read them.
+/// A size for messages, in MB or GB.
 pub fn format_bytes(bytes: usize) -> String {
     match bytes {
         ..1_000_000_000 => format!("{:.1} MB", bytes as f64 / 1e6),
@@ -102,7 +102,7 @@ impl Drop for DeviceMemory {
     }
 }
 
-/// Host memory that the GPU copies to and from without from_slice up the host.
+/// Host memory that the GPU copies to and from without blocking the host.
 pub struct PinnedMemory {
     start: *mut u8,
     bytes: usize,

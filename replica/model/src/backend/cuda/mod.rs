@@ -61,7 +61,8 @@ struct StepLists {
 
 /// The residual is f32, and every other buffer bf16.
 pub struct Cuda {
-    /// By padded rows, and by how often attention's grid is halved. `None` when graphs are off.
+    /// The decode graphs, keyed by their padded rows and by how often their attention's grid is
+    /// halved. `None` when graphs are off.
     graphs: Option<BTreeMap<(usize, usize), Graph>>,
     upload: ListUpload,
     row_plan: RowPlan,
@@ -176,7 +177,7 @@ impl Cuda {
     }
 }
 
-/// Has room for the lists of the largest step.
+/// An upload with room for the lists of the largest step.
 fn allocate_upload(
     gpu: &Rc<Gpu>,
     limits: ModelLimits,

@@ -32,7 +32,7 @@ impl Backend for Cuda {
     /// Shared with the tuner.
     type Matrix = Rc<GpuMatrix>;
     type Vector = DeviceMemory;
-    type Rope = Rc<DeviceMemory>;
+    type RopeTable = Rc<DeviceMemory>;
     /// An index into the layers of `kv`.
     type KvCache = usize;
     type Buffer = GpuBuffer;
@@ -47,7 +47,7 @@ impl Backend for Cuda {
         DeviceMemory::from_slice(&self.gpu, values)
     }
 
-    fn load_rope(&mut self, rope: &Rope) -> Result<Self::Rope> {
+    fn load_rope(&mut self, rope: &Rope) -> Result<Self::RopeTable> {
         if let Some((_, table)) = self.ropes.iter().find(|(known, _)| known == rope) {
             return Ok(table.clone());
         }
@@ -168,7 +168,7 @@ impl Backend for Cuda {
         &mut self,
         shape: AttentionShape,
         qkv: &mut GpuBuffer,
-        transform: &HeadTransform<DeviceMemory, Self::Rope>,
+        transform: &HeadTransform<DeviceMemory, Self::RopeTable>,
         &cache: &usize,
     ) -> Result<()> {
         let (cache, rows) = (self.kv.layer_address(cache), (self.lists.rows, self.rows));

@@ -187,7 +187,8 @@ fn mass_from(weights: &[f32], floor: f32) -> f32 {
 fn gumbel_max<S: Simd>(simd: S, weights: &[f32], floor: f32, noise: Noise) -> Option<u32> {
     let (mut winner, mut best) = (None, 0.0);
     for (index, chunk) in weights.as_chunks::<CHUNK>().0.iter().enumerate() {
-        // A uniform is below its exponential, so this bound spares nearly every logarithm.
+        // A token's uniform draw is a lower bound on its exponential one, and testing against that
+        // avoids nearly every logarithm.
         let first = (index * CHUNK) as u32;
         let mut margins = [0.0; CHUNK];
         for (offset, (margin, &weight)) in margins.iter_mut().zip(chunk).enumerate() {

@@ -148,8 +148,8 @@ extern "C" __global__ void __launch_bounds__(QUERIES, 2)
     }
 }
 
-// `tiles` has the first part of each tile that was split. A thread takes one quad of one query:
-// the last block to finish, which merges in `decode`, would here have megabytes to read alone.
+// `tiles` has the first part of each tile that was split. A thread takes one quad of one query.
+// Merging in the last block to finish, as `decode` does, would leave one block megabytes to read.
 // Asking for few blocks at once leaves the compiler registers to load eight records together.
 extern "C" __global__ void __launch_bounds__(QUERIES, 4)
     merge_tiles(bf16* out, const Quad* partials, const PrefillTile* tiles, int kv_heads,

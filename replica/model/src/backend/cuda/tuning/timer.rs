@@ -28,7 +28,7 @@ pub struct MatmulTimer {
 }
 
 impl MatmulTimer {
-    /// Has an input and an output for each of `trials`, of which there is at least one.
+    /// Allocates an input and an output that fit every one of `trials`, which is not empty.
     pub fn new(gpu: &Rc<Gpu>, loader: &mut MatrixLoader, trials: &[TuningTrial]) -> Result<Self> {
         let (mut tokens, mut width, mut output_bytes) = (0, 0, 0);
         for trial in trials {
