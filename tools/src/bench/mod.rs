@@ -21,7 +21,6 @@ use crate::workload::{ScriptedConversation, Workload, WorkloadArgs};
 pub use client::{BenchClient, TimedResponse};
 use report::{BenchReport, RequestSample};
 pub use request::{PromptFormat, RequestOptions};
-pub use {BenchClient as Client, PromptFormat as Api}; // RENAME
 
 const DEFAULT_REQUESTS: usize = 200;
 const DEFAULT_CONCURRENCY: u32 = 16;

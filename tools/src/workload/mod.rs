@@ -12,7 +12,6 @@ use xxhash_rust::xxh3::xxh3_128;
 
 pub use args::WorkloadArgs;
 pub use generated::WorkloadKind;
-pub use {ScriptedConversation as Conversation, Speaker as Role, TokenRun as Segment}; // RENAME
 
 /// The longest prompt or answer that a workload may ask for.
 const MAX_TOKENS: u32 = 10_000_000;
