@@ -70,3 +70,28 @@ async fn an_endless_answer_is_cut_off() {
     wait_for_mention(&proxy, "/load answers over 8 MiB").await;
     assert_eq!(proxy.chat(false).send().await.unwrap().status(), 200);
 }
+
+#[tokio::test]
+async fn pushed_load_is_read_from_a_stream_with_the_identity_encoding() {
+    let mock = Mock::start().await;
+    mock.on("/load", async |_, mut reply| {
+        let headers = "content-type: text/event-stream\r\ncontent-encoding: identity";
+        reply.raw(format!("HTTP/1.1 200 OK\r\n{headers}\r\n\r\n")).await;
+        reply.raw("data: {\"server_load\": 4}\n\n").await;
+        std::future::pending().await
+    });
+    let proxy = Proxy::start("", &[&mock]).await;
+    wait_for_column(&proxy, "reported_load", json!([4])).await;
+}
+
+#[tokio::test]
+async fn a_probe_reads_past_an_informational_response() {
+    let mock = Mock::start().await;
+    mock.on("/ready", async |_, mut reply| {
+        reply.raw("HTTP/1.1 103 Early Hints\r\n\r\n").await;
+        reply.raw("HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\n\r\n").await;
+        None
+    });
+    let proxy = Proxy::with_config(&mock.table()).await;
+    wait_for_column(&proxy, "reason", json!(["/ready answers 503"])).await;
+}

@@ -3,9 +3,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::Method;
+use http::{Method, header::CONTENT_TYPE};
 use parking_lot::Mutex;
-use plimsoll_protocol::header;
+use plimsoll_protocol::{header, sse};
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -126,8 +126,12 @@ pub struct OpenResponse<'a> {
 }
 
 impl OpenResponse<'_> {
+    /// Unlike the data path, this ignores `content-encoding`. Servers label a stream `identity` to
+    /// keep middleware from compressing it.
     pub fn is_event_stream(&self) -> bool {
-        self.response.is_event_stream()
+        let kind = self.response.headers().get(CONTENT_TYPE);
+        self.response.status() == 200
+            && kind.is_some_and(|kind| kind.as_bytes().starts_with(sse::CONTENT_TYPE.as_bytes()))
     }
 
     /// The next piece of a stream. `None` once it has ended, broken, or been silent for the timeout.
