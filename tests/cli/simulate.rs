@@ -107,3 +107,10 @@ fn bad_input_is_explained() {
         assert!(!output.status.success() && error.contains(explanation), "{flags}: {error}");
     }
 }
+
+#[test]
+fn the_help_says_which_policy_is_the_default() {
+    let help = String::from_utf8(run("--help").stdout).unwrap();
+    let marked: Vec<_> = help.lines().filter(|line| line.ends_with("Plimsoll's default")).collect();
+    assert!(matches!(marked[..], [line] if line.contains("least_loaded")), "{help}");
+}

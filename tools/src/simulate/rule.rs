@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
-use plimsoll_routing::PolicyKind;
+use plimsoll_routing::{PolicyKind, RouterSettings};
 use serde::{Serialize, Serializer};
 
 use super::peers::PeerRule;
@@ -38,7 +38,11 @@ impl ValueEnum for Rule {
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
         match self {
-            Self::Ours(policy) => Some(PossibleValue::new(policy.name()).help("Plimsoll's policy")),
+            Self::Ours(policy) => {
+                let is_default = *policy == RouterSettings::default().policy;
+                let help = if is_default { "Plimsoll's default" } else { "Plimsoll's" };
+                Some(PossibleValue::new(policy.name()).help(help))
+            }
             Self::Peer(rule) => rule.to_possible_value(),
         }
     }
