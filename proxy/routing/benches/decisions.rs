@@ -47,7 +47,7 @@ fn time_requests(policy: PolicyKind, upstreams: usize) -> (f64, f64) {
         let Poll::Ready(Ok(lease)) =
             pin!(balancer.admit(request)).poll(&mut Context::from_waker(Waker::noop()))
         else {
-            panic!("nothing is waiting for prefill, so nothing should be held");
+            panic!("nothing is waiting for prefill, so nothing should be deferred");
         };
         deciding += admitted.elapsed();
         lease.first_token();

@@ -8,7 +8,7 @@ use crate::{Failure, RoutingRequest, Seconds, UpstreamId};
 
 #[derive(Debug)]
 pub(crate) struct TrackedRequest {
-    /// Its `model` has been taken out, and hashed into the field below.
+    /// `request.model` is always `None`: the name is kept only as its hash, in `model`.
     pub request: RoutingRequest,
     pub model: Option<ModelKey>,
     pub arrived_at: Seconds,

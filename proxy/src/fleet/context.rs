@@ -14,7 +14,7 @@ pub struct FleetContext {
     pub balancer: Balancer<Upstream>,
     /// Random for each process, so that an upstream can report each proxy's share of its load.
     pub proxy_id: HeaderValue,
-    /// Whether any upstream has ever taken model names that it does not list.
+    /// Whether any upstream has ever been a catch-all: one that takes model names that it does not list.
     pub has_catch_all: AtomicBool,
     pub pacing: Pacing,
 }

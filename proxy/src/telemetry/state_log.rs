@@ -8,7 +8,8 @@ use crate::fleet::Upstream;
 
 #[derive(Default)]
 pub struct StateLog {
-    /// Each upstream's last state. While it is starting the reason is kept too, as nothing else changes.
+    /// Each upstream's last logged state. A starting upstream's reason is kept too, so that a new
+    /// reason for not starting gets a line.
     logged: HashMap<UpstreamId, (UpstreamState, Option<String>)>,
 }
 

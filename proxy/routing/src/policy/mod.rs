@@ -61,7 +61,7 @@ policies! {
 /// end of an attempt whose start it never saw.
 pub(crate) trait Policy: Debug + Send {
     /// The upstream for a request that counts as load, or `None` to leave the request in the queue.
-    /// It also stays there if the chosen upstream is full.
+    /// The request also stays in the queue if the chosen upstream is full.
     fn choose(&mut self, candidates: &Candidates, now: Seconds) -> Option<UpstreamChoice>;
 
     /// Whether the policy reads [`RoutingRequest::prompt`], which costs the caller a hash of the body.

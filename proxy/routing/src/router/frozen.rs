@@ -26,7 +26,7 @@ impl Router {
         }
     }
 
-    /// Acts on every upstream that has been found frozen, or that has come back after being so.
+    /// Moves the requests off each upstream that is frozen, or that is back after being unreachable.
     pub(super) fn evacuate_frozen(&mut self, now: Seconds) {
         let limit = self.settings.frozen_after.as_secs_f64();
         let (mut frozen, mut stranded) = (Vec::new(), Vec::new());
@@ -40,7 +40,7 @@ impl Router {
         for (slot, evidence) in frozen {
             self.evacuate(slot, evidence, now);
         }
-        // A server is up at that address again, so requests from before `since` are with a dead one.
+        // A stranded upstream is up again, so requests placed before `since` are on a process that died.
         for (slot, since) in stranded {
             self.move_requests(slot, |_, attempt| attempt.placed_at <= since);
         }
