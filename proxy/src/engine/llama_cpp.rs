@@ -8,7 +8,7 @@ use super::profile::{EngineProfile, LoadRoute, NativeRoute};
 
 pub const PROFILE: EngineProfile = EngineProfile {
     owner: Some("llamacpp"),
-    // Only in router mode, where cards have a `status`, does it read a request's model.
+    // Only in router mode, where cards have a `status`, does llama-server read a request's model.
     ignores_model_name: |cards| matches!(cards, [only] if only["status"].is_null()),
     routes: &[
         NativeRoute::inference("/v1/reranking"),
@@ -17,13 +17,15 @@ pub const PROFILE: EngineProfile = EngineProfile {
         NativeRoute::inference("/embedding").without_model(),
         NativeRoute::tokenizer("/apply-template").without_model(),
     ],
-    // An input that exceeds its batch size gets a 500.
+    // llama-server answers 500 to an input that exceeds its batch size.
     error_cause: |error| {
         ErrorCause::Request.when(error.message.contains("is too large to process"))
     },
     load_route: Some(LoadRoute { path: "/slots", parse: parse_slots, wakes_engine: true }),
-    // A scrape wakes it, and resets the rates that it shows to other scrapers.
+    // A scrape wakes llama-server, and resets the rates that it shows to other scrapers.
     may_be_scraped: false,
+    // llama-server leaves Nagle's algorithm on, so a delayed acknowledgement would hold a token back.
+    sets_no_delay: false,
     ..EngineProfile::UNKNOWN
 };
 

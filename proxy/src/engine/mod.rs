@@ -134,7 +134,17 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_engine_is_asked_on_every_load_route_and_never_spared() {
+    fn a_label_is_redundant_only_for_the_engine_that_says_so() {
+        let running = |name: &str| {
+            let page = format!("{name}{{priority=\"0\"}} 2\n{name}{{priority=\"1\"}} 3\n");
+            parse_gauges(page.as_bytes()).unwrap().running
+        };
+        assert_eq!(running("sglang:num_running_reqs"), Some(3));
+        assert_eq!(running("plimsoll_replica_running"), Some(5));
+    }
+
+    #[test]
+    fn an_unknown_engine_is_polled_on_every_load_route_even_when_idle() {
         let routes = |owner| {
             let routes = EngineKind::from_owner(owner).load_routes().into_iter();
             routes.map(|route| (route.path, route.wakes_engine)).collect::<Vec<_>>()

@@ -9,6 +9,7 @@ pub const PROFILE: EngineProfile = EngineProfile {
     error_cause: |error| ErrorCause::EngineStopped.when(error.code == b"\"engine_failed\""),
     gauges: Some(GaugeNames {
         prefix: "plimsoll_replica_",
+        redundant_labels: &[],
         running: "running",
         waiting: "waiting",
         progress: &["prompt_tokens_total", "generation_tokens_total"],

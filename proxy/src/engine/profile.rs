@@ -13,35 +13,35 @@ type TemplateVariables = fn(&dyn Fn(&str) -> Option<Value>) -> Map<String, Value
 
 /// One engine's habits. An engine's file gives only those that differ from [`Self::UNKNOWN`].
 pub struct EngineProfile {
-    /// The `owned_by` of its model cards. Without one the engine is never recognised, and only its
+    /// The `owned_by` of the engine's model cards. Without one the engine is never recognised, and only its
     /// routes, aliases and error wording are used.
     pub(super) owner: Option<&'static str>,
     /// A name for the model on a card that the engine takes and does not list.
     pub(super) implied_alias: fn(&Value) -> Option<Cow<'_, str>>,
-    /// Whether, with these model cards, it answers to any model name.
+    /// Whether, with these model cards, the engine answers to any model name.
     pub(super) ignores_model_name: fn(&[Value]) -> bool,
-    /// Its own inference routes. A route that changes the engine's state must not be listed.
+    /// The engine's own inference routes. A route that changes its state must not be listed.
     pub(super) routes: &'static [NativeRoute],
-    /// Recognises its own wording of an error.
+    /// Recognises the engine's own wording of an error.
     pub(super) error_cause: fn(&ErrorFields) -> ErrorCause,
 
-    /// Where it reports its load, besides `/load`.
+    /// Where the engine reports its load, besides `/load`.
     pub(super) load_route: Option<LoadRoute>,
     pub(super) gauges: Option<GaugeNames>,
-    /// Reading its `/metrics` has no side effect.
+    /// Reading the engine's `/metrics` has no side effect.
     pub may_be_scraped: bool,
 
-    /// It sets `TCP_NODELAY`, so delayed acknowledgements do not hold its events back.
+    /// The engine sets `TCP_NODELAY`, so delayed acknowledgements do not hold its events back.
     pub sets_no_delay: bool,
     /// A stream has as many choices as were asked for, so one with fewer was cut short.
     pub streams_every_choice: bool,
     /// An event never ends inside a token, even where the text may start a stop string.
     pub streams_whole_tokens: bool,
-    /// It honours `continue_final_message`, so it can continue another upstream's stream.
+    /// The engine honours `continue_final_message`, so it can continue another upstream's stream.
     pub continues_streams: bool,
-    /// It stores a response under the `request_id` that the request gives.
+    /// The engine stores a response under the `request_id` that the request gives.
     pub accepts_response_id: bool,
-    /// Set where its `/tokenize` does not derive the template variables that its chat route does.
+    /// Set if the engine's `/tokenize` does not derive the template variables that its chat route does.
     pub template_variables: Option<TemplateVariables>,
 }
 

@@ -9,6 +9,8 @@ use plimsoll_routing::EngineGauges;
 /// One engine's series. Every name follows `prefix`.
 pub(super) struct GaugeNames {
     pub prefix: &'static str,
+    /// Labels whose series repeat one value, or split it again, and so must not be added up.
+    pub redundant_labels: &'static [&'static str],
     pub running: &'static str,
     pub waiting: &'static str,
     /// Counters whose sum moves while the engine works.
@@ -24,9 +26,12 @@ pub(super) fn gauges<'a>(
     engines: impl IntoIterator<Item = &'a GaugeNames>,
 ) -> Option<EngineGauges> {
     let text = format!("\n{}", str::from_utf8(body).ok()?);
-    let page_of = |prefix| MetricsPage { text: &text, prefix };
     engines.into_iter().find_map(|names| {
-        let page = page_of(names.prefix);
+        let page = MetricsPage {
+            text: &text,
+            prefix: names.prefix,
+            redundant_labels: names.redundant_labels,
+        };
         let running = page.count(names.running)?;
         let progress = names.progress.iter().filter_map(|name| page.sum(name));
         Some(EngineGauges {
@@ -35,7 +40,7 @@ pub(super) fn gauges<'a>(
             tokens_processed: progress.reduce(|a, b| a + b),
             kv_usage: (names.kv_usage)(&page).filter(|usage| (0.0..=1.0).contains(usage)),
             kv_tokens_total: (names.kv_tokens_total)(&page).map(|n| n as u64).filter(|n| *n > 0),
-            started_at: page_of("").sum("process_start_time_seconds"),
+            started_at: MetricsPage { prefix: "", ..page }.sum("process_start_time_seconds"),
         })
     })
 }
@@ -45,6 +50,7 @@ pub(super) struct MetricsPage<'a> {
     /// Starts with a line break, so that every series follows one.
     text: &'a str,
     prefix: &'static str,
+    redundant_labels: &'static [&'static str],
 }
 
 impl<'a> MetricsPage<'a> {
@@ -64,20 +70,20 @@ impl<'a> MetricsPage<'a> {
         found.filter_map(sample).collect()
     }
 
-    /// Adds up the engines behind one server, without counting any twice: SGLang repeats a value
-    /// on each tensor- or pipeline-parallel rank, and splits it again by priority.
+    /// Adds up the series called `name`. Of those that differ only in redundant labels, the
+    /// greatest counts.
     pub fn sum(&self, name: &str) -> Option<f64> {
-        let mut engines = BTreeMap::new();
+        let mut distinct = BTreeMap::new();
         for (labels, value) in self.samples(name) {
-            let is_distinct = |pair: &&str| {
-                let repeats = ["tp_rank=", "pp_rank=", "moe_ep_rank=", "priority="];
-                !repeats.iter().any(|name| pair.starts_with(name))
+            let is_redundant = |pair: &str| {
+                pair.split_once('=')
+                    .is_some_and(|(label, _)| self.redundant_labels.contains(&label))
             };
-            let engine: Vec<_> = labels.split(',').filter(is_distinct).collect();
-            let most = engines.entry(engine).or_insert(value);
+            let key: Vec<_> = labels.split(',').filter(|pair| !is_redundant(pair)).collect();
+            let most = distinct.entry(key).or_insert(value);
             *most = value.max(*most);
         }
-        engines.into_values().reduce(|a, b| a + b)
+        distinct.into_values().reduce(|a, b| a + b)
     }
 
     pub fn mean(&self, name: &str) -> Option<f64> {

@@ -26,6 +26,9 @@ pub const PROFILE: EngineProfile = EngineProfile {
     }),
     gauges: Some(GaugeNames {
         prefix: "sglang:",
+        // SGLang repeats a value on each tensor-, pipeline- or expert-parallel rank, and splits it
+        // again by priority.
+        redundant_labels: &["tp_rank", "pp_rank", "moe_ep_rank", "priority"],
         running: "num_running_reqs",
         waiting: "num_queue_reqs",
         // SGLang's other token counters move only when a request ends.

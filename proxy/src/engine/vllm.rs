@@ -18,6 +18,7 @@ pub const PROFILE: EngineProfile = EngineProfile {
     error_cause,
     gauges: Some(GaugeNames {
         prefix: "vllm:",
+        redundant_labels: &[],
         running: "num_requests_running",
         waiting: "num_requests_waiting",
         progress: &["prompt_tokens_total", "generation_tokens_total"],
