@@ -5,7 +5,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::choices::{ChoicesApi, ChoicesDialect};
-use super::continuation::{ContinuableDialect, RequestFields};
+use super::continuation::{ContinuableDialect, EditableRequest};
 use crate::engine::EngineProfile;
 
 pub const CHAT: ChoicesDialect<ChatApi> = ChoicesDialect(ChatApi);
@@ -19,7 +19,7 @@ impl ChoicesApi for ChatApi {
 }
 
 impl ContinuableDialect for ChatApi {
-    fn token_limit(&self, request: &RequestFields) -> Option<u64> {
+    fn token_limit(&self, request: &EditableRequest) -> Option<u64> {
         request.get("max_completion_tokens").or(request.get("max_tokens"))
     }
 
@@ -27,7 +27,7 @@ impl ContinuableDialect for ChatApi {
         ("delta", json!({}))
     }
 
-    fn append_text(&self, request: &mut RequestFields, text: &str) -> Option<()> {
+    fn append_text(&self, request: &mut EditableRequest, text: &str) -> Option<()> {
         let mut messages: Vec<Box<RawValue>> = request.get("messages")?;
         let mut last = json!({"role": "assistant", "content": ""});
         if request.get("continue_final_message") == Some(true) {
@@ -41,7 +41,7 @@ impl ContinuableDialect for ChatApi {
         Some(())
     }
 
-    fn adapt_for_tokenize(&self, request: &mut RequestFields, engine: &EngineProfile) {
+    fn adapt_for_tokenize(&self, request: &mut EditableRequest, engine: &EngineProfile) {
         if let Some(template_variables) = engine.template_variables {
             let variables = template_variables(&|key| request.get(key));
             request.set("chat_template_kwargs", variables);

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::choices::{ChoicesApi, ChoicesDialect};
-use super::continuation::{ContinuableDialect, RequestFields};
+use super::continuation::{ContinuableDialect, EditableRequest};
 use crate::engine::EngineProfile;
 
 /// The API's limit for a request that gives none.
@@ -25,7 +25,7 @@ impl ChoicesApi for CompletionsApi {
 }
 
 impl ContinuableDialect for CompletionsApi {
-    fn token_limit(&self, request: &RequestFields) -> Option<u64> {
+    fn token_limit(&self, request: &EditableRequest) -> Option<u64> {
         request.get("max_tokens").or(Some(DEFAULT_MAX_TOKENS))
     }
 
@@ -37,21 +37,21 @@ impl ContinuableDialect for CompletionsApi {
         Some("prompt")
     }
 
-    fn given_token_ids(&self, request: &RequestFields) -> Option<Vec<u32>> {
+    fn given_token_ids(&self, request: &EditableRequest) -> Option<Vec<u32>> {
         only_prompt(request)
     }
 
-    fn append_text(&self, request: &mut RequestFields, text: &str) -> Option<()> {
+    fn append_text(&self, request: &mut EditableRequest, text: &str) -> Option<()> {
         request.set("prompt", only_prompt::<String>(request)? + text);
         Some(())
     }
 
-    fn adapt_for_tokenize(&self, request: &mut RequestFields, _: &EngineProfile) {
+    fn adapt_for_tokenize(&self, request: &mut EditableRequest, _: &EngineProfile) {
         request.set("prompt", only_prompt::<String>(request));
     }
 }
 
 /// The prompt, whether bare or the only one in a list.
-fn only_prompt<T: DeserializeOwned>(request: &RequestFields) -> Option<T> {
+fn only_prompt<T: DeserializeOwned>(request: &EditableRequest) -> Option<T> {
     request.get("prompt").or_else(|| request.get("prompt").map(|[prompt]: [T; 1]| prompt))
 }

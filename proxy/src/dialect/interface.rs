@@ -8,7 +8,7 @@ use super::request::{RawRequest, RequestSummary};
 use super::response::{BodyRule, ResponseFields};
 use super::stream::{EventFields, EventMatch, Interruption, StreamState};
 
-/// One API. The defaults suit an API of which nothing special is known.
+/// One API. The defaults suit one with no request fields of its own and no streams.
 pub trait Dialect: Sync {
     /// Reads what the proxy needs of a request, in one pass over its body.
     fn read_request(&self, request: &RawRequest) -> Result<RequestSummary, ApiError> {
@@ -23,8 +23,8 @@ pub trait Dialect: Sync {
         true
     }
 
-    /// Whether the engine gave up on this whole response. By default vLLM answers SIGTERM by ending
-    /// each request with status 200 and a body that says so.
+    /// Whether the body of a response with status 200 says that the engine gave up on it. With its
+    /// default settings, vLLM ends each open request in that way on SIGTERM.
     fn is_aborted(&self, response: &ResponseFields) -> bool;
 
     /// Notes an event in `stream`, if the event is of this API.

@@ -39,6 +39,16 @@ pub fn of_route(route: Route) -> &'static dyn Dialect {
         Route::Audio => &plain::AUDIO,
         Route::Native => &plain::NATIVE,
         Route::Custom => &plain::CUSTOM,
-        _ => &plain::STANDARD,
+        // No wildcard, so that a new route does not compile until it is given a dialect.
+        Route::Embeddings
+        | Route::Pooling
+        | Route::Score
+        | Route::Rerank
+        | Route::Tokenize
+        | Route::Models
+        | Route::Model
+        | Route::Health
+        | Route::Ready
+        | Route::Load => &plain::STANDARD,
     }
 }

@@ -6,7 +6,7 @@ use super::response::{BodyRule, ResponseFields};
 
 /// Embeddings, pooling, scoring, reranking and tokenizing.
 pub const STANDARD: PlainDialect = PlainDialect { body: BodyRule::NonEmpty, is_known_api: true };
-/// The transcript of silence is empty.
+/// Transcription, translation and speech. The body may be empty, as the transcript of silence is.
 pub const AUDIO: PlainDialect = PlainDialect { body: BodyRule::MayBeEmpty, is_known_api: true };
 /// An engine's own API.
 pub const NATIVE: PlainDialect = PlainDialect { body: BodyRule::NonEmpty, is_known_api: false };

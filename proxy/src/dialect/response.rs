@@ -28,7 +28,7 @@ pub struct ResponseFields<'a> {
     pub error: Option<&'a [u8]>,
     pub is_json: bool,
     pub(super) body: &'a [u8],
-    /// The JSON text of `type`, or nothing.
+    /// The JSON text of `type`. Empty if there is none.
     pub(super) kind: &'a [u8],
     id: Option<&'a [u8]>,
     usage: Option<&'a [u8]>,

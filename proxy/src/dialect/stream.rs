@@ -12,7 +12,7 @@ use crate::engine::{self, ErrorCause};
 #[derive(Default)]
 pub struct EventFields<'e> {
     pub data: &'e [u8],
-    /// The event's `type`, or nothing.
+    /// The event's `type`. Empty if it has none.
     pub kind: Cow<'e, [u8]>,
     pub choices: Option<&'e [u8]>,
     pub usage: Option<&'e [u8]>,
@@ -39,7 +39,7 @@ impl<'e> EventFields<'e> {
         self.error.or((*self.kind == *b"error").then_some(self.data))
     }
 
-    /// The JSON value under `key`, or nothing.
+    /// The JSON value under `key`. Empty if there is none.
     pub fn field(&self, key: &str) -> &'e [u8] {
         json::member(self.data, key).unwrap_or_default()
     }
@@ -58,9 +58,10 @@ pub enum EventMatch<'e> {
 /// An event that is not an ordinary part of the response.
 #[derive(Debug, PartialEq)]
 pub enum Interruption {
-    /// It must not be relayed: it would make half a response look whole, or says that the engine
-    /// has stopped.
+    /// The event must not be relayed: it would make half a response look whole, or says that the
+    /// engine has stopped.
     Broken(Failure),
+    /// An error event, which is relayed unless the request can still be retried.
     Error(ErrorCause),
 }
 

@@ -12,6 +12,7 @@ use crate::transport::ClientGone;
 
 type Admission = Result<Lease<Upstream>, Refusal>;
 
+/// Puts the request to the balancer. The ticket is already decided if an upstream has room.
 pub fn enqueue(
     fleet: &Fleet,
     request: &ClientRequest,
@@ -47,12 +48,13 @@ pub async fn wait(
         // The last events before a break must not wait for the next upstream.
         responder.flush().await?;
     }
-    let mut admission = redeem(ticket, responder).await?;
+    let mut admission = await_ticket(ticket, responder).await?;
     // An upstream may have loaded the model, as an adapter, since its list was last read.
     if matches!(admission, Err(Refusal::UnknownModel { .. })) && responder.record.attempts == 0 {
         let refreshing = Box::pin(fleet.refresh_models());
         responder.exchange.wait(None, refreshing).await.map_err(|_| ClientGone)?;
-        admission = redeem(enqueue(fleet, request, target, &responder.record), responder).await?;
+        admission =
+            await_ticket(enqueue(fleet, request, target, &responder.record), responder).await?;
     }
     if let Ok(lease) = &admission {
         responder.record.attempt_began(lease);
@@ -60,7 +62,7 @@ pub async fn wait(
     Ok(admission)
 }
 
-async fn redeem(
+async fn await_ticket(
     ticket: Ticket<Upstream>,
     responder: &mut Responder<'_>,
 ) -> Result<Admission, ClientGone> {

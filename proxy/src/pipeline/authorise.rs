@@ -8,7 +8,7 @@ use super::headers::API_KEY;
 use crate::config::ProxyConfig;
 use crate::dialect::ResponseOwner;
 
-/// All that later stages know of the client. It holds hashes, and no key.
+/// All that later stages know of the client: hashes of its key, and never the key itself.
 #[derive(Clone, Copy)]
 pub struct ClientIdentity {
     /// Stands for the client's key, whether or not it was checked. It is 0 without a key.
@@ -27,7 +27,8 @@ impl ClientIdentity {
     }
 }
 
-/// A path with no `route` needs a key too, so that a client without one learns nothing.
+/// Checks the client's key, where keys are set. A path with no `route` needs one too, so that a
+/// client without a key cannot learn which routes exist.
 pub fn identify(
     config: &ProxyConfig,
     route: Option<Route>,

@@ -6,7 +6,7 @@ use plimsoll_routing::{Failure, Fault};
 use crate::dialect::{Declined, Diverged};
 use crate::transport::{ClientGone, ReadError, UpstreamError, UpstreamErrorKind};
 
-/// Ends a request.
+/// Why a request ended without a response from an upstream, or with its client gone.
 pub enum RequestError {
     ClientGone,
     /// The proxy answers with this error. Nothing else has been sent.
@@ -41,7 +41,7 @@ impl From<ReadError> for RequestError {
     }
 }
 
-/// Ends an attempt.
+/// Why an attempt did not relay a response to its end.
 pub enum AttemptError {
     ClientGone,
     Failed(Failure),
@@ -49,6 +49,7 @@ pub enum AttemptError {
     NotHeld,
     /// A continuation did not repeat the overlap as the client had been sent it.
     Diverged,
+    /// The broken stream cannot be continued.
     Declined(Declined),
 }
 

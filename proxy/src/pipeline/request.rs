@@ -11,7 +11,7 @@ use crate::transport::RequestBody;
 pub struct ClientRequest<'m> {
     pub route: Route,
     pub dialect: &'static dyn Dialect,
-    /// Its `model` has moved to the request's record.
+    /// `summary.model` is always `None`. The name is in `RequestRecord::model`, to save a copy.
     pub summary: RequestSummary,
     pub identity: ClientIdentity,
     pub method: Method,

@@ -37,6 +37,8 @@ impl RoutingTarget {
     }
 }
 
+/// Refuses a request that could reach the wrong model or another owner's stored response. A model
+/// that no upstream lists is refused later, by the balancer.
 pub async fn target(
     fleet: &Fleet,
     stored: &StoredResponses,
@@ -57,8 +59,8 @@ pub async fn target(
     Ok(RoutingTarget::default())
 }
 
-/// A request that could have named a model and names none is content with any. But if its model is
-/// unreadable, or its API has no place for one, the upstreams must have a model in common.
+/// A request that could have named a model and names none may go to any upstream. But if its model
+/// is unreadable, or its API has no place for one, the upstreams must have a model in common.
 fn check_any_model_will_do(fleet: &Fleet, request: &ClientRequest) -> Result<(), ApiError> {
     let path = request.path();
     let api_lacks_model = engine::native_route(path).is_some_and(|route| !route.names_model);

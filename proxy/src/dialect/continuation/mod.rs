@@ -4,6 +4,8 @@
 //! again and [`Splice`] removes. A chat template may write a last assistant message otherwise than
 //! it wrote the opening of one, and a tokenizer may add a space. So a new prompt is used only once
 //! that upstream has shown that it reads as the old prompt and then the text.
+//!
+//! The events written and rewritten here are in the `choices` format of chat and completions.
 
 mod cut;
 mod request;
@@ -18,7 +20,7 @@ use serde_json::{Value, json};
 use super::request::RequestSummary;
 use super::stream::StreamState;
 use crate::engine::EngineProfile;
-pub use request::{ContinuableDialect, RequestFields};
+pub use request::{ContinuableDialect, EditableRequest};
 pub use splice::{Diverged, Splice};
 use tokenizer::RemoteTokenizer;
 pub use tokenizer::TokenizerRoutes;
@@ -35,7 +37,7 @@ impl From<&str> for Declined {
 /// A broken stream, and all that is needed to finish it on any upstream.
 pub struct Continuation {
     dialect: &'static dyn ContinuableDialect,
-    request: RequestFields,
+    request: EditableRequest,
     wants_usage: bool,
     /// All the text that the client has been sent.
     text: String,
@@ -72,7 +74,7 @@ impl Continuation {
         }
         let text = stream.text.clone().and_then(|text| String::from_utf8(text).ok());
         let (text, fields) = text
-            .zip(RequestFields::parse(body))
+            .zip(EditableRequest::parse(body))
             .ok_or("It cannot be continued on another replica after reasoning or a tool call.")?;
         Ok(Self {
             dialect,
@@ -131,7 +133,7 @@ impl Continuation {
         engine: &EngineProfile,
         old: &[u32],
         text: &str,
-    ) -> Result<Option<(RequestFields, usize)>, R::Error> {
+    ) -> Result<Option<(EditableRequest, usize)>, R::Error> {
         let mut request = self.request.clone();
         // Token ids are tried first, as they keep the prompt's last token apart from the output's first.
         if let Some(field) = self.dialect.token_ids_field() {
@@ -152,7 +154,7 @@ impl Continuation {
         &self,
         tokenizer: &mut RemoteTokenizer<R>,
         engine: &EngineProfile,
-        request: &RequestFields,
+        request: &EditableRequest,
     ) -> Result<Vec<u32>, R::Error> {
         if let Some(ids) = self.dialect.given_token_ids(request) {
             return Ok(ids);
@@ -178,7 +180,7 @@ impl Continuation {
     }
 
     /// `carried` is the number of tokens that the text before `cut` adds to the prompt.
-    fn generate(&self, request: &RequestFields, cut: usize, carried: u64) -> Resumption {
+    fn generate(&self, request: &EditableRequest, cut: usize, carried: u64) -> Resumption {
         let splice = Splice::new(self.first_chunk.clone(), self.text[cut..].to_owned(), carried);
         Resumption::Generate { body: request.to_body(), splice: Box::new(splice) }
     }

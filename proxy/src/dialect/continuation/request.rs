@@ -13,7 +13,7 @@ use crate::engine::EngineProfile;
 /// An API whose stream can be continued by moving the text so far into the prompt.
 pub trait ContinuableDialect: Sync {
     /// The most tokens that the response may have.
-    fn token_limit(&self, request: &RequestFields) -> Option<u64>;
+    fn token_limit(&self, request: &EditableRequest) -> Option<u64>;
 
     /// The field and value that a choice has in an event with no output.
     fn empty_output(&self) -> (&'static str, Value);
@@ -24,22 +24,22 @@ pub trait ContinuableDialect: Sync {
     }
 
     /// The prompt, if the client gave it as token ids.
-    fn given_token_ids(&self, _request: &RequestFields) -> Option<Vec<u32>> {
+    fn given_token_ids(&self, _request: &EditableRequest) -> Option<Vec<u32>> {
         None
     }
 
     /// Puts `text` after the prompt. `None` if the request has no place for text.
-    fn append_text(&self, request: &mut RequestFields, text: &str) -> Option<()>;
+    fn append_text(&self, request: &mut EditableRequest, text: &str) -> Option<()>;
 
     /// Edits the request so that `/tokenize` gives the prompt that `engine` would make of it.
-    fn adapt_for_tokenize(&self, request: &mut RequestFields, engine: &EngineProfile);
+    fn adapt_for_tokenize(&self, request: &mut EditableRequest, engine: &EngineProfile);
 }
 
-/// The top level of a JSON request. Values that are not set keep their bytes.
+/// The top level of a JSON request. Fields that are not edited keep their bytes.
 #[derive(Clone)]
-pub struct RequestFields(BTreeMap<String, Box<RawValue>>);
+pub struct EditableRequest(BTreeMap<String, Box<RawValue>>);
 
-impl RequestFields {
+impl EditableRequest {
     pub(super) fn parse(body: &[u8]) -> Option<Self> {
         json::parse(body).map(Self)
     }

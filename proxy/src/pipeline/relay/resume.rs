@@ -17,7 +17,8 @@ use crate::transport::UpstreamResponse;
 /// is rejection sampling, which leaves the distribution of what follows as it was.
 const MAX_TRIES: usize = 16;
 
-/// The future is boxed, so that streams that never break do not pay for its size.
+/// Relays the rest of a broken stream from the upstream of `attempt`. The future is boxed, so that
+/// streams that never break do not pay for its size.
 pub fn resume<'a>(
     attempt: &UpstreamAttempt<'_, 'a>,
     plan: Box<Continuation>,

@@ -8,8 +8,8 @@ use crate::pipeline::buffered::BufferedResponse;
 use crate::pipeline::request::ClientRequest;
 use crate::transport::ContentKind;
 
-/// Gives a failure where another upstream might do better. Unless the upstream got the
-/// `client_credentials`, a refusal of credentials is the proxy's problem and not the client's.
+/// Gives a failure where another upstream might do better. `client_credentials` says whether the
+/// upstream got the client's own key. If it did not, a 401 or a 403 is not the client's fault.
 pub fn judge(
     response: &BufferedResponse,
     fields: &ResponseFields,

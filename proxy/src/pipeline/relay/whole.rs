@@ -23,6 +23,7 @@ const MAX_BUFFERED_BYTES: usize = 8 << 20;
 /// Up to this size a response costs no more than its connection does, so it needs no reservation.
 const UNRESERVED_BYTES: usize = 64 << 10;
 
+/// Sends the response to the client, unless another upstream might give a better one.
 pub async fn relay<'a>(
     attempt: &UpstreamAttempt<'_, 'a>,
     mut response: UpstreamResponse,
@@ -69,9 +70,9 @@ pub async fn relay<'a>(
 /// Whether a failure's error response is the best that the client could get so far.
 fn is_worth_saving(failure: &Failure, responder: &Responder) -> bool {
     match failure.fault {
-        // A 401 may quote the proxy's key.
+        // This fault is a 401 to the proxy's own key, and the body may quote that key.
         Fault::Invalid => false,
-        // An upstream that lacks the route says less than any other.
+        // That an upstream lacks the route tells the client less than any other error does.
         Fault::Unsupported => responder.saved_error.is_none(),
         _ => true,
     }
