@@ -12,7 +12,7 @@ use plimsoll_tools::workload::{Speaker, TokenRun};
 use serde_json::json;
 use tokio::task::JoinSet;
 
-use crate::contenders::{MODEL, Proxy};
+use crate::contenders::{MODEL, RunningProxy};
 use crate::tls;
 
 /// Chats of about `bytes` that share a system prompt and differ after it.
@@ -84,7 +84,11 @@ impl Clients {
 
     /// Opens `streams` streams and reads them to their end. Returns the proxy's CPU seconds after
     /// their first events.
-    pub async fn cpu_for_streams(&self, proxy: &Proxy, streams: usize) -> anyhow::Result<f64> {
+    pub async fn cpu_for_streams(
+        &self,
+        proxy: &RunningProxy,
+        streams: usize,
+    ) -> anyhow::Result<f64> {
         let opening = bodies(1024, streams, true).into_iter().map(|body| self.first_event(body));
         let responses = try_join_all(opening).await?;
         let before = proxy.server.cpu_seconds()?;

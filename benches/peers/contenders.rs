@@ -48,7 +48,7 @@ impl fmt::Display for Contender {
     }
 }
 
-pub struct Proxy {
+pub struct RunningProxy {
     pub server: ServerProcess,
     pub url: String,
     _folder: TempDir,
@@ -60,13 +60,18 @@ impl Contender {
     }
 
     /// Returns once a request has gone through. `cores` is a list for `taskset`.
-    pub async fn start(self, upstreams: &[u16], cores: &str, tls: bool) -> anyhow::Result<Proxy> {
+    pub async fn start(
+        self,
+        upstreams: &[u16],
+        cores: &str,
+        tls: bool,
+    ) -> anyhow::Result<RunningProxy> {
         let (folder, port) = (tempfile::tempdir()?, free_port()?);
         let mut command = Command::new("taskset");
         command.args(["--cpu-list", cores]).env("TOKIO_WORKER_THREADS", "1").current_dir(&folder);
         self.configure(&mut command, folder.path(), port, upstreams, tls)?;
         tls::write_files(folder.path())?;
-        let mut proxy = Proxy {
+        let mut proxy = RunningProxy {
             server: ServerProcess::spawn(&mut command)?,
             url: format!("{}://127.0.0.1:{port}", if tls { "https" } else { "http" }),
             _folder: folder,

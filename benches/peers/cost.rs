@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 use tokio::task::JoinSet;
 
 use crate::clients::{Clients, bodies};
-use crate::contenders::{Contender, Proxy};
+use crate::contenders::{Contender, RunningProxy};
 use crate::upstream::{self, Pace};
 use crate::{Figures, Test};
 
@@ -42,7 +42,7 @@ pub async fn measure(
 
 /// A running proxy, with its clients and what has been measured of it.
 struct Subject {
-    proxy: Proxy,
+    proxy: RunningProxy,
     load: Clients,
     idle_kb: f64,
     figures: Figures,

@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures::future::{join_all, try_join_all};
 use plimsoll_model::{Checkpoint, Device};
+use plimsoll_proxy::config::{PolicyKind, policy_parser};
 use plimsoll_replica::{API_KEY_VARIABLE, FLAGS, Flag};
 use plimsoll_settings::listen_address;
 use serde_json::{Value, json};
@@ -42,8 +43,8 @@ pub struct Args {
     #[arg(long, default_value_t = Device::Auto)]
     device: Device,
     /// How the proxy chooses a replica
-    #[arg(long, default_value = "least_loaded", value_parser = ["least_loaded", "least_delay", "round_robin"])]
-    policy: String,
+    #[arg(long, default_value = "least_loaded", value_parser = policy_parser())]
+    policy: PolicyKind,
     /// Flags for every replica: see `plimsoll replica --help`
     #[arg(last = true, value_name = "REPLICA FLAGS")]
     replica_flags: Vec<String>,
@@ -81,7 +82,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
     let program = std::env::current_exe()?;
     let mut proxy = Command::new(&program);
-    proxy.args(["proxy", "--policy", &args.policy]);
+    proxy.args(["proxy", "--policy", args.policy.name()]);
     proxy.args(["--listen", &listen.address.to_string(), "--admin", &admin.address.to_string()]);
     proxy.envs(std::env::var_os(API_KEY_VARIABLE).map(|key| ("PLIMSOLL_UPSTREAM_API_KEY", key)));
     let mut replicas = Vec::new();

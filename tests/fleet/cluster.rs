@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::common::{free_port, run, write_certificate};
-use crate::support::{PATIENCE, Process};
+use crate::support::{Process, TIMEOUT};
 
 pub const NAMESPACE: &str = "inference";
 pub const ADMIN: &str = "admin-token";
@@ -51,7 +51,7 @@ impl Cluster {
             ],
         );
         let root = Certificate::from_pem(&std::fs::read(folder.path().join("api.pem")).unwrap());
-        let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE);
+        let client = reqwest::Client::builder().no_proxy().timeout(TIMEOUT);
         let cluster = Self {
             _etcd: Process::spawn(etcd.current_dir(&folder)),
             api_server: Some(Process::spawn(api_server.current_dir(&folder))),
@@ -78,7 +78,7 @@ impl Cluster {
                 tokio::time::sleep(std::time::Duration::from_millis(250)).await;
             }
         };
-        tokio::time::timeout(PATIENCE * 6, waiting).await.expect("the API server starts");
+        tokio::time::timeout(TIMEOUT * 6, waiting).await.expect("the API server starts");
     }
 
     pub fn stop_api_server(&mut self) {

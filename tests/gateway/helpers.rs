@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::support::{Mock, PATIENCE, Proxy, event_data};
+use crate::support::{Mock, Proxy, TIMEOUT, event_data};
 
 /// The ways in which a replica says that its engine has stopped. Each has the status under which it
 /// comes when it is a whole response and not an event.
@@ -152,7 +152,7 @@ impl RawClient {
     pub async fn read_through(&mut self, end: &str) -> String {
         let mut seen = Vec::new();
         while !seen.ends_with(end.as_bytes()) {
-            match timeout(PATIENCE, self.0.read_u8()).await.expect("the proxy stayed silent") {
+            match timeout(TIMEOUT, self.0.read_u8()).await.expect("the proxy stayed silent") {
                 Ok(byte) => seen.push(byte),
                 Err(_) => break,
             }

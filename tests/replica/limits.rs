@@ -6,13 +6,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::replica::{ENDLESS, TestReplica, answer, completion, head, refusal};
-use crate::support::{PATIENCE, eventually};
+use crate::support::{TIMEOUT, eventually};
 
 const MAX_BODY: usize = 32 << 20;
 
 async fn status_line(socket: &mut TcpStream) -> String {
     let mut line = [0; "HTTP/1.1 200".len()];
-    tokio::time::timeout(PATIENCE, socket.read_exact(&mut line)).await.unwrap().unwrap();
+    tokio::time::timeout(TIMEOUT, socket.read_exact(&mut line)).await.unwrap().unwrap();
     String::from_utf8_lossy(&line).into_owned()
 }
 
@@ -121,7 +121,7 @@ async fn clients_that_stall_are_cut_off() {
     let _not_reading = replica.send_unread(&verbose).await;
 
     assert_eq!(status_line(&mut half_body).await, "HTTP/1.1 408");
-    let closed = tokio::time::timeout(PATIENCE, half_head.read_to_end(&mut Vec::new())).await;
+    let closed = tokio::time::timeout(TIMEOUT, half_head.read_to_end(&mut Vec::new())).await;
     assert!(closed.is_ok());
     eventually("it has generated", async || replica.metric("generation_tokens_total").await > 0.0)
         .await;
@@ -150,6 +150,6 @@ async fn a_proxy_may_stall_and_idle_for_longer_than_a_client() {
     }
     idle.write_all(head(MAX_BODY + 1).as_bytes()).await.unwrap();
     let mut rest = String::new();
-    tokio::time::timeout(PATIENCE, idle.read_to_string(&mut rest)).await.unwrap().unwrap();
+    tokio::time::timeout(TIMEOUT, idle.read_to_string(&mut rest)).await.unwrap().unwrap();
     assert!(rest.contains("HTTP/1.1 413"), "{rest}");
 }

@@ -8,7 +8,7 @@ use plimsoll_protocol::{header, sse};
 use serde_json::{Value, json};
 
 use crate::replica::{ENDLESS, TestReplica, answer, completion, head, refusal};
-use crate::support::PATIENCE;
+use crate::support::TIMEOUT;
 
 #[tokio::test]
 async fn running_and_waiting_requests_count_until_their_clients_leave() {
@@ -89,7 +89,7 @@ async fn a_proxy_is_pushed_the_total_and_its_own_share() {
                 }
             }
         };
-        tokio::time::timeout(PATIENCE, seen).await.unwrap();
+        tokio::time::timeout(TIMEOUT, seen).await.unwrap();
     };
     // Nothing changes between these two reports, so the second is a heartbeat.
     expect(0, 0).await;

@@ -16,11 +16,11 @@ pub use proxy::Proxy;
 pub use wire::{Reply, Request};
 
 /// How long a test waits for something that should be prompt, on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Waits until `condition` holds, and fails the test with `what` if it never does.
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition().await {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
@@ -32,7 +32,7 @@ pub fn client() -> reqwest::Client {
     reqwest::Client::builder()
         .no_proxy()
         .tls_certs_only([])
-        .read_timeout(PATIENCE * 2)
+        .read_timeout(TIMEOUT * 2)
         .build()
         .unwrap()
 }

@@ -14,8 +14,10 @@ pub(crate) enum CandidateFilter {
     Any,
     /// Healthy upstreams whose last request got a response.
     Proven,
-    /// Upstreams that are not testing a suspected poison request at this time.
-    NotIsolating(Seconds),
+    /// Upstreams that are not testing a suspected poison request.
+    NotIsolating {
+        now: Seconds,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -70,7 +72,8 @@ impl<'a> Candidates<'a> {
         is_usable.then_some(upstream)
     }
 
-    /// The least loaded candidate, counting the requests in flight that are not load as well.
+    /// The candidate with the most to spare, counting light requests too, such as `/tokenize`, which
+    /// the load leaves out.
     pub fn least_busy(&self) -> Option<usize> {
         self.cheapest(|slot| {
             let upstream = &self.fleet.upstreams[slot];
@@ -78,6 +81,7 @@ impl<'a> Candidates<'a> {
         })
     }
 
+    /// The healthy candidates, full ones included. Unlike `cheapest`, it offers no last resort.
     pub fn healthy(&self) -> impl Iterator<Item = usize> {
         self.pool().filter(|&slot| self.fleet.tier(slot).is_healthy() && self.allows(slot))
     }
@@ -86,7 +90,8 @@ impl<'a> Candidates<'a> {
         self.healthy().next().is_some()
     }
 
-    /// Whether some upstream of the model is closed to this request, and so may have room for others.
+    /// Whether some upstream of the model cannot take this request, though it can take others. If so,
+    /// this request having to wait does not show that the requests behind it must.
     pub fn is_restricted(&self) -> bool {
         self.pool().any(|slot| !self.is_compatible(&self.fleet.upstreams[slot]))
     }
@@ -116,7 +121,7 @@ impl<'a> Candidates<'a> {
             CandidateFilter::Proven => {
                 upstream.health.is_proven && self.fleet.tier(slot).is_healthy()
             }
-            CandidateFilter::NotIsolating(now) => !upstream.is_isolating(now),
+            CandidateFilter::NotIsolating { now } => !upstream.is_isolating(now),
         };
         passes_filter && self.is_compatible(upstream) && !self.tracked.attempts.avoids(upstream)
     }

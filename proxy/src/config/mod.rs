@@ -15,8 +15,9 @@ use plimsoll_protocol::ApiKeys;
 use plimsoll_routing::RouterSettings;
 
 pub use base_url::BaseUrl;
+pub use plimsoll_routing::PolicyKind;
 pub use route::CustomRoute;
-pub use source::ConfigSource;
+pub use source::{ConfigSource, policy_parser};
 pub use tls::{CaCertificates, TlsConfig};
 pub use upstream::{DiscoveryKind, UpstreamConfig};
 

@@ -34,7 +34,8 @@ pub struct ConfigSource {
     pub threads: Option<u16>,
 }
 
-fn policy_parser() -> impl TypedValueParser<Value = PolicyKind> {
+/// Parses `--policy`.
+pub fn policy_parser() -> impl TypedValueParser<Value = PolicyKind> {
     PossibleValuesParser::new(PolicyKind::ALL.iter().map(|kind| kind.name())).map(|typed| {
         let named = file::policies().into_iter().find(|(name, _)| *name == typed);
         named.expect("clap accepts only these names").1

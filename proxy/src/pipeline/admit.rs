@@ -7,24 +7,18 @@ use super::request::ClientRequest;
 use super::resolve::RoutingTarget;
 use super::responder::Responder;
 use crate::fleet::{Fleet, Upstream};
-use crate::telemetry::RequestRecord;
 use crate::transport::ClientGone;
 
 type Admission = Result<Lease<Upstream>, Refusal>;
 
 /// Puts the request to the balancer. The ticket is already decided if an upstream has room.
-pub fn enqueue(
-    fleet: &Fleet,
-    request: &ClientRequest,
-    target: &RoutingTarget,
-    record: &RequestRecord,
-) -> Ticket<Upstream> {
+pub fn enqueue(fleet: &Fleet, request: &ClientRequest, target: &RoutingTarget) -> Ticket<Upstream> {
     let (balancer, summary) = (fleet.balancer(), &request.summary);
     let counted = request.route.counts_as_load();
     let tenant = request.identity.owner().tenant;
     let fingerprint = || Fingerprint::new(tenant, &summary.prompt_parts(request.body()));
     balancer.admit(RoutingRequest {
-        model: record.model.clone(),
+        model: summary.model.clone(),
         key: request.identity.key,
         prompt: (counted && balancer.wants_fingerprint()).then(fingerprint),
         pin: target.pin(),
@@ -53,8 +47,7 @@ pub async fn wait(
     if matches!(admission, Err(Refusal::UnknownModel { .. })) && responder.record.attempts == 0 {
         let refreshing = Box::pin(fleet.refresh_models());
         responder.exchange.wait(None, refreshing).await.map_err(|_| ClientGone)?;
-        admission =
-            await_ticket(enqueue(fleet, request, target, &responder.record), responder).await?;
+        admission = await_ticket(enqueue(fleet, request, target), responder).await?;
     }
     if let Ok(lease) = &admission {
         responder.record.attempt_began(lease);

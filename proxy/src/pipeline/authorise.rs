@@ -43,7 +43,7 @@ pub fn identify(
         credential(headers).map(|credential| stable_hash(&[credential]))
     };
     // A proxy in front of this one names its own clients, who must stay apart. The name is hashed
-    // with the key, so whatever a client sends, it only divides its own key's share.
+    // with the key, so a client that forges the header still cannot reach another key's cache.
     let outer = headers.get(header::TENANT);
     let divided = outer.map(|it| stable_hash(&[&key.unwrap_or(0).to_le_bytes(), it.as_bytes()]));
     Ok(ClientIdentity {

@@ -76,8 +76,8 @@ impl Pipeline {
             return Ok(());
         }
         let mut request = read::body(config, memory, route, head, identity, responder).await?;
-        let mut target = resolve::target(fleet, stored, &request, &responder.record).await?;
-        let mut ticket = admit::enqueue(fleet, &request, &target, &responder.record);
+        let mut target = resolve::target(fleet, stored, &request).await?;
+        let mut ticket = admit::enqueue(fleet, &request, &target);
         let mut state = RetryState::default();
         loop {
             let lease = match admit::wait(fleet, ticket, &request, &target, responder).await? {
@@ -101,7 +101,7 @@ impl Pipeline {
                 NextStep::Retry(ticket) => ticket,
                 NextStep::AskNextHolder => {
                     target.skip_holder();
-                    admit::enqueue(fleet, &request, &target, &responder.record)
+                    admit::enqueue(fleet, &request, &target)
                 }
             };
         }

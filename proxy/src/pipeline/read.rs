@@ -48,13 +48,13 @@ pub async fn body<'m>(
     responder.record.upload = responder.record.arrived.elapsed();
     let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let dialect = dialect::of_route(route);
-    let mut summary = dialect.read_request(&RawRequest {
+    let summary = dialect.read_request(&RawRequest {
         method: head.method.as_str(),
         path: head.uri.path(),
         content_type: content_type.unwrap_or_default(),
         body: &body.bytes,
     })?;
-    responder.record.model = summary.model.take();
+    responder.record.model = summary.model.clone();
     responder.record.streamed = summary.streamed;
     Ok(ClientRequest {
         route,

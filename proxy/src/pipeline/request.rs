@@ -11,7 +11,6 @@ use crate::transport::RequestBody;
 pub struct ClientRequest<'m> {
     pub route: Route,
     pub dialect: &'static dyn Dialect,
-    /// `summary.model` is always `None`. The name is in `RequestRecord::model`, to save a copy.
     pub summary: RequestSummary,
     pub identity: ClientIdentity,
     pub method: Method,

@@ -9,7 +9,6 @@ use super::stored::{ResponseHolder, StoredResponses};
 use crate::dialect::{ResponseId, ResponseOwner, StoredIds};
 use crate::engine::{self, EngineKind};
 use crate::fleet::Fleet;
-use crate::telemetry::RequestRecord;
 
 /// The most upstreams that are asked for a stored response whose holder is unknown.
 const MAX_HOLDERS: usize = 16;
@@ -43,9 +42,9 @@ pub async fn target(
     fleet: &Fleet,
     stored: &StoredResponses,
     request: &ClientRequest<'_>,
-    record: &RequestRecord,
 ) -> Result<RoutingTarget, ApiError> {
-    if let Some(model) = record.model.as_deref().filter(|model| fleet.needs_model_lookup(model)) {
+    let model = request.summary.model.as_deref();
+    if let Some(model) = model.filter(|model| fleet.needs_model_lookup(model)) {
         Box::pin(fleet.look_up_model(model)).await;
     }
     let (ids, owner) = (&request.summary.stored_ids, request.identity.owner());
@@ -53,7 +52,7 @@ pub async fn target(
     if let Some(id) = &ids.previous {
         return Ok(RoutingTarget { holders: possible_holders(fleet, stored, id, owner)? });
     }
-    if record.model.is_none() {
+    if model.is_none() {
         check_any_model_will_do(fleet, request)?;
     }
     Ok(RoutingTarget::default())

@@ -61,7 +61,7 @@ impl RetryState {
             Err(AttemptError::Declined(Declined(why))) => why,
         };
         self.end_response(&why, request, responder);
-        // `Rejected` would blame the request, and so clear the upstream that broke the stream.
+        // `Rejected` would blame the request, and the upstream that broke the stream would go unblamed.
         lease.finish(Outcome::Cancelled);
         Ok(NextStep::Done)
     }
@@ -77,7 +77,7 @@ impl RetryState {
         responder.record.attempt_failed(&failure.detail);
         self.last_failure = Some(failure.clone());
         if !responder.exchange.has_responded() {
-            // An upstream that lacks the route says nothing of why one that has it failed.
+            // A saved "no such route" error would hide this failure, from an upstream that has the route.
             if failure.fault != Fault::Unsupported {
                 responder.saved_error.take_if(|saved| saved.lacks_route());
             }

@@ -16,7 +16,10 @@ pub enum Activation {
 impl Activation {
     /// Whether the output is half as wide as the product.
     pub fn is_gated(self) -> bool {
-        self == Self::SiluGate
+        match self {
+            Self::None | Self::Gelu => false,
+            Self::SiluGate => true,
+        }
     }
 }
 

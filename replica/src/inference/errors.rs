@@ -19,6 +19,7 @@ pub struct Wording {
     pub stop_tokens: &'static str,
     pub logit_bias: &'static str,
     pub allowed_tokens: &'static str,
+    /// The field that asks for structured output, such as a JSON schema.
     pub shape: &'static str,
     pub tools: &'static str,
     pub tool_choice: &'static str,

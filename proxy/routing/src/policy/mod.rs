@@ -57,6 +57,8 @@ policies! {
 /// A rule for choosing an upstream. Only [`choose`](Self::choose) is required: the other methods serve
 /// a policy that learns from events, or that defers requests.
 ///
+/// A `slot` is an upstream's index in the router's tables. It is reused once the upstream is removed.
+///
 /// A reload that changes the policy builds a new one, which may then be told of the first token or the
 /// end of an attempt whose start it never saw.
 pub(crate) trait Policy: Debug + Send {
@@ -69,8 +71,8 @@ pub(crate) trait Policy: Debug + Send {
         false
     }
 
-    /// Whether turns always advance by stride scheduling. Otherwise they do so only where weights
-    /// differ, and ties go to the upstream that was chosen least recently.
+    /// Whether ties always go by stride scheduling, which shares them out in proportion to weight.
+    /// Otherwise, while all weights are equal, a tie goes to the upstream chosen least recently.
     fn always_strides(&self) -> bool {
         false
     }

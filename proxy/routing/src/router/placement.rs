@@ -93,7 +93,8 @@ impl Router {
                 fleet.loads.take_turn(slot);
             }
         } else {
-            // If these took turns, every counted request could land on the same upstream.
+            // An uncounted request takes no turn. A client that sends one before each counted request
+            // would use every other turn, and leave all the counted ones to one of two upstreams.
             upstream.uncounted += 1;
         }
         self.decisions.push_back((id, Decision::Place(upstream.id, placement)));

@@ -107,7 +107,7 @@ impl Router {
     fn isolate(&mut self, id: RequestId, now: Seconds) -> bool {
         let tracked = &self.requests[id.0];
         let free =
-            Candidates::new(&self.fleet, tracked).filtered(CandidateFilter::NotIsolating(now));
+            Candidates::new(&self.fleet, tracked).filtered(CandidateFilter::NotIsolating { now });
         let Some(choice) = choose_among(&mut *self.policy, free, now) else { return false };
         let until = now + (2.0 * tracked.crashes.longest_delay() + 0.25).min(CRASH_WINDOW);
         // A pin overrides the filter, so the upstream may have another suspect after all.

@@ -50,7 +50,7 @@ pub fn describe_decoder(
     json.only("hidden_act", &["silu".into(), "swish".into()])?;
     json.only("rope_interleaved", &[false.into()])?;
     json.only("is_causal", &[true.into()])?;
-    json.only("dual_chunk_attention_config", &[])?;
+    json.absent("dual_chunk_attention_config")?;
     let shape = read_attention_shape(json, &defaults, AttentionMask::Causal)?;
     let mut max_positions = json.size("max_position_embeddings", Some(defaults.max_positions))?;
     let attention = AttentionConfig {

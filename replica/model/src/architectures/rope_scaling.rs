@@ -26,7 +26,7 @@ pub fn read_rope(config: ConfigJson, head_size: usize, max_positions: &mut usize
     let mut theta = None;
     for json in [scaling, parameters, config] {
         json.only("partial_rotary_factor", &[1.into(), 1.0.into()])?;
-        json.only("mrope_section", &[])?;
+        json.absent("mrope_section")?;
         theta = theta.or(json.get::<f64>("rope_theta")?);
     }
     let theta = theta.unwrap_or(10_000.0);
@@ -83,8 +83,8 @@ fn scale_yarn(
     frequencies: &mut [f64],
     max_positions: &mut usize,
 ) -> Result<f64> {
-    scaling.only("mscale", &[])?;
-    scaling.only("mscale_all_dim", &[])?;
+    scaling.absent("mscale")?;
+    scaling.absent("mscale_all_dim")?;
     let factor: f64 = scaling.require("factor")?;
     let original =
         scaling.get("original_max_position_embeddings")?.unwrap_or(*max_positions as f64);

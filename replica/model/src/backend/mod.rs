@@ -97,7 +97,8 @@ pub trait Backend: Sized {
         position_and_type: Option<&[Self::Matrix; 2]>,
         residual: &mut Self::Buffer,
     ) -> Result<()>;
-    /// `output = activation(input * matrix^T + bias)`. A gated activation needs paired halves.
+    /// `output = activation(input * matrix^T + bias)`. For a gated activation, the matrix must stack
+    /// the gate's rows on the up projection's (`LinearWeights::has_paired_halves`).
     fn linear(
         &mut self,
         input: &Self::Buffer,

@@ -58,4 +58,9 @@ impl ConfigJson<'_> {
         ensure!(value.is_null() || supported.contains(value), "`{key}` = {value} is not supported");
         Ok(())
     }
+
+    /// Refuses any value for `key`.
+    pub fn absent(self, key: &str) -> Result<()> {
+        self.only(key, &[])
+    }
 }

@@ -150,7 +150,8 @@ fn check_decoder(mut models: [Box<dyn Decoder>; 2], tokens: &[u32]) -> Result<()
     stage("a follow-up to a long prefix (prefill over parts, merge_tiles)", &[after_prefix(0, 9)])?;
     stage("a graph with a larger grid (decode over a long prefix)", &[after_prefix(9, 10)])?;
 
-    // The biases are far enough apart for rounding not to matter. Token 2 has the best that counts.
+    // Token 2 must win: of those with larger biases, 0 is masked, 1 is banned and `tokens[0]` is
+    // penalised. The biases are far enough apart for rounding not to matter.
     let biases = [(0, 90.0), (1, 60.0), (2, 30.0), (tokens[0], 60.0)];
     let sampled = |start: usize, end: usize| SequenceInput {
         sampling: Some(Sampling {

@@ -48,6 +48,13 @@ impl Epilogue {
         }
     }
 
+    fn is_gated(self) -> bool {
+        match self {
+            Self::Plain | Self::Gelu | Self::Logits => false,
+            Self::SiluGate => true,
+        }
+    }
+
     pub fn output_row_bytes(self, matrix: &GpuMatrix) -> usize {
         match self {
             Self::Plain | Self::Gelu => matrix.height * 2,
@@ -109,7 +116,7 @@ impl GpuLinear {
     /// Allocates what a product of up to `tokens` rows needs beside its operands.
     pub fn reserve(&mut self, matrix: &GpuMatrix, epilogue: Epilogue, tokens: usize) -> Result<()> {
         let bytes = tokens * matrix.height * 2;
-        if epilogue == Epilogue::SiluGate && self.gate_up.as_ref().is_none_or(|m| m.bytes < bytes) {
+        if epilogue.is_gated() && self.gate_up.as_ref().is_none_or(|m| m.bytes < bytes) {
             self.gate_up = Some(DeviceMemory::uninitialized(&self.gpu, bytes)?);
         }
         Ok(())
@@ -158,7 +165,7 @@ impl GpuLinear {
 
     fn cublas(&mut self, rank: usize, weights: &DeviceMemory, matmul: Matmul) -> Result<()> {
         let (shape, output, input) = (matmul.shape(), matmul.output.address, matmul.input.address);
-        let gated = matmul.epilogue == Epilogue::SiluGate;
+        let gated = matmul.epilogue.is_gated();
         let sums = match gated {
             true => self.gate_up.as_ref().context("a gated projection was not prepared")?.address,
             false => output,
