@@ -1,10 +1,18 @@
 //! Logs go to standard error: text on a terminal, JSON lines anywhere else.
 
+use std::fmt;
 use std::io::{self, BufWriter, IsTerminal, Stderr, stderr};
 use std::time::Duration;
 
+use serde::ser::{SerializeMap, Serializer};
+use tracing::Event;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::EnvFilter;
+use tracing_log::NormalizeEvent;
+use tracing_serde::SerdeMapVisitor;
+use tracing_subscriber::fmt::format::{DefaultFields, Writer};
+use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent};
+use tracing_subscriber::{EnvFilter, Registry};
 
 /// Libraries stay quiet by default, because what they log can hold a request's headers.
 const DEFAULT_FILTER: &str = "plimsoll=info";
@@ -25,12 +33,48 @@ pub fn init() -> WorkerGuard {
     if stderr().is_terminal() {
         logs.with_target(false).init();
     } else {
-        logs.json().flatten_event(true).init();
+        logs.event_format(JsonLine).init();
     }
     guard
 }
 
-/// A writer that sleeps after each flush, since waking the log's thread for every line costs more than the line.
+/// `tracing_subscriber`'s flattened JSON, serialised into one buffer. Its own formatter checks each
+/// piece of a line for UTF-8 and copies it, which costs the proxy 5% of a small request.
+struct JsonLine;
+
+impl FormatEvent<Registry, DefaultFields> for JsonLine {
+    fn format_event(
+        &self,
+        _: &FmtContext<Registry, DefaultFields>,
+        mut writer: Writer,
+        event: &Event,
+    ) -> fmt::Result {
+        let mut timestamp = String::with_capacity(32);
+        SystemTime.format_time(&mut Writer::new(&mut timestamp))?;
+        let mut line = json_line(&timestamp, event).map_err(|_| fmt::Error)?;
+        line.push(b'\n');
+        writer.write_str(str::from_utf8(&line).map_err(|_| fmt::Error)?)
+    }
+}
+
+fn json_line(timestamp: &str, event: &Event) -> serde_json::Result<Vec<u8>> {
+    // An event from the `log` crate, as pingora's are, carries its target as a field.
+    let normalized = event.normalized_metadata();
+    let metadata = normalized.as_ref().unwrap_or(event.metadata());
+    let mut serializer = serde_json::Serializer::new(Vec::with_capacity(512));
+    let mut map = serializer.serialize_map(None)?;
+    map.serialize_entry("timestamp", timestamp)?;
+    map.serialize_entry("level", metadata.level().as_str())?;
+    let mut fields = SerdeMapVisitor::new(map);
+    event.record(&mut fields);
+    let mut map = fields.take_serializer()?;
+    map.serialize_entry("target", metadata.target())?;
+    map.end()?;
+    Ok(serializer.into_inner())
+}
+
+/// A writer that sleeps after each flush, since waking the log's thread for every line costs more
+/// than the line.
 struct Batches(BufWriter<Stderr>);
 
 impl io::Write for Batches {
