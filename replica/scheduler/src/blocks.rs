@@ -33,6 +33,7 @@ pub(crate) struct BlockPool {
     by_hash: HashMap<BlockHash, BlockId>,
 }
 
+// The generic `Scheduler` is compiled in other crates, and calls these for every block.
 impl BlockPool {
     pub fn new(count: usize) -> Self {
         assert!(count < SENTINEL as usize, "block ids fit in 32 bits");
@@ -44,15 +45,18 @@ impl BlockPool {
         self.idle
     }
 
+    #[inline]
     pub fn is_idle(&self, id: BlockId) -> bool {
         self.blocks[entry(id)].references == 0
     }
 
+    #[inline]
     pub fn find(&self, hash: &BlockHash) -> Option<BlockId> {
         self.by_hash.get(hash).copied()
     }
 
     /// Takes an empty block, or else the longest idle one, and forgets its contents.
+    #[inline]
     pub fn allocate(&mut self) -> Option<BlockId> {
         if self.idle == 0 {
             return None;
@@ -71,6 +75,7 @@ impl BlockPool {
         Some(id)
     }
 
+    #[inline]
     pub fn retain(&mut self, id: BlockId) {
         let BlockEntry { references, older, newer, .. } = self.blocks[entry(id)];
         if references == 0 {
@@ -81,6 +86,7 @@ impl BlockPool {
         self.blocks[entry(id)].references += 1;
     }
 
+    #[inline]
     pub fn release(&mut self, id: BlockId) {
         let block = &mut self.blocks[entry(id)];
         block.references -= 1;
@@ -95,6 +101,7 @@ impl BlockPool {
     }
 
     /// Lets others find a full block, unless another with the same contents came first.
+    #[inline]
     pub fn publish(&mut self, id: BlockId, hash: BlockHash) {
         if let Entry::Vacant(vacancy) = self.by_hash.entry(hash) {
             vacancy.insert(id);
@@ -102,6 +109,7 @@ impl BlockPool {
         }
     }
 
+    #[inline]
     fn link_after(&mut self, older: BlockId, id: BlockId) {
         let newer = std::mem::replace(&mut self.blocks[entry(older)].newer, id);
         self.blocks[entry(newer)].older = id;
@@ -112,6 +120,7 @@ impl BlockPool {
 }
 
 /// The index of a block, or of [`SENTINEL`], in [`BlockPool::blocks`].
+#[inline]
 fn entry(id: BlockId) -> usize {
     id.wrapping_add(1) as usize
 }

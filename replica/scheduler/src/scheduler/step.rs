@@ -86,6 +86,8 @@ impl<T> Scheduler<T> {
     }
 
     /// Schedules up to `most` tokens of a sequence, and counts them as computed.
+    // Out of line, returning the chunk stalls its caller for a tenth of a simulation.
+    #[inline(always)]
     fn advance(&mut self, slot: usize, most: usize) -> Chunk {
         let sequence = &mut self.sequences[slot];
         let (start, len) = (sequence.computed, most.min(sequence.uncomputed()));
