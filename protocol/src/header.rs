@@ -8,3 +8,8 @@ pub const UPSTREAM: &str = "x-plimsoll-upstream";
 pub const PROXY: &str = "x-plimsoll-proxy";
 /// On a request: a hash of the client key that the proxy removed. It keeps prefix caches apart.
 pub const TENANT: &str = "x-plimsoll-tenant";
+/// On a request: the [version](crate::resume::VERSION) of the resume points that the proxy wants.
+/// On a response: the replica speaks that version, and a stream has resume points.
+pub const RESUMABLE: &str = "x-plimsoll-resumable";
+/// On a request: the body starts with this many bytes of [resume state](crate::resume::ResumeState).
+pub const RESUME: &str = "x-plimsoll-resume";

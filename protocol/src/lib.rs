@@ -9,6 +9,7 @@ pub mod json;
 mod keys;
 pub mod lax;
 mod load;
+pub mod resume;
 mod route;
 pub mod sse;
 

@@ -36,6 +36,7 @@ impl ForwardedHeaders {
         for (name, value) in end_to_end(headers) {
             match name {
                 "host" | "expect" | header::PROXY | header::REQUEST_ID => {}
+                header::RESUMABLE | header::RESUME => {}
                 // The response must come uncompressed for the proxy to read it.
                 "accept-encoding" => {}
                 "authorization" | API_KEY | header::TENANT => credentials.push(name, value),
