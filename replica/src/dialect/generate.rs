@@ -7,7 +7,9 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use plimsoll_protocol::ApiError;
 
+use super::context::DecodeContext;
 use super::fields::BodyFields;
+use super::identity::ResponseIdentity;
 use super::{BodyBytes, Payload, read_body};
 use crate::inference::{Caller, EventStream, GenerationEvent, GenerationPlan, GenerationRequest};
 use crate::inference::{GenerationUsage, ServedModel};
@@ -18,9 +20,15 @@ const WRITE_BYTES: usize = 16 << 10;
 const MAX_INLINE_LOGPROBS: usize = 64;
 
 /// The request half of a codec. It also sets up the encoder of that request's response.
-pub type DecodeFn<E> = fn(&ServedModel, &BodyFields) -> Result<(GenerationRequest, E), ApiError>;
+pub type DecodeFn<E> =
+    fn(&ServedModel, &BodyFields, &mut DecodeContext) -> Result<(GenerationRequest, E), ApiError>;
 
 /// The response half of a codec. A stream uses the `write_` methods, and a whole response the others.
+///
+/// What an encoder writes must follow from the request, the [`ResponseIdentity`] and the events
+/// alone, with no clock and no randomness. A replica resumes a stream by giving a new encoder the
+/// same events, and refuses if that writes other bytes. Only [`Self::write_end`] and
+/// [`Self::into_whole`] may act on anything outside the encoder, since they are never replayed.
 pub trait ResponseEncoder: Send + 'static {
     /// Appends the server-sent events that tell of `event`, if any.
     fn write_event(&mut self, event: GenerationEvent, out: &mut Vec<u8>);
@@ -30,6 +38,9 @@ pub trait ResponseEncoder: Send + 'static {
 
     /// Appends the server-sent event that closes a stream whose request has proved faulty.
     fn write_error(&mut self, error: &ApiError, out: &mut Vec<u8>);
+
+    /// Appends what the API sends during a long silence, which may precede the first event.
+    fn write_keep_alive(&self, _out: &mut Vec<u8>) {}
 
     /// Adds `event` to the whole response.
     fn accumulate(&mut self, event: GenerationEvent);
@@ -46,7 +57,8 @@ pub async fn generate<E: ResponseEncoder>(
     let planning = move |model: &ServedModel, fields: &BodyFields| {
         // A model that cannot generate says so, whatever else is wrong with the request.
         model.generator()?;
-        let (request, encoder) = decode(model, fields)?;
+        let mut context = DecodeContext::new(caller, ResponseIdentity::new(), None);
+        let (request, encoder) = decode(model, fields, &mut context)?;
         Ok((GenerationPlan::new(model, request, caller)?, encoder))
     };
     let (plan, mut encoder) = read_body(model, body, planning).await?;

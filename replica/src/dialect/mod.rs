@@ -3,8 +3,10 @@
 //!
 //! A generating API is a `decode` function and a `ResponseEncoder`, which `generate` joins.
 
+mod context;
 mod fields;
 mod generate;
+mod identity;
 mod openai;
 
 use std::sync::Arc;
@@ -12,7 +14,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use plimsoll_protocol::{ApiError, Route};
-use rand::distr::{Alphanumeric, SampleString};
 use serde::Serialize;
 
 pub use openai::models::{list_models, retrieve_model};
@@ -24,8 +25,6 @@ use openai::{chat, completions, embeddings, rerank, tokenize};
 
 /// A body up to this size is decoded where it arrives: another thread would only add a delay.
 const SMALL_BODY_BYTES: usize = 8 << 10;
-/// Mistral's templates refuse a call that comes back with an id of any other length.
-const CALL_ID_LENGTH: usize = 9;
 
 /// A route whose JSON body one of the codecs reads.
 #[derive(Clone, Copy)]
@@ -105,12 +104,4 @@ fn parse_body<'a>(model: &ServedModel, body: &'a [u8]) -> Result<BodyFields<'a>,
     let fields = BodyFields::parse(body)?;
     model.check_name(fields.get("model")?.unwrap_or_default())?;
     Ok(fields)
-}
-
-fn new_response_id(prefix: &str) -> String {
-    format!("{prefix}-{:032x}", rand::random::<u128>())
-}
-
-fn new_call_id() -> String {
-    Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_LENGTH)
 }

@@ -11,6 +11,7 @@ use super::envelope::{append_text, entry_at, merge_field};
 use super::logprobs::{CompletionLogprobs, TokenFormatter};
 use super::prompts::prompts;
 use super::request::decode_common;
+use crate::dialect::context::DecodeContext;
 use crate::dialect::fields::BodyFields;
 use crate::inference::{GenerationEvent, GenerationInput, GenerationRequest, ServedModel};
 use crate::inference::{MAX_SEQUENCES, MAX_TOP_LOGPROBS};
@@ -21,6 +22,7 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 pub fn decode(
     model: &ServedModel,
     fields: &BodyFields,
+    context: &mut DecodeContext,
 ) -> Result<(GenerationRequest, EnvelopeEncoder<CompletionFormat>), ApiError> {
     let echo = fields.flag("echo", false)?;
     // With `echo`, a request for no tokens still has an answer: the prompt, and its scores.
@@ -38,7 +40,7 @@ pub fn decode(
         has_token_ids: request.output.prompt_tokens,
         offsets: Vec::new(),
     };
-    Ok((request, EnvelopeEncoder::new(model, fields, format)?))
+    Ok((request, EnvelopeEncoder::new(model, fields, context.identity(), format)?))
 }
 
 pub struct CompletionFormat {
@@ -64,7 +66,7 @@ pub struct CompletionChoice {
 
 impl ChoiceFormat for CompletionFormat {
     type ChoiceJson = CompletionChoice;
-    const ID_PREFIX: &str = "cmpl";
+    const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
 

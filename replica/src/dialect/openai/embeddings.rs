@@ -11,9 +11,10 @@ use serde_json::Value;
 use super::pooling::{MAX_INLINE_RESULTS, UNSUPPORTED, usage};
 use super::prompts::{TruncationSide, prompts, tokenize_options};
 use crate::dialect::fields::BodyFields;
-use crate::dialect::{BodyBytes, Payload, new_response_id, read_body};
+use crate::dialect::identity::ResponseIdentity;
+use crate::dialect::{BodyBytes, Payload, read_body};
+use crate::inference::unsupported;
 use crate::inference::{MAX_POOLING_INPUTS, PoolingPlan, ServedModel, Wording};
-use crate::inference::{unix_seconds, unsupported};
 
 const WORDING: Wording = Wording { input: "input", ..super::WORDING };
 
@@ -96,6 +97,7 @@ fn encode(model: String, usage: Value, vectors: Vec<Vec<f32>>, format: EncodingF
         };
         EmbeddingEntry { index, object: "embedding", embedding }
     });
-    let (id, created, data) = (new_response_id("embd"), unix_seconds(), data.collect());
+    let identity = ResponseIdentity::new();
+    let (id, created, data) = (identity.response_id("embd-"), identity.created, data.collect());
     Payload::json(&EmbeddingList { id, object: "list", created, model, data, usage })
 }

@@ -6,10 +6,11 @@ use plimsoll_protocol::{ApiError, sse};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::dialect::Payload;
 use crate::dialect::fields::BodyFields;
 use crate::dialect::generate::ResponseEncoder;
-use crate::dialect::{Payload, new_response_id};
-use crate::inference::{FinishReason, GenerationEvent, GenerationUsage, ServedModel, unix_seconds};
+use crate::dialect::identity::ResponseIdentity;
+use crate::inference::{FinishReason, GenerationEvent, GenerationUsage, ServedModel};
 
 /// What differs between the choices of chat and those of completions.
 pub trait ChoiceFormat: Send + 'static {
@@ -65,13 +66,18 @@ struct Envelope<'a, C> {
 }
 
 impl<F: ChoiceFormat> EnvelopeEncoder<F> {
-    pub fn new(model: &ServedModel, fields: &BodyFields, format: F) -> Result<Self, ApiError> {
+    pub fn new(
+        model: &ServedModel,
+        fields: &BodyFields,
+        identity: &ResponseIdentity,
+        format: F,
+    ) -> Result<Self, ApiError> {
         let options: StreamOptions = fields.get("stream_options")?.unwrap_or_default();
         let usage_at_end = options.include_usage == Some(true);
         Ok(Self {
             format,
-            id: new_response_id(F::ID_PREFIX),
-            created: unix_seconds(),
+            id: identity.response_id(F::ID_PREFIX),
+            created: identity.created,
             model: model.names[0].clone(),
             usage_at_end,
             usage_in_each_chunk: usage_at_end && options.continuous_usage_stats == Some(true),

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::pooling::{MAX_INLINE_RESULTS, UNSUPPORTED, usage};
 use super::prompts::{TruncationSide, tokenize_options};
 use crate::dialect::fields::BodyFields;
-use crate::dialect::{BodyBytes, Payload, new_response_id, parse_body};
+use crate::dialect::identity::ResponseIdentity;
+use crate::dialect::{BodyBytes, Payload, parse_body};
 use crate::inference::{MAX_POOLING_INPUTS, PoolingPlan, ServedModel, Wording, rank};
 
 const WORDING: Wording = Wording { input: "documents", ..super::WORDING };
@@ -29,7 +30,8 @@ pub async fn respond(model: &Arc<ServedModel>, body: impl BodyBytes) -> Result<P
     let outputs = plan.run(model.reranker()?).await?;
     let is_large = outputs.len() > MAX_INLINE_RESULTS;
     let encoding = move || {
-        let (id, results) = (new_response_id("rerank"), results(&outputs, &options));
+        let (id, results) =
+            (ResponseIdentity::new().response_id("rerank-"), results(&outputs, &options));
         Payload::json(&json!({"id": id, "model": name, "usage": usage, "results": results}))
     };
     Ok(model.text_workers.run_if(is_large, encoding).await)

@@ -12,6 +12,7 @@ pub use messages::chat_input;
 use super::envelope::EnvelopeEncoder;
 use super::logprobs::TokenFormatter;
 use super::request::decode_common;
+use crate::dialect::context::DecodeContext;
 use crate::dialect::fields::BodyFields;
 use crate::inference::{GenerationInput, GenerationRequest, ServedModel, Wording};
 use crate::inference::{MAX_TOOLS, MAX_TOP_LOGPROBS, ToolChoice, ToolFunction, ToolOptions};
@@ -43,6 +44,7 @@ struct Function {
 pub fn decode(
     model: &ServedModel,
     fields: &BodyFields,
+    context: &mut DecodeContext,
 ) -> Result<(GenerationRequest, EnvelopeEncoder<ChatFormat>), ApiError> {
     fields.refuse(UNSUPPORTED)?;
     let tools = tool_options(fields)?;
@@ -53,8 +55,9 @@ pub fn decode(
     request.stop.max_tokens = max_tokens;
     request.output.logprobs = logprobs;
     request.output.hide_reasoning = !fields.flag("include_reasoning", true)?;
-    let format = ChatFormat::new(TokenFormatter::new(model, fields)?, names_tool);
-    Ok((request, EnvelopeEncoder::new(model, fields, format)?))
+    let formatter = TokenFormatter::new(model, fields)?;
+    let format = ChatFormat::new(formatter, context.identity().clone(), names_tool);
+    Ok((request, EnvelopeEncoder::new(model, fields, context.identity(), format)?))
 }
 
 pub fn max_tokens(fields: &BodyFields) -> Result<Option<usize>, ApiError> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::dialect::new_call_id;
+use crate::dialect::identity::ResponseIdentity;
 use crate::dialect::openai::envelope::{ChoiceFormat, FinishFields, append_text, merge_field};
 use crate::dialect::openai::logprobs::{ChatLogprobs, TokenFormatter};
 use crate::inference::{ChoiceEnd, GenerationEvent};
@@ -12,6 +12,7 @@ use crate::output::OutputPart;
 
 pub struct ChatFormat {
     formatter: TokenFormatter,
+    identity: ResponseIdentity,
     /// The request named the tool to call. Its answer then finishes with `stop`, as at OpenAI.
     names_tool: bool,
     /// Set by a choice's first event, if the request asked for token ids.
@@ -65,8 +66,8 @@ struct FunctionCall {
 }
 
 impl ChatFormat {
-    pub fn new(formatter: TokenFormatter, names_tool: bool) -> Self {
-        Self { formatter, names_tool, prompt_tokens: None }
+    pub fn new(formatter: TokenFormatter, identity: ResponseIdentity, names_tool: bool) -> Self {
+        Self { formatter, identity, names_tool, prompt_tokens: None }
     }
 
     fn finish(&self, end: ChoiceEnd) -> FinishFields {
@@ -76,7 +77,7 @@ impl ChatFormat {
 }
 
 impl AssistantMessage {
-    fn delta(parts: impl Iterator<Item = OutputPart>) -> Self {
+    fn delta(parts: impl Iterator<Item = OutputPart>, call_id: impl Fn(usize) -> String) -> Self {
         let (mut delta, mut content) = (Self::default(), String::new());
         for part in parts {
             match part {
@@ -84,7 +85,7 @@ impl AssistantMessage {
                 OutputPart::Reasoning(text) => append_text(&mut delta.reasoning, text),
                 OutputPart::CallStart { index, name } => delta.add_call(ToolCall {
                     index: Some(index),
-                    id: Some(new_call_id()),
+                    id: Some(call_id(index)),
                     kind: Some("function"),
                     function: FunctionCall { name: Some(name), arguments: String::new() },
                 }),
@@ -116,7 +117,7 @@ impl AssistantMessage {
 
 impl ChoiceFormat for ChatFormat {
     type ChoiceJson = ChatChoice;
-    const ID_PREFIX: &str = "chatcmpl";
+    const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
@@ -133,10 +134,11 @@ impl ChoiceFormat for ChatFormat {
     }
 
     fn chunk(&mut self, event: GenerationEvent) -> ChatChoice {
+        let call_id = |index| self.identity.call_id(event.choice, index);
         let scored = event.token.zip(event.logprobs);
         ChatChoice {
             index: event.choice,
-            delta: Some(AssistantMessage::delta(event.parts)),
+            delta: Some(AssistantMessage::delta(event.parts, call_id)),
             message: None,
             logprobs: scored
                 .map(|(token, scores)| ChatLogprobs::new(&self.formatter, token, scores)),
