@@ -9,7 +9,7 @@ from functools import cache
 
 import openai
 import pytest
-from scripted_model import MARKERS, write_checkpoint
+from scripted_model import TEMPLATES, write_checkpoint
 
 TIMEOUT_SECONDS = 600  # The first run downloads the models.
 
@@ -59,7 +59,7 @@ def fleet(tmp_path_factory):
             if way == "proxied":
                 flags = ["--upstream", client("direct", model, *flags).root, "--admin", "0"]
                 return stack.enter_context(serving(folder, "proxy", *flags))
-            path = write_checkpoint(folder, model) if model in MARKERS else model
+            path = write_checkpoint(folder, model) if model in TEMPLATES else model
             flags = ["--model", path, "--served-model-name", "m", "--threads", "1", *flags]
             return stack.enter_context(serving(folder, "replica", *flags))
 
@@ -89,6 +89,11 @@ def llama(fleet, way):
 @pytest.fixture
 def mistral(fleet, way):
     return fleet(way, "mistral")
+
+
+@pytest.fixture
+def agent(fleet, way):
+    return fleet(way, "agent")
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@
 
 Its one layer is all zeros and its embeddings are one-hot, which makes the output head a table of
 logits. A prompt that ends in `<go:NAME>` starts the script of that name; the chat templates end
-with the `go` variable. The tokenizer is of Llama 2's kind: `▁` for a space, bytes as `<0xNN>`.
+with the `go` variable, but for that of `agent`, which chooses by the conversation. The tokenizer is
+of Llama 2's kind: `▁` for a space, bytes as `<0xNN>`.
 """
 
 import json
@@ -26,6 +27,8 @@ SCRIPTS = {
         *['▁"arguments":▁{}}\n</tool_', "call>", "</s>"],
     ],
     "llama": ["<|python_tag|>", '{"name":▁"weather",▁"parameters":▁{"', 'city":▁"Oslo"}}', "</s>"],
+    # Goes on as `hermes`.
+    "plan": ["<think>I▁need", "▁a▁tool.</think>\n\n", "Checking.\n"],
 }
 # After `<go:dice>` and after each face, the next token has these probabilities.
 DICE = {"▁red": 0.5, "▁green": 0.3, "▁blue": 0.15, "▁grey": 0.05}
@@ -51,6 +54,28 @@ MARKERS = {
     "mistral": "{# [TOOL_CALLS] #}",
     "r1": "{# </think> #}",
 }
+# For clients that cannot set `go`. A last message of `go:NAME` runs that script, and a tool's result
+# gets `count`. Otherwise the model calls tools if it has any, and reasons first unless told not to.
+# Like Qwen's, the template refuses a system message that is not the first.
+AGENT = """{{ bos_token }}{% if tools %}TOOLS {{ tools | map(attribute='function') | list | tojson }}
+{% endif %}
+{% for message in messages %}
+{{ raise_exception('A system message must be first') if message.role == 'system' and not loop.first -}}
+{{ message.role }}:{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>
+
+{% endif %}{{ message.content }}{% for call in message.tool_calls %}
+
+<tool_call>
+{{ call.function | tojson }}
+</tool_call>{% endfor %}{{ eos_token }}
+{% endfor %}
+{% set last = messages[-1] %}
+{% if add_generation_prompt %}
+assistant:{% if last.content.startswith('go:') %}<{{ last.content }}>
+{%- elif last.role == 'tool' or not tools %}<go:count>
+{%- elif enable_thinking is false %}<go:hermes>
+{%- else %}<go:plan>{% endif %}{% endif %}"""
+TEMPLATES = {family: marker + TURNS for family, marker in MARKERS.items()} | {"agent": AGENT}
 
 
 def head():
@@ -144,6 +169,6 @@ def write_checkpoint(folder, family):
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    (folder / "chat_template.jinja").write_text(MARKERS[family] + TURNS)
+    (folder / "chat_template.jinja").write_text(TEMPLATES[family])
     write_weights(folder / "model.safetensors")
     return str(folder)
