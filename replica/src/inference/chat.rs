@@ -4,6 +4,7 @@ use plimsoll_protocol::ApiError;
 
 use super::errors::Wording;
 use super::request::ChatInput;
+use super::system_messages;
 use super::tool_history::{calls_to_text, describe_tools, one_call_per_message};
 use crate::text::{ChatTemplate, ReasoningStart, RenderError, THINK_CLOSE, THINK_OPEN};
 
@@ -22,13 +23,14 @@ pub fn render(
     wording: &Wording,
 ) -> Result<RenderedChat, ApiError> {
     let ChatInput { mut conversation, thinking, reasoning_effort } = chat;
+    conversation.messages = system_messages::adapt(conversation.messages, template.system_role);
     if template.calls.one_per_message {
         conversation.messages = one_call_per_message(conversation.messages);
     }
     if !template.calls.describes_tools {
         calls_to_text(&mut conversation.messages);
         if let Some(tools) = conversation.tools.take().filter(|_| may_call) {
-            describe_tools(&mut conversation.messages, &tools, template.has_system_role);
+            describe_tools(&mut conversation.messages, &tools, template.system_role);
         }
     }
     if let Some(thinking) = thinking {

@@ -18,6 +18,7 @@ mod prompt;
 mod request;
 mod sampling;
 mod stream;
+mod system_messages;
 mod tokenize;
 mod tool_history;
 mod tools;

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::text::{CALL_CLOSE, CALL_OPEN, TemplateMessage, python_json};
+use crate::text::{
+    CALL_CLOSE, CALL_OPEN, SystemRole, TemplateMessage, python_json, template_message,
+};
 
 /// Gives each call of a message a message of its own, followed by that call's result.
 pub fn one_call_per_message(messages: Vec<TemplateMessage>) -> Vec<TemplateMessage> {
@@ -34,9 +36,8 @@ pub fn one_call_per_message(messages: Vec<TemplateMessage>) -> Vec<TemplateMessa
         }
         for (call, results) in calls.into_iter().zip(results) {
             // Only the first call's message keeps the text and the reasoning.
-            let next = [("role".to_owned(), "assistant".into()), ("content".to_owned(), "".into())];
             message.insert("tool_calls".to_owned(), Value::Array(vec![call]));
-            turns.push(std::mem::replace(&mut message, TemplateMessage::from_iter(next)));
+            turns.push(std::mem::replace(&mut message, template_message("assistant", "")));
             turns.extend(results);
         }
     }
@@ -85,19 +86,22 @@ pub fn calls_to_text(messages: &mut Vec<TemplateMessage>) {
 
 /// For a template that knows nothing of tools: lists them in the system message, or in the user's
 /// first message if the template has no system role.
-pub fn describe_tools(messages: &mut Vec<TemplateMessage>, tools: &[Value], has_system_role: bool) {
+pub fn describe_tools(
+    messages: &mut Vec<TemplateMessage>,
+    tools: &[Value],
+    system_role: SystemRole,
+) {
     let listed: String = tools.iter().map(|tool| python_json(&tool["function"]) + "\n").collect();
     let guide = format!(
         "You can call these tools:\n<tools>\n{listed}</tools>\nTo call one, write:\n{CALL_OPEN}\n\
          {{\"name\": <the tool's name>, \"arguments\": <its arguments, as a JSON object>}}\n{CALL_CLOSE}"
     );
-    if !has_system_role {
+    if system_role == SystemRole::Nowhere {
         let first = messages.iter().position(|message| message["role"] == "user").unwrap_or(0);
         messages[first]["content"] = format!("{guide}\n\n{}", text(&messages[first])).into();
     } else if messages[0]["role"] == "system" {
         messages[0]["content"] = format!("{}\n\n{guide}", text(&messages[0])).into();
     } else {
-        let entries = [("role".to_owned(), "system".into()), ("content".to_owned(), guide.into())];
-        messages.insert(0, TemplateMessage::from_iter(entries));
+        messages.insert(0, template_message("system", guide));
     }
 }

@@ -50,17 +50,21 @@ fn text_before_last_call(template: &ChatTemplate, names: &[&str]) -> Option<Stri
         {"role": "user", "content": PROBE},
         {"role": "assistant", "content": "", "tool_calls": calls},
     ]);
-    let properties = json!({"a": {"type": "string", "description": "A"}});
-    let parameters = json!({"type": "object", "properties": properties, "required": ["a"]});
-    let function = json!({"name": "f", "description": "F", "parameters": parameters});
     let conversation = TemplateInput {
         messages: serde_json::from_value(messages).ok()?,
-        tools: Some(vec![json!({"type": "function", "function": function})]),
+        tools: Some(vec![probe_tool()]),
         ..TemplateInput::default()
     };
     let prompt = template.render(conversation).ok()?;
     let (lead, _) = prompt.split_once(PROBE)?.1.split_once(names.last()?)?;
     Some(lead.split_whitespace().collect())
+}
+
+pub(super) fn probe_tool() -> Value {
+    let properties = json!({"a": {"type": "string", "description": "A"}});
+    let parameters = json!({"type": "object", "properties": properties, "required": ["a"]});
+    let function = json!({"name": "f", "description": "F", "parameters": parameters});
+    json!({"type": "function", "function": function})
 }
 
 fn format_of_rendered_call(lead: &str) -> Option<CallFormat> {

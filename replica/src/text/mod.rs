@@ -5,6 +5,7 @@ mod files;
 mod grammar;
 mod jinja;
 mod schema;
+mod system_role;
 mod template;
 mod tokenizer;
 mod tokenizer_files;
@@ -14,7 +15,8 @@ pub use files::{GenerationDefaults, TextFiles};
 pub use grammar::{GRAMMAR_STACK_BYTES, Grammar, GrammarCompiler};
 pub use grammar::{OutputShape, ToolGrammar, ToolSchema};
 pub use jinja::python_json;
-pub use template::{ChatTemplate, RenderError, TemplateInput, TemplateMessage};
+pub use system_role::SystemRole;
+pub use template::{ChatTemplate, RenderError, TemplateInput, TemplateMessage, template_message};
 pub use tokenizer::{Encoded, Tokenizer, Truncation};
 pub use vocabulary::Vocabulary;
 

@@ -6,10 +6,11 @@ use std::fmt;
 use anyhow::Context;
 use minijinja::Value;
 use minijinja::value::Serde;
-use serde_json::{Map, Value as Json, json};
+use serde_json::{Map, Value as Json};
 
 use super::call_style::CallStyle;
 use super::jinja::Jinja;
+use super::system_role::SystemRole;
 use super::tokenizer_files::content;
 use super::{THINK_CLOSE, THINK_OPEN};
 
@@ -27,8 +28,7 @@ pub struct ChatTemplate {
     /// `bos_token` and its like.
     special_tokens: Map<String, Json>,
     pub calls: CallStyle,
-    /// The template neither refuses nor drops a system message.
-    pub has_system_role: bool,
+    pub system_role: SystemRole,
     /// The model may reason between `<think>` and `</think>` before it answers.
     pub reasons: bool,
 }
@@ -40,6 +40,11 @@ pub struct ChatTemplate {
 /// `{"id", "function": {"name", "arguments"}}` with an object as its arguments. A tool's result has
 /// `tool_call_id`. It is a map because templates also read keys of their own.
 pub type TemplateMessage = Map<String, Json>;
+
+pub fn template_message(role: &str, content: impl Into<String>) -> TemplateMessage {
+    let entries = [("role".to_owned(), role.into()), ("content".to_owned(), content.into().into())];
+    TemplateMessage::from_iter(entries)
+}
 
 /// The arguments of `transformers`' `apply_chat_template`.
 #[derive(Default)]
@@ -100,15 +105,11 @@ impl ChatTemplate {
             tool_use: compile(tool_use)?,
             special_tokens: special_tokens.collect(),
             calls: CallStyle::default(),
-            has_system_role: false,
+            system_role: SystemRole::Nowhere,
             // Where the model opens its own reasoning, a template may name only the end of it.
             reasons: default.contains(THINK_OPEN) || default.contains(THINK_CLOSE),
         };
-        let probe =
-            json!([{"role": "system", "content": PROBE}, {"role": "user", "content": "Hi"}]);
-        let probe =
-            TemplateInput { messages: serde_json::from_value(probe)?, ..Default::default() };
-        template.has_system_role = template.render(probe).is_ok_and(|text| text.contains(PROBE));
+        template.system_role = SystemRole::of(&template);
         if template.tool_use.reads("tools") || tool_use.contains("tools is defined") {
             template.calls = CallStyle::of(&template, tool_use);
         }
@@ -155,6 +156,8 @@ fn end_with(mut prompt: String, text: &str) -> Result<String, RenderError> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn render(source: &str, content: &str, continue_final_message: bool) -> Result<String, String> {

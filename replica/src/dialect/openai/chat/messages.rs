@@ -42,10 +42,8 @@ fn normalize(message: &mut TemplateMessage, index: usize) -> Result<(), ApiError
     // Templates test whether a key is there, and clients send back the nulls they were given.
     message
         .retain(|_, value| !value.is_null() && value.as_array().is_none_or(|all| !all.is_empty()));
-    match message.get("role").and_then(Value::as_str) {
-        Some("developer") => message["role"] = "system".into(),
-        Some(_) => {}
-        None => return Err(invalid("needs a `role`")),
+    if !message.get("role").is_some_and(Value::is_string) {
+        return Err(invalid("needs a `role`"));
     }
     match message.get("content") {
         Some(Value::String(_)) => {}
