@@ -1,4 +1,4 @@
-//! Errors in OpenAI's shape.
+//! Errors, which are written in OpenAI's shape or in Anthropic's.
 
 use std::fmt;
 
@@ -6,6 +6,25 @@ use bytes::Bytes;
 use serde_json::json;
 
 use crate::sse;
+
+/// How an API writes its errors.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum ErrorShape {
+    #[default]
+    OpenAi,
+    Anthropic,
+}
+
+impl ErrorShape {
+    /// The shape that a client of `path` expects, whether or not there is a route there.
+    #[inline]
+    pub fn of_path(path: &str) -> Self {
+        match path.strip_prefix("/v1/messages").map(str::as_bytes) {
+            Some([] | [b'/', ..]) => Self::Anthropic,
+            _ => Self::OpenAi,
+        }
+    }
+}
 
 /// A refusal or failure, as the client will see it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -38,7 +57,7 @@ impl ApiError {
         self
     }
 
-    /// The `type` field of the body.
+    /// The error's `type`, in OpenAI's terms.
     pub fn kind(&self) -> &'static str {
         match self.status {
             401 => "authentication_error",
@@ -50,20 +69,48 @@ impl ApiError {
         }
     }
 
-    /// The JSON body of an error response.
-    pub fn body(&self) -> Bytes {
-        let error = json!({
-            "message": self.message,
-            "type": self.kind(),
-            "param": self.param,
-            "code": self.code,
-        });
-        json!({ "error": error }).to_string().into()
+    fn anthropic_kind(&self) -> &'static str {
+        match self.status {
+            413 => "request_too_large",
+            400..=499 => self.kind(),
+            503 => "overloaded_error",
+            504 => "timeout_error",
+            _ => "api_error",
+        }
     }
 
-    /// The error as an event, for a stream whose 200 has been sent. OpenAI's clients raise it.
+    /// The JSON body of an error response. Anthropic's API has no `param` or `code`, but its
+    /// clients ignore them, and the proxy recognises a failed engine by the code.
+    pub fn body_in(&self, shape: ErrorShape) -> Bytes {
+        let Self { message, param, code, .. } = self;
+        let error = |kind| json!({"message": message, "type": kind, "param": param, "code": code});
+        let body = match shape {
+            ErrorShape::OpenAi => json!({"error": error(self.kind())}),
+            ErrorShape::Anthropic => {
+                json!({"type": "error", "error": error(self.anthropic_kind())})
+            }
+        };
+        body.to_string().into()
+    }
+
+    /// The error as an event, for a stream whose 200 has been sent. The API's clients raise it.
+    pub fn event_in(&self, shape: ErrorShape) -> Bytes {
+        let event = sse::encode(&self.body_in(shape));
+        match shape {
+            ErrorShape::OpenAi => event,
+            // Anthropic's clients ignore an event that has no name.
+            ErrorShape::Anthropic => [b"event: error\n", &event[..]].concat().into(),
+        }
+    }
+
+    /// The body in OpenAI's shape.
+    pub fn body(&self) -> Bytes {
+        self.body_in(ErrorShape::OpenAi)
+    }
+
+    /// The event in OpenAI's shape.
     pub fn event(&self) -> Bytes {
-        sse::encode(&self.body())
+        self.event_in(ErrorShape::OpenAi)
     }
 }
 
@@ -84,5 +131,14 @@ mod tests {
         let event = ApiError::invalid("model", "no \"a\n\nb\"").with_code("bad").event();
         let expected = r#"data: {"error":{"message":"no \"a\n\nb\"","type":"invalid_request_error","param":"model","code":"bad"}}"#;
         assert_eq!(event, format!("{expected}\n\n"));
+    }
+
+    #[test]
+    fn the_messages_api_has_its_own_shape_and_types() {
+        assert_eq!(ErrorShape::of_path("/v1/messagesx"), ErrorShape::OpenAi);
+        let shape = ErrorShape::of_path("/v1/messages/count_tokens");
+        let event = ApiError::new(503, "Down").with_code("engine_failed").event_in(shape);
+        let expected = r#"{"type":"error","error":{"message":"Down","type":"overloaded_error","param":null,"code":"engine_failed"}}"#;
+        assert_eq!(event, format!("event: error\ndata: {expected}\n\n"));
     }
 }

@@ -2,6 +2,8 @@
 
 /// On a request and its response: the id that the logs of the proxy and the replica share.
 pub const REQUEST_ID: &str = "x-request-id";
+/// On a response of the Messages API: the same id, where Anthropic's clients look for it.
+pub const ANTHROPIC_REQUEST_ID: &str = "request-id";
 /// On a response: the name, never the address, of the upstream that answered.
 pub const UPSTREAM: &str = "x-plimsoll-upstream";
 /// On a request: a random id of the sending proxy, so that a replica can report that proxy's share.

@@ -13,7 +13,7 @@ pub mod resume;
 mod route;
 pub mod sse;
 
-pub use error::ApiError;
+pub use error::{ApiError, ErrorShape};
 pub use keys::{ApiKeys, bearer_token, stable_hash};
 pub use load::LoadReport;
 pub use route::Route;

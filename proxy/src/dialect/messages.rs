@@ -1,8 +1,7 @@
 //! Anthropic's Messages API, `/v1/messages`.
 
 use bytes::Bytes;
-use plimsoll_protocol::ApiError;
-use plimsoll_protocol::json;
+use plimsoll_protocol::{ApiError, ErrorShape, json};
 
 use super::interface::Dialect;
 use super::response::{BodyRule, ResponseFields};
@@ -39,9 +38,8 @@ impl Dialect for MessagesDialect {
         Ok(EventMatch::Noted)
     }
 
-    /// Anthropic's clients ignore an event that has no name.
     fn error_event(&self, error: &ApiError) -> Bytes {
-        [b"event: error\n", &error.event()[..]].concat().into()
+        error.event_in(ErrorShape::Anthropic)
     }
 }
 

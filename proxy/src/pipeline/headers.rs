@@ -51,8 +51,10 @@ impl ForwardedHeaders {
 pub fn relayed(headers: &HeaderMap) -> HeaderLines {
     let mut lines = HeaderLines::with_capacity(USUAL_BYTES);
     for (name, value) in end_to_end(headers) {
-        if !matches!(name, header::REQUEST_ID | header::UPSTREAM | ACCEL_BUFFERING) {
-            lines.push(name, value);
+        match name {
+            header::REQUEST_ID | header::ANTHROPIC_REQUEST_ID => {}
+            header::UPSTREAM | ACCEL_BUFFERING => {}
+            _ => lines.push(name, value),
         }
     }
     lines

@@ -1,7 +1,7 @@
 //! The read stage. The head is read first, so that a request can be refused before its body is sent.
 
 use http::header::CONTENT_TYPE;
-use plimsoll_protocol::{ApiError, Route};
+use plimsoll_protocol::{ApiError, ErrorShape, Route};
 
 use super::authorise::ClientIdentity;
 use super::error::RequestError;
@@ -26,6 +26,7 @@ pub async fn head(
     let route = find_route(config, head.method.as_str(), head.uri.path());
     responder.record.id = headers::request_id(Some(&head.headers));
     responder.record.route = route;
+    responder.error_shape = ErrorShape::of_path(head.uri.path());
     Ok((head, route))
 }
 
@@ -86,6 +87,7 @@ pub fn unknown_route(config: &ProxyConfig, head: &RequestHead) -> ApiError {
     let hint = match other_method {
         Some(other) => format!("Use {other}."),
         None if lacks_v1 => format!("Did you mean /v1{path}? A client's base URL must end in /v1."),
+        None if path.starts_with("/v1/v1/") => "This client adds /v1 itself, so its base URL must not end in /v1.".to_owned(),
         None => "Only inference routes pass, such as POST /v1/chat/completions, and those in the proxy's `routes`.".to_owned(),
     };
     let path = &path[..path.floor_char_boundary(MAX_QUOTED_PATH)];

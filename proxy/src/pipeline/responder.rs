@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pingora::protocols::http::date::get_cached_date;
-use plimsoll_protocol::{ApiError, header};
+use plimsoll_protocol::{ApiError, ErrorShape, header};
 
 use super::buffered::BufferedResponse;
 use super::headers;
@@ -16,12 +16,14 @@ pub struct Responder<'a> {
     pub record: RequestRecorder<'a>,
     /// A failed attempt's own response, which the client gets if no better one comes.
     pub saved_error: Option<Box<BufferedResponse<'a>>>,
+    pub error_shape: ErrorShape,
     write_timeout: Duration,
 }
 
 impl<'a> Responder<'a> {
     pub fn new(exchange: Exchange<'a>, record: RequestRecorder<'a>, config: &ProxyConfig) -> Self {
-        Self { exchange, record, saved_error: None, write_timeout: config.timeouts.client_write }
+        let (error_shape, write_timeout) = (ErrorShape::default(), config.timeouts.client_write);
+        Self { exchange, record, saved_error: None, error_shape, write_timeout }
     }
 
     /// Queues a head, with the headers that every response carries.
@@ -30,6 +32,9 @@ impl<'a> Responder<'a> {
             self.record.id = headers::request_id(None);
         }
         headers.push(header::REQUEST_ID, self.record.id.as_bytes());
+        if self.error_shape == ErrorShape::Anthropic {
+            headers.push(header::ANTHROPIC_REQUEST_ID, self.record.id.as_bytes());
+        }
         if let Some(upstream) = &self.record.upstream {
             headers.push(header::UPSTREAM, upstream.name_header.as_bytes());
         }
@@ -56,7 +61,7 @@ impl<'a> Responder<'a> {
         // A message may quote the client, so the log gets the code.
         let why = || error.code.map_or_else(|| error.message.clone(), str::to_owned);
         self.record.error.get_or_insert_with(why);
-        self.queue_json(error.status, headers, &error.body());
+        self.queue_json(error.status, headers, &error.body_in(self.error_shape));
     }
 
     /// Writes a whole response, which keeps its memory reservation until the client has taken it.

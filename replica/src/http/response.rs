@@ -9,7 +9,7 @@ use futures::{FutureExt, StreamExt};
 use hyper::body::{Frame, SizeHint};
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use hyper::{Response, StatusCode};
-use plimsoll_protocol::{ApiError, sse};
+use plimsoll_protocol::{ApiError, ErrorShape, sse};
 
 use crate::dialect::{Payload, SseStream};
 use crate::load::LoadGuard;
@@ -38,6 +38,7 @@ impl AsRef<[u8]> for GuardedBytes {
 /// The response to whatever `work` ends in: a payload, an error or a panic.
 pub async fn to_response(
     work: impl Future<Output = Result<Payload, ApiError>>,
+    error_shape: ErrorShape,
     guard: Option<LoadGuard>,
 ) -> Response<ResponseBody> {
     let outcome = AssertUnwindSafe(work).catch_unwind().await;
@@ -45,7 +46,7 @@ pub async fn to_response(
     let (status, content_type, bytes) = match outcome.unwrap_or_else(panicked) {
         Ok(Payload::Json(bytes)) => (200, JSON, bytes),
         Ok(Payload::Metrics(text)) => (200, PROMETHEUS, text.into()),
-        Err(error) => (error.status, JSON, error.body()),
+        Err(error) => (error.status, JSON, error.body_in(error_shape)),
         Ok(Payload::Events(events)) => {
             let mut response =
                 build(200, sse::CONTENT_TYPE, ResponseBody::Events { events, _guard: guard });
@@ -111,7 +112,9 @@ mod tests {
     #[tokio::test]
     async fn a_panic_is_a_500_that_counts_until_its_bytes_are_gone() {
         let load = Arc::new(LoadCounter::default());
-        let response = to_response(async { panic!("a bug") }, Some(load.enter(None))).await;
+        let response =
+            to_response(async { panic!("a bug") }, ErrorShape::OpenAi, Some(load.enter(None)))
+                .await;
         assert_eq!(response.status(), 500);
         let ResponseBody::Whole(bytes) = response.into_body() else {
             panic!("an error is not a stream")

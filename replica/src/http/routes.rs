@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use hyper::body::Incoming;
-use hyper::header::{ACCEPT, AUTHORIZATION, EXPECT};
+use hyper::header::{ACCEPT, AUTHORIZATION, EXPECT, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Request, Response};
-use plimsoll_protocol::{ApiError, Route, bearer_token, header, sse};
+use plimsoll_protocol::{ApiError, ErrorShape, Route, bearer_token, header, sse};
 
 use super::response::{ResponseBody, to_response};
 use super::timeout::ClientTimer;
@@ -37,7 +37,7 @@ pub async fn respond(
         allowed?;
         dispatch(server, route, &head, &mut body).await
     };
-    let response = to_response(work, guard).await;
+    let response = to_response(work, ErrorShape::of_path(head.uri.path()), guard).await;
     // A client that sent `Expect: 100-continue` is waiting, and a read would tell it to send its body.
     if !head.headers.contains_key(EXPECT) {
         upload::discard(body);
@@ -47,7 +47,8 @@ pub async fn respond(
 
 fn authorize(server: &ServerState, route: Option<Route>, head: &Parts) -> Result<(), ApiError> {
     let open = server.keys.is_empty() || route.is_some_and(|route| !route.needs_key());
-    if open || presented_key(head).and_then(|key| server.keys.identify(key)).is_some() {
+    if open || presented_keys(head).iter().flatten().any(|key| server.keys.identify(key).is_some())
+    {
         return Ok(());
     }
     let message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.";
@@ -85,8 +86,7 @@ async fn dispatch(
             route.and_then(|route| ApiRoute::of(route, path)).ok_or_else(|| no_such_route(head))?
         }
     };
-    let presented =
-        (presented_key(head), head.headers.get(API_KEY_HEADER), head.headers.get(header::TENANT));
+    let presented = (presented_keys(head), head.headers.get(header::TENANT));
     let caller = Caller { identity: server.hasher.hash_one(presented), arrived: Instant::now() };
     let model = ready_model(server)?;
     api_route.respond(model, upload::read(server, body).await?, caller).await
@@ -113,10 +113,11 @@ fn no_such_route(head: &Parts) -> ApiError {
     ApiError::new(404, format!("This replica does not serve {method} {path}."))
 }
 
-/// The credential in `Authorization`, in any scheme. It has not been checked.
-fn presented_key(head: &Parts) -> Option<&[u8]> {
-    let authorization = head.headers.get(AUTHORIZATION)?.as_bytes();
-    Some(bearer_token(authorization).unwrap_or(authorization))
+/// The credentials in `Authorization`, in any scheme, and in `x-api-key`. They have not been checked.
+fn presented_keys(head: &Parts) -> [Option<&[u8]>; 2] {
+    let authorization = head.headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
+    let api_key = head.headers.get(API_KEY_HEADER).map(HeaderValue::as_bytes);
+    [authorization.map(|value| bearer_token(value).unwrap_or(value)), api_key]
 }
 
 fn proxy_id(server: &ServerState, head: &Parts) -> Option<u64> {
