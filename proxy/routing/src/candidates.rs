@@ -1,11 +1,11 @@
 //! The upstreams that one request may be sent to. This is all that a policy sees when it chooses.
 
-use crate::Seconds;
 use crate::fleet::FleetState;
 use crate::health::Tier;
 use crate::load::LoadTable;
 use crate::tracked::TrackedRequest;
 use crate::upstream::UpstreamEntry;
+use crate::{ContinuationSpec, Seconds};
 
 /// A further condition on the candidates. It is an enum so that a choice makes no dynamic call for
 /// each upstream.
@@ -16,6 +16,11 @@ pub(crate) enum CandidateFilter {
     Proven,
     /// Upstreams that are not testing a suspected poison request.
     NotIsolating {
+        now: Seconds,
+    },
+    /// Healthy upstreams with room, apart from the request's own and those that have refused its move.
+    MoveTarget {
+        from: usize,
         now: Seconds,
     },
 }
@@ -31,6 +36,25 @@ pub(crate) struct Candidates<'a> {
 impl<'a> Candidates<'a> {
     pub fn new(fleet: &'a FleetState, tracked: &'a TrackedRequest) -> Self {
         Self { fleet, tracked, filter: CandidateFilter::Any, is_urgent: false }
+    }
+
+    /// Where a request that is placed in slot `from` could move to.
+    pub fn for_move(
+        fleet: &'a FleetState,
+        tracked: &'a TrackedRequest,
+        from: usize,
+        now: Seconds,
+    ) -> Self {
+        Self { fleet, tracked, filter: CandidateFilter::MoveTarget { from, now }, is_urgent: true }
+    }
+
+    fn is_for_move(&self) -> bool {
+        matches!(self.filter, CandidateFilter::MoveTarget { .. })
+    }
+
+    /// What the attempt that is being placed needs, if it continues a stream.
+    pub fn continuation(&self) -> Option<ContinuationSpec> {
+        if self.is_for_move() { self.tracked.moves.continuation } else { self.tracked.continuation }
     }
 
     pub fn filtered(self, filter: CandidateFilter) -> Self {
@@ -66,7 +90,8 @@ impl<'a> Candidates<'a> {
     /// The upstream that the request is pinned to, unless that is down or has failed the request.
     /// A draining upstream still counts, since no other has the state that the request needs.
     pub fn pinned(&self) -> Option<&'a UpstreamEntry> {
-        let upstream = &self.fleet.upstreams[self.fleet.slot_of(self.tracked.request.pin?)?];
+        let pin = self.tracked.request.pin.filter(|_| !self.is_for_move())?;
+        let upstream = &self.fleet.upstreams[self.fleet.slot_of(pin)?];
         let is_usable =
             !self.tracked.attempts.avoids(upstream) && !upstream.health.liveness.is_down();
         is_usable.then_some(upstream)
@@ -122,6 +147,13 @@ impl<'a> Candidates<'a> {
                 upstream.health.is_proven && self.fleet.tier(slot).is_healthy()
             }
             CandidateFilter::NotIsolating { now } => !upstream.is_isolating(now),
+            // An upstream that once failed the request is worth asking, since a failed move costs nothing.
+            CandidateFilter::MoveTarget { from, now } => {
+                return slot != from
+                    && self.fleet.tier(slot) < Tier::Full
+                    && self.is_compatible(upstream)
+                    && !self.tracked.moves.avoids(upstream, now);
+            }
         };
         passes_filter && self.is_compatible(upstream) && !self.tracked.attempts.avoids(upstream)
     }
@@ -129,7 +161,8 @@ impl<'a> Candidates<'a> {
     /// Whether the upstream could serve the request if it were healthy.
     fn is_compatible(&self, upstream: &UpstreamEntry) -> bool {
         let tracked = self.tracked;
-        (upstream.continues || !tracked.continuing)
+        let engine = self.continuation().and_then(|continuation| continuation.engine);
+        (engine.is_none() || engine == upstream.engine)
             && !upstream.exclusions.excludes(tracked.route_key(), tracked.request.key)
             && !tracked.attempts.rules_out_engine(upstream)
     }

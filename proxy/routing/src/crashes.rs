@@ -3,7 +3,7 @@
 use crate::{RequestId, Seconds, UpstreamId};
 
 /// The crashes of upstreams that came soon after one request was placed on them.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct CrashHistory {
     /// The time from each placement to its crash.
     pub delays: Vec<Seconds>,

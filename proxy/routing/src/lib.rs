@@ -15,6 +15,7 @@ mod fleet;
 mod health;
 mod ids;
 mod load;
+mod moves;
 mod outcome;
 mod placement;
 mod policy;
@@ -29,7 +30,7 @@ mod status;
 mod tracked;
 mod upstream;
 
-pub use balancer::{Balancer, Lease, Ticket};
+pub use balancer::{Balancer, Lease, LeaseSignal, Ticket};
 pub use health::ProbeResult;
 pub use ids::{RequestId, UpstreamId};
 pub use load::{EngineGauges, PollStart};
@@ -38,11 +39,11 @@ pub use placement::Placement;
 pub use policy::{PlacementReason, PolicyKind};
 pub use pools::ANY_MODEL;
 pub use prefix::Fingerprint;
-pub use request::{RoutingRequest, TokenUsage};
+pub use request::{ContinuationSpec, RoutingRequest, TokenUsage};
 pub use router::{Decision, Router};
 pub use settings::RouterSettings;
 pub use status::{FleetSnapshot, UpstreamEstimates, UpstreamState, UpstreamStatus};
-pub use upstream::UpstreamSpec;
+pub use upstream::{DrainMode, UpstreamSpec};
 
 /// A span of time, or a moment counted from any fixed start.
 pub type Seconds = f64;

@@ -11,6 +11,8 @@ pub enum Outcome {
     Rejected,
     /// The client left.
     Cancelled,
+    /// The request goes on elsewhere, under the lease that [`try_move`](crate::Lease::try_move) gave.
+    Moved,
     Failed(Failure),
 }
 
@@ -27,9 +29,11 @@ pub enum Fault {
     Invalid,
     /// The upstream lacks the route or the model.
     Unsupported,
+    /// The upstream cannot continue this one stream, as when it has another chat template.
+    Unfit,
     /// The upstream responded with 429 or 503.
     Busy,
-    /// The router asked for the request to be moved.
+    /// The router evicted the request.
     Frozen,
 }
 

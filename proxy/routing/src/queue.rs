@@ -1,4 +1,5 @@
 //! Fair queueing between API keys: keys take turns, and each key's requests go in order of rank.
+//! Continuations go before all of them.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -17,6 +18,7 @@ pub(crate) struct Waiter {
     pub rank: Seconds,
     /// Whether the policy may defer the request although an upstream has room.
     pub is_deferrable: bool,
+    pub is_continuation: bool,
     /// The request is new, counts as load and is not pinned. If one such request for a model finds
     /// no room, none does.
     pub is_ordinary: bool,
@@ -30,6 +32,7 @@ struct KeyQueue {
 
 #[derive(Debug, Default)]
 pub(crate) struct FairQueue {
+    continuations: VecDeque<Waiter>,
     /// The key whose turn is next comes first. No key's queue is empty.
     key_queues: VecDeque<KeyQueue>,
     len: usize,
@@ -53,9 +56,10 @@ impl FairQueue {
         self.special
     }
 
-    /// Fills `order` with each key's first waiter, then each key's second, and so on.
+    /// Fills `order` with the continuations, then each key's first waiter, then each key's second, and so on.
     pub fn fair_order(&self, order: &mut Vec<Waiter>) {
         order.clear();
+        order.extend(&self.continuations);
         let mut lines: Vec<_> = self.key_queues.iter().map(|share| share.waiters.iter()).collect();
         while lines.len() > 1 {
             lines.retain_mut(|line| line.next().map(|&waiter| order.push(waiter)).is_some());
@@ -64,18 +68,22 @@ impl FairQueue {
     }
 
     pub fn waiters(&self) -> impl Iterator<Item = &Waiter> {
-        self.key_queues.iter().flat_map(|share| &share.waiters)
+        self.continuations.iter().chain(self.key_queues.iter().flat_map(|share| &share.waiters))
     }
 
     /// A retried request regains the place that its arrival gave it.
     pub fn push(&mut self, key: u64, waiter: Waiter) {
+        self.len += 1;
+        if waiter.is_continuation {
+            self.special += 1;
+            return self.continuations.push_back(waiter);
+        }
         let index = self.position(key).unwrap_or_else(|| {
             self.key_queues.push_back(KeyQueue { key, waiters: VecDeque::new() });
             self.key_queues.len() - 1
         });
         let waiters = &mut self.key_queues[index].waiters;
         waiters.insert(waiters.partition_point(|other| other.rank <= waiter.rank), waiter);
-        self.len += 1;
         if waiter.is_ordinary {
             *self.ordinary.entry(waiter.model).or_default() += 1;
         } else {
@@ -85,10 +93,15 @@ impl FairQueue {
 
     /// A key that was `served` goes to the back of the line.
     pub fn remove(&mut self, key: u64, request: RequestId, served: bool) {
+        let is_it = |waiter: &Waiter| waiter.request == request;
+        if let Some(index) = self.continuations.iter().position(is_it) {
+            self.continuations.remove(index);
+            (self.len, self.special) = (self.len - 1, self.special - 1);
+            return;
+        }
         let Some(index) = self.position(key) else { return };
         let waiters = &mut self.key_queues[index].waiters;
         // Requests are served and time out at the front, and are turned away at the back.
-        let is_it = |waiter: &Waiter| waiter.request == request;
         let newest = waiters.pop_back_if(|waiter| is_it(waiter));
         let Some(waiter) = newest.or_else(|| waiters.remove(waiters.iter().position(is_it)?))
         else {

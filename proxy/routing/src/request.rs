@@ -10,7 +10,7 @@ pub struct RoutingRequest {
     pub key: u64,
     pub prompt: Option<Fingerprint>,
     /// The upstream that holds state that this request needs. It is ignored once that upstream is
-    /// down or gone, or has disconnected or frozen under the request.
+    /// down or gone, or has disconnected or frozen under the request, and for a continuation.
     pub pin: Option<UpstreamId>,
     pub streamed: bool,
     /// False for requests that are not load, such as tokenizing. They ignore `max_in_flight`.
@@ -34,6 +34,25 @@ impl Default for RoutingRequest {
             route: 0,
             body_bytes: 0,
         }
+    }
+}
+
+/// How the rest of a stream is to be had from another upstream.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ContinuationSpec {
+    /// The one engine that can take it, as given to [`set_engine`](crate::Router::set_engine). `None`
+    /// if any upstream can.
+    pub engine: Option<u8>,
+    /// About how many tokens the client has had, over all attempts.
+    pub output_tokens: u32,
+    /// The upstream generates those tokens again, and does not prefill them.
+    pub is_replay: bool,
+}
+
+impl ContinuationSpec {
+    /// The tokens that the upstream prefills besides the prompt.
+    pub(crate) fn prefilled_tokens(self) -> u32 {
+        if self.is_replay { 0 } else { self.output_tokens }
     }
 }
 

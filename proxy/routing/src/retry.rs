@@ -5,7 +5,7 @@ use crate::upstream::UpstreamEntry;
 use crate::{Fault, Refusal, Seconds, UpstreamId};
 
 const MAX_BUSY_RESPONSES: u32 = 8;
-const MAX_TOTAL_ATTEMPTS: u32 = 32;
+pub(crate) const MAX_TOTAL_ATTEMPTS: u32 = 32;
 /// After this many upstreams of one engine lack a route, the rest of them are taken to lack it too.
 const MAX_UNSUPPORTED_PER_ENGINE: usize = 3;
 /// The wait before a busy upstream is tried again. It doubles with each busy response.
@@ -54,22 +54,39 @@ pub(crate) struct RetryLimits {
     pub max_busy_wait: Seconds,
 }
 
-#[derive(Debug)]
-struct TriedUpstream {
-    upstream: UpstreamId,
+/// How far a failed attempt took its request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum AttemptProgress {
+    Silent,
+    /// A replay that did not get past what the client already had.
+    Repeated,
+    Advanced,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct TriedUpstream {
+    pub upstream: UpstreamId,
     /// An upstream that has restarted since may be tried again.
-    incarnation: u32,
+    pub incarnation: u32,
     /// When the upstream may be tried again without a restart.
-    until: Seconds,
+    pub until: Seconds,
+}
+
+impl TriedUpstream {
+    pub fn is_of(&self, upstream: &UpstreamEntry) -> bool {
+        (self.upstream, self.incarnation) == (upstream.id, upstream.health.liveness.incarnation)
+    }
 }
 
 /// One request's failed attempts.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct FailedAttempts {
     tried: Vec<TriedUpstream>,
     /// The engine of each upstream that lacked the route.
     unsupported_by: Vec<u8>,
     total: u32,
+    /// The part of `total` that came before the client's latest output, and counts against no limit.
+    forgiven: u32,
     /// The attempts that count against `max_attempts`.
     started: u32,
     busy: u32,
@@ -85,6 +102,12 @@ pub(crate) struct FailedAttempts {
 impl FailedAttempts {
     pub fn failed(&self) -> u32 {
         self.total
+    }
+
+    /// The history after an attempt has added to the client's stream, which may outlive any number of
+    /// upstreams.
+    pub fn afresh(&self) -> Self {
+        Self { total: self.total, forgiven: self.total, ..Self::default() }
     }
 
     /// Whether the request must keep off `upstream` for now.
@@ -103,8 +126,7 @@ impl FailedAttempts {
     }
 
     fn tries_of(&self, upstream: &UpstreamEntry) -> impl Iterator<Item = &TriedUpstream> {
-        let key = (upstream.id, upstream.health.liveness.incarnation);
-        self.tried.iter().filter(move |tried| (tried.upstream, tried.incarnation) == key)
+        self.tried.iter().filter(|tried| tried.is_of(upstream))
     }
 
     pub fn advance(&mut self, now: Seconds) {
@@ -116,17 +138,18 @@ impl FailedAttempts {
         upstream: &UpstreamEntry,
         incarnation: u32,
         fault: Fault,
-        had_responded: bool,
+        progress: AttemptProgress,
         limits: RetryLimits,
         now: Seconds,
     ) -> Result<(), Refusal> {
         let mut until = Seconds::INFINITY;
-        if had_responded && matches!(fault, Fault::Disconnected | Fault::Frozen) {
-            // A long stream may outlive any number of upstreams.
-            *self = Self { total: self.total, ..Self::default() };
-            if fault == Fault::Disconnected {
-                until = now + PROBED_WITHIN;
-            }
+        if progress == AttemptProgress::Advanced
+            && matches!(fault, Fault::Disconnected | Fault::Frozen)
+        {
+            *self = self.afresh();
+        }
+        if progress != AttemptProgress::Silent && fault == Fault::Disconnected {
+            until = now + PROBED_WITHIN;
         }
         // The client of an interrupted request has waited already, so the request is not refused
         // for want of room.
@@ -136,14 +159,17 @@ impl FailedAttempts {
         }
         self.tried.push(TriedUpstream { upstream: upstream.id, incarnation, until });
         self.total += u32::from(!waits_for_room);
-        let keeps_waiting = self.awaits_return && (waits_for_room || fault == Fault::Unsupported);
+        let keeps_waiting = self.awaits_return
+            && (waits_for_room || matches!(fault, Fault::Unsupported | Fault::Unfit));
         self.awaits_return = keeps_waiting || upstream.health.liveness.is_absent();
         self.got_error |= matches!(fault, Fault::Error | Fault::Invalid);
         match fault {
-            Fault::Connect | Fault::Invalid => {}
+            Fault::Connect | Fault::Invalid | Fault::Unfit => {}
             Fault::Unsupported => self.unsupported_by.extend(upstream.engine),
             Fault::Busy => self.busy += 1,
             Fault::Timeout | Fault::Error => self.started += 1,
+            // A stream that crashed its upstream would crash each one that replays it.
+            _ if progress == AttemptProgress::Repeated => self.started += 1,
             // Upstreams that go down one after another cost a request only one attempt.
             Fault::Disconnected | Fault::Frozen => {
                 self.started += u32::from(!std::mem::replace(&mut self.was_interrupted, true));
@@ -154,7 +180,7 @@ impl FailedAttempts {
         } else {
             self.started >= limits.max_attempts
                 || (fault == Fault::Busy && self.busy >= MAX_BUSY_RESPONSES)
-                || self.total >= MAX_TOTAL_ATTEMPTS
+                || self.total - self.forgiven >= MAX_TOTAL_ATTEMPTS
         };
         if is_spent { Err(Refusal::RetriesExhausted) } else { Ok(()) }
     }

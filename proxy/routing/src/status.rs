@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::UpstreamId;
+use crate::{DrainMode, UpstreamId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -76,6 +76,7 @@ pub struct UpstreamStatus<T> {
     /// If the operator has drained the upstream, the state and the reason that it would otherwise
     /// have.
     pub undrained: Option<(UpstreamState, String)>,
+    pub drain: Option<DrainMode>,
     pub in_flight: u32,
     /// `None` when there is no report or it is not used; `report_note` then says why.
     pub reported_load: Option<u32>,

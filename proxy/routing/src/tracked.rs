@@ -2,9 +2,10 @@
 
 use crate::crashes::CrashHistory;
 use crate::health::{RouteKey, StreakId};
+use crate::moves::MoveState;
 use crate::pools::ModelKey;
-use crate::retry::FailedAttempts;
-use crate::{Failure, RoutingRequest, Seconds, UpstreamId};
+use crate::retry::{AttemptProgress, FailedAttempts};
+use crate::{ContinuationSpec, Failure, RoutingRequest, Seconds, UpstreamId};
 
 #[derive(Debug)]
 pub(crate) struct TrackedRequest {
@@ -14,8 +15,9 @@ pub(crate) struct TrackedRequest {
     pub arrived_at: Seconds,
     pub stage: RequestStage,
     pub attempts: FailedAttempts,
-    /// The request continues a broken stream, which only some engines can do.
-    pub continuing: bool,
+    /// Set once an attempt has had to continue a stream that another began.
+    pub continuation: Option<ContinuationSpec>,
+    pub moves: MoveState,
     pub unconfirmed: Vec<UnconfirmedFailure>,
     pub crashes: CrashHistory,
 }
@@ -28,10 +30,44 @@ impl TrackedRequest {
             arrived_at: now,
             stage: RequestStage::Idle,
             attempts: FailedAttempts::default(),
-            continuing: false,
+            continuation: None,
+            moves: MoveState::default(),
             unconfirmed: Vec::new(),
             crashes: CrashHistory::default(),
         }
+    }
+
+    /// The same request, for another upstream to take while this one's attempt is still open.
+    pub fn for_move(&self, continuation: Option<ContinuationSpec>, has_responded: bool) -> Self {
+        Self {
+            request: RoutingRequest { pin: None, ..self.request.clone() },
+            model: self.model,
+            arrived_at: self.arrived_at,
+            stage: RequestStage::Idle,
+            attempts: if has_responded { self.attempts.afresh() } else { self.attempts.clone() },
+            continuation,
+            moves: MoveState::default(),
+            unconfirmed: Vec::new(),
+            crashes: if has_responded { CrashHistory::default() } else { self.crashes.clone() },
+        }
+    }
+
+    /// Notes what the next attempt needs, and returns how far the failed one got.
+    pub fn carry_on(
+        &mut self,
+        continuation: Option<ContinuationSpec>,
+        had_responded: bool,
+    ) -> AttemptProgress {
+        let output = |spec: Option<ContinuationSpec>| spec.map(|spec| spec.output_tokens);
+        let has_grown = continuation.is_none() || output(continuation) > output(self.continuation);
+        if continuation.is_some() {
+            (self.continuation, self.request.pin) = (continuation, None);
+        }
+        if !had_responded {
+            return AttemptProgress::Silent;
+        }
+        self.crashes = CrashHistory::default();
+        if has_grown { AttemptProgress::Advanced } else { AttemptProgress::Repeated }
     }
 
     /// Whether no attempt has failed yet.

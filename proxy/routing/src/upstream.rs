@@ -22,17 +22,24 @@ impl UpstreamSpec {
     }
 }
 
+/// What becomes of the open requests of an upstream that the operator has drained.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DrainMode {
+    Finish,
+    /// Those that can move to another upstream do so.
+    Move,
+}
+
 #[derive(Debug)]
 pub(crate) struct UpstreamEntry {
     pub id: UpstreamId,
     pub spec: UpstreamSpec,
     /// `None` takes any model.
     pub models: Option<Vec<ModelKey>>,
-    pub continues: bool,
     /// The same for upstreams that run the same program. `None` if that is unknown.
     pub engine: Option<u8>,
     pub exclusions: Exclusions,
-    pub draining: bool,
+    pub drain: Option<DrainMode>,
     /// The upstream has left the fleet, and is kept only until its last request ends.
     pub removed: bool,
     pub counts: RequestCounts,
@@ -60,10 +67,9 @@ impl UpstreamEntry {
             id,
             spec,
             models: None,
-            continues: false,
             engine: None,
             exclusions: Exclusions::default(),
-            draining: false,
+            drain: None,
             removed: false,
             counts: RequestCounts::default(),
             uncounted: 0,
@@ -89,6 +95,10 @@ impl UpstreamEntry {
         self.spec.max_in_flight.is_some_and(|cap| self.in_flight() >= cap)
     }
 
+    pub fn is_emptying(&self) -> bool {
+        self.drain == Some(DrainMode::Move)
+    }
+
     pub fn is_isolating(&self, now: Seconds) -> bool {
         self.isolation.is_some_and(|isolation| now < isolation.until)
     }
@@ -106,7 +116,7 @@ impl UpstreamEntry {
 
     fn tier(&self, now: Seconds) -> Tier {
         match self.health.tier(self.in_flight(), now) {
-            _ if self.removed || self.draining => Tier::Out,
+            _ if self.removed || self.drain.is_some() => Tier::Out,
             Tier::Preferred | Tier::Overflow if self.is_full() => Tier::Full,
             Tier::LastResort if self.is_full() => Tier::LastResortFull,
             tier => tier,
@@ -166,15 +176,19 @@ impl UpstreamEntry {
     pub fn describe(&self, now: Seconds) -> (UpstreamState, String) {
         let in_flight = self.in_flight();
         match self.health.describe(now) {
+            _ if self.is_emptying() && in_flight > 0 => (
+                UpstreamState::Draining,
+                format!("drained by the operator, moving what it can; {in_flight} still in flight"),
+            ),
             _ if self.removed => (
                 UpstreamState::Draining,
                 format!("removed from the fleet; {in_flight} still in flight"),
             ),
-            _ if self.draining && in_flight > 0 => (
+            _ if self.drain.is_some() && in_flight > 0 => (
                 UpstreamState::Draining,
                 format!("drained by the operator; {in_flight} still in flight"),
             ),
-            _ if self.draining => {
+            _ if self.drain.is_some() => {
                 (UpstreamState::Draining, "drained by the operator; nothing is in flight".into())
             }
             (UpstreamState::Ready | UpstreamState::Warming, _) if self.is_full() => {

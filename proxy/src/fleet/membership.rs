@@ -9,7 +9,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use plimsoll_routing::{ProbeResult, UpstreamId};
+use plimsoll_routing::{DrainMode, ProbeResult, UpstreamId};
 use tokio::{
     runtime::Handle,
     task::{JoinHandle, JoinSet},
@@ -138,7 +138,7 @@ impl Membership {
         let prober = Arc::new(Prober::new(self.context.clone(), id, upstream));
         prober.publish_models();
         // A drained upstream must be marked before its first probe can pass.
-        self.context.balancer.set_draining(id, drains.contains(&spec));
+        self.context.balancer.set_drain(id, drains.contains(&spec).then_some(DrainMode::Finish));
         let mut probe_task = JoinSet::new();
         if let Some(why) = &spec.endpoint.withheld {
             self.context.balancer.probed(id, ProbeResult::Withheld(why.clone()));
@@ -150,7 +150,9 @@ impl Membership {
 
     fn apply_drains(&self, MemberTable { members, drains, .. }: &mut MemberTable) {
         for Member { spec, prober, .. } in &*members {
-            self.context.balancer.set_draining(prober.id, drains.contains(spec));
+            self.context
+                .balancer
+                .set_drain(prober.id, drains.contains(spec).then_some(DrainMode::Finish));
         }
         drains.retain(members.iter().map(|member| &member.spec));
     }

@@ -4,7 +4,7 @@
 //! stream that can be continued goes on. How often to try is the balancer's decision.
 
 use plimsoll_protocol::ApiError;
-use plimsoll_routing::{Failure, Fault, Lease, Outcome, Refusal, Ticket};
+use plimsoll_routing::{ContinuationSpec, Failure, Fault, Lease, Outcome, Refusal, Ticket};
 
 use super::error::{AttemptError, RequestError};
 use super::request::ClientRequest;
@@ -93,7 +93,10 @@ impl RetryState {
         match plan {
             Ok(continuation) => {
                 self.continuation = Some(Box::new(continuation));
-                NextStep::Retry(lease.continue_stream(failure))
+                let output_tokens = responder.record.events;
+                let engine = lease.upstream().engine().id();
+                let spec = ContinuationSpec { engine, output_tokens, is_replay: false };
+                NextStep::Retry(lease.continue_stream(failure, spec))
             }
             Err(Declined(why)) => {
                 self.end_response(&why, request, responder);

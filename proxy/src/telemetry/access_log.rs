@@ -19,6 +19,7 @@ pub fn write(record: &RequestRecord) {
                 upstream = record.upstream_name.as_deref(),
                 status = record.final_status(),
                 attempts = record.attempts,
+                moves = (record.moves > 0).then_some(record.moves),
                 tried_before = tried_before.as_deref(),
                 queue_ms = milliseconds(record.queued),
                 first_token_ms = record.first_token.map(milliseconds),

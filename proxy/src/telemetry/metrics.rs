@@ -29,6 +29,7 @@ pub struct RequestMetrics {
     by_model: HashMap<String, ModelMetrics>,
     retries: Counter,
     continuations: Counter,
+    moves: Counter,
     output_tokens: Counter,
 }
 
@@ -44,15 +45,23 @@ struct ModelMetrics {
 
 impl RequestMetrics {
     pub fn new(recorder: PrometheusRecorder) -> Self {
-        let (retries, continuations, output_tokens) = with_local_recorder(&recorder, || {
+        let (retries, continuations, moves, output_tokens) = with_local_recorder(&recorder, || {
             describe();
             (
                 counter!("plimsoll_retries_total"),
                 counter!("plimsoll_continuations_total"),
+                counter!("plimsoll_moves_total"),
                 counter!("plimsoll_output_tokens_total"),
             )
         });
-        Self { recorder, by_model: HashMap::default(), retries, continuations, output_tokens }
+        Self {
+            recorder,
+            by_model: HashMap::default(),
+            retries,
+            continuations,
+            moves,
+            output_tokens,
+        }
     }
 
     pub fn set_output_tokens(&self, total: u64) {
@@ -78,6 +87,9 @@ impl RequestMetrics {
             let retries = (record.attempts - 1).saturating_sub(record.continuations);
             self.retries.increment(retries.into());
             self.continuations.increment(record.continuations.into());
+        }
+        if record.moves > 0 {
+            self.moves.increment(record.moves.into());
         }
         self.with_model(record, is_listed, |series, recorder, model| {
             series.record_end(recorder, model, record, total);
@@ -157,6 +169,7 @@ fn describe() {
         ("plimsoll_requests_total", "Requests that have ended."),
         ("plimsoll_retries_total", "Attempts repeated before the client had a byte."),
         ("plimsoll_continuations_total", "Broken streams continued on another upstream."),
+        ("plimsoll_moves_total", "Requests moved off an upstream that was drained or stopping."),
         ("plimsoll_output_tokens_total", "Tokens relayed: stream events, topped up from usage."),
         ("plimsoll_prompt_tokens_total", "Prompt tokens, from the answers that carry usage."),
         ("plimsoll_cached_tokens_total", "Prompt tokens that answers report as cached."),

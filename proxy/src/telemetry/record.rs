@@ -22,12 +22,14 @@ pub enum ResponseEnding {
     Failed,
 }
 
-/// An attempt that a request has moved on from.
+/// An attempt that a request has left behind.
 #[derive(Clone, serde::Serialize)]
 pub struct EarlierAttempt {
     pub upstream: String,
     /// Empty if the attempt did not fail.
     pub error: String,
+    /// The request was moved off this upstream on purpose.
+    pub moved: bool,
 }
 
 /// What is known of one request. Durations count from its arrival, except `queued`.
@@ -50,6 +52,8 @@ pub struct RequestRecord {
     /// Attempts begun, continuations included.
     pub attempts: u32,
     pub continuations: u32,
+    /// Times that the request left a live upstream on purpose. They are not attempts.
+    pub(super) moves: u32,
     /// The time until the request's body had arrived.
     pub upload: Duration,
     /// The time spent in the queue over all attempts, less the wait that began at `queued_since`.
@@ -60,7 +64,7 @@ pub struct RequestRecord {
     pub(super) total: Option<Duration>,
     pub usage: Option<TokenUsage>,
     /// Output events relayed, which stand in for tokens where there is no usage.
-    pub(super) events: u32,
+    pub events: u32,
 }
 
 impl RequestRecord {
@@ -79,6 +83,7 @@ impl RequestRecord {
             error: None,
             attempts: 0,
             continuations: 0,
+            moves: 0,
             upload: Duration::ZERO,
             queued: Duration::ZERO,
             queued_since: None,

@@ -119,7 +119,7 @@ impl SimulatedProxy {
                     return Some((number, None));
                 }
                 // Modelled replicas never freeze, however long a step takes.
-                Decision::Move => {}
+                Decision::Evict | Decision::Move => {}
             }
         }
     }

@@ -2,16 +2,18 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
 
 use super::shared::{Assignment, LockedState, SharedRouter};
+use super::signals::{LeaseSignal, PendingSignals};
 use crate::{
-    Failure, Outcome, Placement, Refusal, RequestId, RoutingRequest, TokenUsage, UpstreamId,
+    ContinuationSpec, Failure, Outcome, Placement, Refusal, RequestId, RoutingRequest, TokenUsage,
+    UpstreamId,
 };
 
 /// The one owner of a request's entry in the router. Dropping it ends the request.
@@ -21,7 +23,27 @@ struct RequestClaim<T> {
     outcome: Outcome,
     events: AtomicU32,
     usage: Mutex<Option<TokenUsage>>,
-    evicted: Arc<AtomicBool>,
+    signals: Arc<PendingSignals>,
+}
+
+impl<T> RequestClaim<T> {
+    /// Claims a new entry, and takes the decision about it if there is one yet.
+    fn collect(
+        shared: Arc<SharedRouter<T>>,
+        inner: &mut LockedState<T>,
+        request: RequestId,
+    ) -> (Self, Option<Result<Assignment<T>, Refusal>>) {
+        let mailbox = inner.mailbox(request);
+        let claim = Self {
+            shared,
+            request,
+            outcome: Outcome::Cancelled,
+            events: AtomicU32::new(0),
+            usage: Mutex::new(None),
+            signals: mailbox.signals.clone(),
+        };
+        (claim, mailbox.result.take())
+    }
 }
 
 impl<T> Drop for RequestClaim<T> {
@@ -47,21 +69,11 @@ pub struct Ticket<T> {
 }
 
 impl<T> Ticket<T> {
-    pub(super) fn admit(shared: Arc<SharedRouter<T>>, request: RoutingRequest) -> Self {
-        let collect = |inner: &mut LockedState<T>, request| {
-            let mailbox = inner.mailbox(request);
-            (request, mailbox.result.take(), mailbox.evicted.clone())
-        };
-        let (request, result, evicted) =
-            shared.with_then(|inner, now| inner.router.admit(request, now), collect);
-        let claim = RequestClaim {
-            shared,
-            request,
-            outcome: Outcome::Cancelled,
-            events: AtomicU32::new(0),
-            usage: Mutex::new(None),
-            evicted,
-        };
+    pub(super) fn admit(shared: &Arc<SharedRouter<T>>, request: RoutingRequest) -> Self {
+        let (claim, result) = shared.with_then(
+            |inner, now| inner.router.admit(request, now),
+            |inner, request| RequestClaim::collect(shared.clone(), inner, request),
+        );
         Self { claim: Some(claim), result }
     }
 
@@ -103,7 +115,7 @@ impl<T> Future for Ticket<T> {
 pub struct Lease<T> {
     claim: RequestClaim<T>,
     assignment: Assignment<T>,
-    /// The waker that the mailbox holds, so that polling for eviction seldom takes the router's lock.
+    /// The waker that the mailbox holds, so that polling for a signal seldom takes the router's lock.
     registered: OnceLock<Waker>,
 }
 
@@ -144,20 +156,57 @@ impl<T> Lease<T> {
         *self.claim.usage.lock() = Some(usage);
     }
 
-    /// Resolves if the upstream is found frozen; then retry with [`Fault::Frozen`](crate::Fault::Frozen).
-    /// Cheap enough to select on for every read. One task must do all of a lease's polling.
+    /// Resolves at the next signal. Cheap enough to select on for every read. One task must do all of a
+    /// lease's polling.
+    pub fn signal(&self) -> impl Future<Output = LeaseSignal> {
+        poll_fn(|context| self.watch(context).take().map_or(Poll::Pending, Poll::Ready))
+    }
+
+    /// As [`signal`](Self::signal), but leaves a [`LeaseSignal::Move`] for later.
     pub fn evicted(&self) -> impl Future<Output = ()> {
-        poll_fn(|context| {
-            let waker = context.waker();
-            if !self.registered.get().is_some_and(|registered| registered.will_wake(waker)) {
-                self.registered.get_or_init(|| waker.clone());
-                let keep = |inner: &mut LockedState<T>, _| {
-                    inner.mailbox(self.claim.request).waker.replace(waker.clone())
-                };
-                self.claim.shared.with(keep);
-            }
-            if self.claim.evicted.load(Relaxed) { Poll::Ready(()) } else { Poll::Pending }
-        })
+        poll_fn(
+            |context| {
+                if self.watch(context).is_evicted() { Poll::Ready(()) } else { Poll::Pending }
+            },
+        )
+    }
+
+    #[inline]
+    fn watch(&self, context: &Context) -> &PendingSignals {
+        let waker = context.waker();
+        if !self.registered.get().is_some_and(|registered| registered.will_wake(waker)) {
+            self.registered.get_or_init(|| waker.clone());
+            let keep = |inner: &mut LockedState<T>, _| {
+                inner.mailbox(self.claim.request).waker.replace(waker.clone())
+            };
+            self.claim.shared.with(keep);
+        }
+        &self.claim.signals
+    }
+
+    /// The upstream has said that it is shutting down. It gets no more requests, and all that it has are
+    /// told to move.
+    pub fn upstream_is_stopping(&self) {
+        self.claim.shared.with(|inner, now| inner.router.stopping_under(self.claim.request, now));
+    }
+
+    /// A second lease for this request, on another upstream that can serve it now. Commit by finishing
+    /// this one as [`Outcome::Moved`]. See [`Router::try_move`](crate::Router::try_move).
+    pub fn try_move(&self, continuation: Option<ContinuationSpec>) -> Option<Self> {
+        let shared = &self.claim.shared;
+        let (claim, result) = shared.with_then(
+            |inner, now| inner.router.try_move(self.claim.request, continuation, now),
+            |inner, moved| Some(RequestClaim::collect(shared.clone(), inner, moved?)),
+        )?;
+        Some(Self { claim, assignment: result?.ok()?, registered: OnceLock::new() })
+    }
+
+    /// Gives up the lease that [`try_move`](Self::try_move) gave. [`LeaseSignal::Move`] comes again
+    /// once there is somewhere else to go.
+    pub fn abandon_move(&self, moved: Self, failure: Failure) {
+        let (from, to) = (self.claim.request, moved.claim.request);
+        self.claim.shared.with(|inner, now| inner.router.move_failed(from, to, failure.fault, now));
+        moved.finish(Outcome::Failed(failure));
     }
 
     pub fn finish(mut self, outcome: Outcome) {
@@ -166,19 +215,19 @@ impl<T> Lease<T> {
 
     /// Gives this attempt up and seeks an upstream not yet tried.
     pub fn retry(self, failure: Failure) -> Ticket<T> {
-        self.try_again(failure, false)
+        self.try_again(failure, None)
     }
 
-    /// As [`retry`](Self::retry), among the upstreams that can continue a broken stream.
-    pub fn continue_stream(self, failure: Failure) -> Ticket<T> {
-        self.try_again(failure, true)
+    /// As [`retry`](Self::retry), for a stream of which the client has had a part.
+    pub fn continue_stream(self, failure: Failure, continuation: ContinuationSpec) -> Ticket<T> {
+        self.try_again(failure, Some(continuation))
     }
 
-    fn try_again(self, failure: Failure, continuing: bool) -> Ticket<T> {
+    fn try_again(self, failure: Failure, continuation: Option<ContinuationSpec>) -> Ticket<T> {
         let mut claim = self.claim;
         (*claim.events.get_mut(), *claim.usage.get_mut()) = (0, None);
         let result = claim.shared.with_then(
-            |inner, now| inner.router.retry(claim.request, failure, continuing, now),
+            |inner, now| inner.router.retry(claim.request, failure, continuation, now),
             |inner, ()| inner.mailbox(claim.request).result.take(),
         );
         Ticket { claim: Some(claim), result }

@@ -2,6 +2,7 @@
 
 mod lease;
 mod shared;
+mod signals;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,9 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use lease::{Lease, Ticket};
 use plimsoll_protocol::LoadReport;
 use shared::{SharedRouter, UpstreamHandle};
+pub use signals::LeaseSignal;
 
 use crate::{
-    EngineGauges, FleetSnapshot, PollStart, ProbeResult, RouterSettings, RoutingRequest,
+    DrainMode, EngineGauges, FleetSnapshot, PollStart, ProbeResult, RouterSettings, RoutingRequest,
     UpstreamId, UpstreamSpec, UpstreamStatus,
 };
 
@@ -41,7 +43,7 @@ impl<T: Send + Sync + 'static> Balancer<T> {
 impl<T> Balancer<T> {
     /// The request is placed or queued before this returns; the ticket tells the result.
     pub fn admit(&self, request: RoutingRequest) -> Ticket<T> {
-        Ticket::admit(self.shared.clone(), request)
+        Ticket::admit(&self.shared, request)
     }
 
     /// Whether the policy reads [`RoutingRequest::prompt`].
@@ -91,16 +93,16 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, _| inner.router.takes_by_default(model))
     }
 
-    pub fn set_continues(&self, id: UpstreamId, continues: bool) {
-        self.shared.with(|inner, now| inner.router.set_continues(id, continues, now));
-    }
-
     pub fn set_engine(&self, id: UpstreamId, engine: Option<u8>) {
         self.shared.with(|inner, _| inner.router.set_engine(id, engine));
     }
 
-    pub fn set_draining(&self, id: UpstreamId, draining: bool) {
-        self.shared.with(|inner, now| inner.router.set_draining(id, draining, now));
+    pub fn set_drain(&self, id: UpstreamId, drain: Option<DrainMode>) {
+        self.shared.with(|inner, now| inner.router.set_drain(id, drain, now));
+    }
+
+    pub fn stopping(&self, id: UpstreamId) {
+        self.shared.with(|inner, now| inner.router.stopping(id, now));
     }
 
     pub fn probed(&self, id: UpstreamId, probe: ProbeResult) {

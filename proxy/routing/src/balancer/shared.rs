@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::signals::{LeaseSignal, PendingSignals};
 use crate::{Decision, Placement, Refusal, RequestId, Router, RouterSettings, Seconds, UpstreamId};
 
 pub(super) struct UpstreamHandle<T> {
@@ -27,8 +28,21 @@ pub(super) struct Assignment<T> {
 pub(super) struct Mailbox<T> {
     pub result: Option<Result<Assignment<T>, Refusal>>,
     pub waker: Option<Waker>,
-    /// Whether the request's upstream has been found frozen. The lease reads it without the lock.
-    pub evicted: Arc<AtomicBool>,
+    pub signals: Arc<PendingSignals>,
+}
+
+impl<T> Mailbox<T> {
+    fn decide(&mut self, result: Result<Assignment<T>, Refusal>) -> Option<Waker> {
+        self.signals.clear();
+        self.result = Some(result);
+        self.waker.take()
+    }
+
+    /// The waker stays, since a lease registers it only once.
+    fn signal(&self, signal: LeaseSignal) -> Option<Waker> {
+        self.signals.raise(signal);
+        self.waker.clone()
+    }
 }
 
 pub(super) struct LockedState<T> {
@@ -41,7 +55,7 @@ pub(super) struct LockedState<T> {
 impl<T> LockedState<T> {
     pub fn mailbox(&mut self, request: RequestId) -> &mut Mailbox<T> {
         while self.mailboxes.len() <= request.index() {
-            self.mailboxes.push(Mailbox { result: None, waker: None, evicted: Arc::default() });
+            self.mailboxes.push(Mailbox { result: None, waker: None, signals: Arc::default() });
         }
         &mut self.mailboxes[request.index()]
     }
@@ -51,27 +65,19 @@ impl<T> LockedState<T> {
     pub fn deliver(&mut self) -> Vec<Waker> {
         let mut wakers = Vec::new();
         while let Some((request, decision)) = self.router.next_decision() {
-            let result = match decision {
+            wakers.extend(match decision {
                 Decision::Place(id, placement) => {
                     let UpstreamHandle { upstream, progressed } = &self.handles[&id];
-                    Some(Ok(Assignment {
-                        id,
-                        member: UpstreamHandle {
-                            upstream: upstream.clone(),
-                            progressed: progressed.clone(),
-                        },
-                        placement,
-                    }))
+                    let member = UpstreamHandle {
+                        upstream: upstream.clone(),
+                        progressed: progressed.clone(),
+                    };
+                    self.mailbox(request).decide(Ok(Assignment { id, member, placement }))
                 }
-                Decision::Refuse(refusal) => Some(Err(refusal)),
-                Decision::Move => None,
-            };
-            let mailbox = self.mailbox(request);
-            mailbox.evicted.store(result.is_none(), Relaxed);
-            if result.is_some() {
-                mailbox.result = result;
-            }
-            wakers.extend(mailbox.waker.take());
+                Decision::Refuse(refusal) => self.mailbox(request).decide(Err(refusal)),
+                Decision::Evict => self.mailbox(request).signal(LeaseSignal::Evicted),
+                Decision::Move => self.mailbox(request).signal(LeaseSignal::Move),
+            });
         }
         wakers
     }

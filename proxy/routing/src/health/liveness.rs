@@ -84,6 +84,13 @@ impl Liveness {
         self.reach = Reachability::Unprobed;
     }
 
+    /// The server has said that it is shutting down. It is back when a probe next passes.
+    pub fn stopping(&mut self) {
+        if !self.is_down() {
+            self.reach = Reachability::Down("it is shutting down".into());
+        }
+    }
+
     pub(super) fn responded(&mut self) {
         self.disconnected_at = None;
         if self.stalls > 0 {

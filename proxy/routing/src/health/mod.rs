@@ -66,7 +66,7 @@ impl Health {
     /// Notes what a failure shows, whether the upstream or the request caused it.
     pub fn failed(&mut self, failure: &Failure, now: Seconds) {
         match failure.fault {
-            Fault::Unsupported => return,
+            Fault::Unsupported | Fault::Unfit => return,
             Fault::Busy => self.busy_until = Some(now + BUSY_PAUSE),
             _ => self.is_proven = false,
         }

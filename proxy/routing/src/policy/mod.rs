@@ -107,7 +107,7 @@ pub(crate) trait Policy: Debug + Send {
     fn gauges_read(&mut self, _slot: usize, _gauges: EngineGauges, _now: Seconds) {}
 
     /// A request that counts as load has been placed, whether by the policy or by a pin.
-    fn attempt_started(&mut self, _id: RequestId, _: &RoutingRequest, _slot: usize, _now: Seconds) {
+    fn attempt_started(&mut self, _id: RequestId, _: &TrackedRequest, _slot: usize, _now: Seconds) {
     }
 
     fn first_token(&mut self, _id: RequestId, _now: Seconds) {}

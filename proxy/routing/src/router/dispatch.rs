@@ -21,7 +21,9 @@ impl Router {
         let is_late_bound =
             self.policy.late_binding().is_some_and(|it| it.applies_to(&self.requests[id.0]));
         // A queued request that is not deferred has nowhere to go, so placing this one overtakes nobody.
-        let must_queue = is_late_bound && self.queue.len() > 0;
+        // A continuation may overtake, since its client is in the middle of reading.
+        let must_queue =
+            is_late_bound && self.queue.len() > 0 && self.requests[id.0].continuation.is_none();
         let is_placed = !must_queue && self.try_place(id, false, now);
         self.clear_reservations();
         if is_placed {
@@ -48,6 +50,7 @@ impl Router {
             rank: tracked.arrived_at
                 + late_binding.map_or(0.0, |it| it.queue_penalty(&tracked.request)),
             is_deferrable,
+            is_continuation: tracked.continuation.is_some(),
             is_ordinary: tracked.is_new()
                 && tracked.request.counted
                 && tracked.request.pin.is_none(),

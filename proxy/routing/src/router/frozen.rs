@@ -1,4 +1,4 @@
-//! Ejects a frozen upstream, and moves the requests that it holds. `health/silence.rs` detects the
+//! Ejects a frozen upstream, and evicts the requests that it holds. `health/silence.rs` detects the
 //! freeze.
 
 use super::{Decision, Router};
@@ -26,7 +26,7 @@ impl Router {
         }
     }
 
-    /// Moves the requests off each upstream that is frozen, or that is back after being unreachable.
+    /// Evicts the requests of each upstream that is frozen, or that is back after being unreachable.
     pub(super) fn evacuate_frozen(&mut self, now: Seconds) {
         let limit = self.settings.frozen_after.as_secs_f64();
         let (mut frozen, mut stranded) = (Vec::new(), Vec::new());
@@ -42,7 +42,7 @@ impl Router {
         }
         // A stranded upstream is up again, so requests placed before `since` are on a process that died.
         for (slot, since) in stranded {
-            self.move_requests(slot, |_, attempt| attempt.placed_at <= since);
+            self.evict_requests(slot, |_, attempt| attempt.placed_at <= since);
         }
     }
 
@@ -72,7 +72,7 @@ impl Router {
             now,
         );
         self.fleet.update_load(slot, now);
-        self.move_requests(slot, |candidates, _| is_second_period || candidates.has_healthy());
+        self.evict_requests(slot, |candidates, _| is_second_period || candidates.has_healthy());
     }
 
     /// An unstreamed request stays unless it has somewhere to go, since a server that is shutting
@@ -80,21 +80,21 @@ impl Router {
     fn evacuate_unreachable(&mut self, slot: usize, now: Seconds) {
         let is_withheld = self.fleet.upstreams[slot].health.liveness.is_withheld();
         self.fleet.upstreams[slot].stranded_at = Some(now);
-        self.move_requests(slot, |candidates, attempt| {
+        self.evict_requests(slot, |candidates, attempt| {
             attempt.responded
                 || candidates.tracked.request.streamed
                 || (candidates.has_healthy() && !is_withheld)
         });
     }
 
-    fn move_requests(&mut self, slot: usize, moves: impl Fn(Candidates, &OpenAttempt) -> bool) {
+    fn evict_requests(&mut self, slot: usize, evicts: impl Fn(Candidates, &OpenAttempt) -> bool) {
         for (index, tracked) in &self.requests {
             if let RequestStage::Placed(attempt) = &tracked.stage
                 && attempt.slot == slot
                 && !attempt.is_paused
-                && moves(Candidates::new(&self.fleet, tracked), attempt)
+                && evicts(Candidates::new(&self.fleet, tracked), attempt)
             {
-                self.decisions.push_back((RequestId(index), Decision::Move));
+                self.decisions.push_back((RequestId(index), Decision::Evict));
             }
         }
     }

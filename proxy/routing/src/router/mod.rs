@@ -2,12 +2,13 @@
 //!
 //! Events come in through `requests` and `upstreams`. `dispatch` and `late_binding` work through
 //! the queue, and `placement` asks the policy and counts the request. `attribution`, `frozen` and
-//! `quarantine` handle failures.
+//! `quarantine` handle failures, and `moves` empties an upstream that is still alive.
 
 mod attribution;
 mod dispatch;
 mod frozen;
 mod late_binding;
+mod moves;
 mod placement;
 mod quarantine;
 mod requests;
@@ -37,6 +38,8 @@ pub enum Decision {
     /// The caller must still end the request.
     Refuse(Refusal),
     /// The request's upstream has frozen: give the attempt up and retry.
+    Evict,
+    /// The request's upstream is being emptied: call [`Router::try_move`], or finish there.
     Move,
 }
 
@@ -54,6 +57,8 @@ pub struct Router {
     /// The earliest time for another pass through the deferred requests.
     next_pass_at: Seconds,
     budget: RetryBudget,
+    /// Some request may be waiting for somewhere to move to.
+    has_waiting_moves: bool,
     decisions: VecDeque<(RequestId, Decision)>,
     random: Xoshiro256PlusPlus,
     next_serial: u64,
@@ -74,6 +79,7 @@ impl Router {
             next_release: Seconds::INFINITY,
             next_pass_at: 0.0,
             budget: RetryBudget::new(),
+            has_waiting_moves: false,
             decisions: VecDeque::new(),
             random: Xoshiro256PlusPlus::seed_from_u64(seed),
             next_serial: 0,
@@ -146,6 +152,7 @@ impl Router {
         }
         self.dispatch(now);
         self.expire_waiters(now);
+        self.review_moves(now);
     }
 
     /// Must follow every change to an upstream. Forgets one that has left the fleet and is idle.

@@ -2,6 +2,7 @@
 
 use super::{Decision, Router};
 use crate::candidates::{CandidateFilter, Candidates};
+use crate::moves::MoveState;
 use crate::policy::{Policy, UpstreamChoice};
 use crate::tracked::{OpenAttempt, RequestStage};
 use crate::{Placement, PlacementReason, PolicyKind, Refusal, RequestId, Seconds};
@@ -77,12 +78,13 @@ impl Router {
             is_paused: false,
             has_paused: false,
         });
+        tracked.moves = MoveState::default();
         if tracked.crashes.is_suspect() {
             // With two suspects on one upstream, a crash there would identify neither.
             upstream.isolation = None;
         }
         if request.counted {
-            self.policy.attempt_started(id, request, slot, now);
+            self.policy.attempt_started(id, tracked, slot, now);
             self.in_flight += 1;
             upstream.counts.placed += 1;
             upstream.awaiting_response += 1;
@@ -98,6 +100,9 @@ impl Router {
             upstream.uncounted += 1;
         }
         self.decisions.push_back((id, Decision::Place(upstream.id, placement)));
+        if upstream.is_emptying() && request.counted {
+            self.decisions.push_back((id, Decision::Move));
+        }
         self.refresh(slot, now);
     }
 

@@ -5,7 +5,10 @@ use crate::health::Tier;
 use crate::policy::AttemptEnd;
 use crate::retry::RetryLimits;
 use crate::tracked::{OpenAttempt, RequestStage, TrackedRequest};
-use crate::{Failure, Fault, Outcome, Refusal, RequestId, RoutingRequest, Seconds, TokenUsage};
+use crate::{
+    ContinuationSpec, Failure, Fault, Outcome, Refusal, RequestId, RoutingRequest, Seconds,
+    TokenUsage,
+};
 
 impl Router {
     /// A [`Decision`] follows, now or later. Every id must be passed to [`end`](Self::end) once.
@@ -53,7 +56,7 @@ impl Router {
         if *outcome == Outcome::Success {
             self.first_token(id, now);
             self.confirm_attribution(id, now);
-        } else if *outcome != Outcome::Rejected {
+        } else if !matches!(outcome, Outcome::Rejected | Outcome::Moved) {
             self.leave_untested(id, now);
         }
         self.clear_pending(id, now);
@@ -72,9 +75,15 @@ impl Router {
         }
     }
 
-    /// Ends the current attempt and seeks another upstream; a [`Decision`] follows. A request that is
-    /// `continuing` a broken stream goes only to engines that can do so.
-    pub fn retry(&mut self, id: RequestId, failure: Failure, continuing: bool, now: Seconds) {
+    /// Ends the current attempt and seeks another upstream; a [`Decision`] follows. `continuation` is
+    /// `None` if the client has had nothing.
+    pub fn retry(
+        &mut self,
+        id: RequestId,
+        failure: Failure,
+        continuation: Option<ContinuationSpec>,
+        now: Seconds,
+    ) {
         let mut fault = failure.fault;
         let adds_load = matches!(fault, Fault::Error | Fault::Timeout);
         let Some(attempt) = self.release(id, &Outcome::Failed(failure.clone()), now) else {
@@ -100,15 +109,12 @@ impl Router {
         let is_outlier =
             upstream.health.tier(0, now) >= Tier::LastResort || upstream.health.streak.may_eject();
         let tracked = &mut self.requests[id.0];
-        tracked.continuing |= continuing;
-        if attempt.responded {
-            tracked.crashes = Default::default();
-        }
+        let progress = tracked.carry_on(continuation, attempt.responded);
         result = result.and(tracked.attempts.record(
             upstream,
             attempt.incarnation,
             fault,
-            attempt.responded,
+            progress,
             RetryLimits {
                 max_attempts: self.settings.max_attempts,
                 max_busy_wait: self.settings.queue_timeout.as_secs_f64(),
@@ -154,7 +160,7 @@ impl Router {
         if counted {
             let end = match outcome {
                 _ if attempt.responded => AttemptEnd::Responded,
-                Outcome::Cancelled => AttemptEnd::Abandoned,
+                Outcome::Cancelled | Outcome::Moved => AttemptEnd::Abandoned,
                 _ => AttemptEnd::Refused,
             };
             self.policy.attempt_ended(id, &tracked.request, end, now);
@@ -168,7 +174,11 @@ impl Router {
                 outcome,
                 Outcome::Rejected
                     | Outcome::Failed(Failure {
-                        fault: Fault::Busy | Fault::Error | Fault::Invalid | Fault::Unsupported,
+                        fault: Fault::Busy
+                            | Fault::Error
+                            | Fault::Invalid
+                            | Fault::Unsupported
+                            | Fault::Unfit,
                         ..
                     })
             ) {
@@ -180,7 +190,8 @@ impl Router {
         match outcome {
             Outcome::Success if counted => upstream.health.succeeded(),
             Outcome::Failed(failure) => {
-                let is_refusal = matches!(failure.fault, Fault::Busy | Fault::Unsupported);
+                let is_refusal =
+                    matches!(failure.fault, Fault::Busy | Fault::Unsupported | Fault::Unfit);
                 upstream.failures += u64::from(counted && !is_refusal);
                 upstream.health.failed(failure, now);
             }

@@ -1,4 +1,4 @@
-//! Events about upstreams: membership, probes, load reports and drains.
+//! Events about upstreams: membership, probes and load reports.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -94,20 +94,11 @@ impl Router {
         self.fleet.pools.takes_by_default(ModelKey::of(model))
     }
 
-    /// Sets whether the upstream's engine can continue a stream that broke on another.
-    pub fn set_continues(&mut self, id: UpstreamId, continues: bool, now: Seconds) {
-        self.change(id, now, |upstream| upstream.continues = continues);
-    }
-
     /// `engine` is the same for upstreams that run the same program, and `None` if that is unknown.
     pub fn set_engine(&mut self, id: UpstreamId, engine: Option<u8>) {
         if let Some(slot) = self.fleet.slot_of(id) {
             self.fleet.upstreams[slot].engine = engine;
         }
-    }
-
-    pub fn set_draining(&mut self, id: UpstreamId, draining: bool, now: Seconds) {
-        self.change(id, now, |upstream| upstream.draining = draining);
     }
 
     pub fn probed(&mut self, id: UpstreamId, probe: ProbeResult, now: Seconds) {
@@ -203,7 +194,8 @@ impl Router {
             upstream: attached,
             state,
             reason,
-            undrained: upstream.draining.then(|| upstream.health.describe(now)),
+            undrained: upstream.drain.map(|_| upstream.health.describe(now)),
+            drain: upstream.drain,
             in_flight: upstream.in_flight(),
             reported_load: upstream.reports.reported_load(),
             report_note: upstream.reports.note(),
@@ -218,7 +210,12 @@ impl Router {
         self.fleet.slot_of(id).is_some()
     }
 
-    fn change(&mut self, id: UpstreamId, now: Seconds, change: impl FnOnce(&mut UpstreamEntry)) {
+    pub(super) fn change(
+        &mut self,
+        id: UpstreamId,
+        now: Seconds,
+        change: impl FnOnce(&mut UpstreamEntry),
+    ) {
         let Some(slot) = self.fleet.slot_of(id) else { return };
         let tier = self.fleet.tier(slot);
         change(&mut self.fleet.upstreams[slot]);

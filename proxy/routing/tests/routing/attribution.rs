@@ -90,7 +90,7 @@ fn break_stream(harness: &mut RouterHarness, request: RequestId, seeks_continuat
     harness.first_token(request);
     let failure = Failure::new(Fault::Disconnected, "reset");
     if seeks_continuation {
-        harness.router.retry(request, failure, true, harness.now);
+        harness.router.retry(request, failure, Some(resume_after(1)), harness.now);
         harness.end(request, Outcome::Cancelled);
     } else {
         harness.end(request, Outcome::Failed(failure));

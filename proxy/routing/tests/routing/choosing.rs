@@ -78,9 +78,9 @@ fn round_robin_ignores_load_and_saves_no_turns_for_an_absent_upstream() {
     let mut harness = with_policy(PolicyKind::RoundRobin, &[1.0, 1.0]);
     harness.report(A, 50);
     assert_eq!(harness.spread(10), [5, 5]);
-    harness.router.set_draining(harness.ids[B], true, 0.0);
+    harness.router.set_drain(harness.ids[B], Some(DrainMode::Finish), 0.0);
     assert_eq!(harness.spread(100), [100, 0]);
-    harness.router.set_draining(harness.ids[B], false, 0.0);
+    harness.router.set_drain(harness.ids[B], None, 0.0);
     assert!(harness.spread(20).iter().all(|share| (9..=11).contains(share)));
 }
 
@@ -97,7 +97,7 @@ fn requests_that_are_not_load_are_not_counted_and_ignore_the_cap() {
 #[test]
 fn a_pinned_request_waits_for_its_upstream_unless_that_is_down() {
     let mut harness = RouterHarness::ready_with(RouterSettings::default(), capped(2, 1));
-    harness.router.set_draining(harness.ids[A], true, 0.0);
+    harness.router.set_drain(harness.ids[A], Some(DrainMode::Finish), 0.0);
     let (first, second) = (harness.send_to(A), harness.send_to(A));
     assert_eq!((harness.on(first), harness.on(second)), (Some(A), None));
     assert_eq!(harness.spread(2), [0, 2], "it blocks nobody else");

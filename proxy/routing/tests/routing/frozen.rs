@@ -24,7 +24,7 @@ fn a_frozen_upstream_is_ejected_and_its_requests_move() {
             harness.first_token(request);
         }
         watch(&mut harness, 23, |harness, _| harness.gauge(A, u32::from(mid_stream), 500.0));
-        assert_eq!(harness.decided[&request], Decision::Move);
+        assert_eq!(harness.decided[&request], Decision::Evict);
         assert!(harness.status(A).reason.contains("frozen"));
         harness.fail(request, Fault::Frozen);
         assert_eq!(harness.on(request), Some(B));
@@ -37,7 +37,7 @@ fn a_stopped_process_is_frozen_too() {
     let request = harness.send_to(A);
     harness.stall(A);
     harness.pass(21.0);
-    assert_eq!(harness.decided[&request], Decision::Move);
+    assert_eq!(harness.decided[&request], Decision::Evict);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn the_only_upstream_is_unready_while_frozen_and_its_requests_fail_a_period_late
         watch(&mut harness, 25, sign);
         assert_eq!((harness.on(request), harness.router.is_ready(harness.now)), (Some(A), false));
         watch(&mut harness, 20, sign);
-        assert_eq!(harness.decided[&request], Decision::Move);
+        assert_eq!(harness.decided[&request], Decision::Evict);
         harness.fail(request, Fault::Frozen);
         assert_eq!(harness.refusal(request), Some(&Refusal::RetriesExhausted));
         harness.end(request, Outcome::Cancelled);
@@ -123,7 +123,7 @@ fn a_large_prompt_explains_a_silence_unless_the_upstream_has_shown_itself_fast()
         watch(&mut harness, frozen_at - 1, |harness, _| harness.gauge(A, 1, 500.0));
         assert_eq!((harness.on(request), harness.status(A).state), (Some(A), UpstreamState::Ready));
         watch(&mut harness, 4, |harness, _| harness.gauge(A, 1, 500.0));
-        assert_eq!(harness.decided[&request], Decision::Move);
+        assert_eq!(harness.decided[&request], Decision::Evict);
     }
 }
 
@@ -162,8 +162,8 @@ fn silent_requests_leave_an_upstream_that_has_closed_its_port() {
             "it is still finishing them"
         );
         harness.pass(20.0);
-        assert_eq!(harness.decided[&stream], Decision::Move);
-        assert_eq!(harness.decided[&whole] == Decision::Move, moves_whole_answers);
+        assert_eq!(harness.decided[&stream], Decision::Evict);
+        assert_eq!(harness.decided[&whole] == Decision::Evict, moves_whole_answers);
     }
 }
 
@@ -176,11 +176,11 @@ fn a_response_left_on_the_only_upstream_moves_when_that_restarts() {
     );
     harness.probe(A, ProbeResult::Unreachable("refused".into()));
     harness.pass(100.0);
-    assert_eq!(harness.decided[&stream], Decision::Move);
+    assert_eq!(harness.decided[&stream], Decision::Evict);
     assert_eq!(harness.on(request), Some(A));
     harness.probe(A, ProbeResult::Ready);
     harness.pass(0.1);
-    assert_eq!(harness.decided[&request], Decision::Move);
+    assert_eq!(harness.decided[&request], Decision::Evict);
     harness.fail(request, Fault::Frozen);
     assert_eq!(harness.on(request), Some(A));
 }
@@ -210,5 +210,5 @@ fn a_few_client_errors_do_not_hide_a_frozen_engine() {
         harness.pass(0.01);
         harness.end(invalid, Outcome::Rejected);
     });
-    assert_eq!(harness.decided[&stuck], Decision::Move);
+    assert_eq!(harness.decided[&stuck], Decision::Evict);
 }

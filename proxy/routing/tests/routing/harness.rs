@@ -16,6 +16,8 @@ pub struct RouterHarness {
     pub now: Seconds,
     /// The last decision about each request that has not ended.
     pub decided: HashMap<RequestId, Decision>,
+    /// The requests that have been told to move, once for each time.
+    pub told_to_move: Vec<RequestId>,
     /// Requests in the order they were placed.
     pub placed: Vec<RequestId>,
 }
@@ -36,6 +38,11 @@ pub fn for_key(key: u64) -> RoutingRequest {
     RoutingRequest { key, ..RoutingRequest::default() }
 }
 
+/// A continuation that any upstream can take.
+pub fn resume_after(output_tokens: u32) -> ContinuationSpec {
+    ContinuationSpec { engine: None, output_tokens, is_replay: false }
+}
+
 impl RouterHarness {
     pub fn ready(count: usize) -> Self {
         Self::ready_with(RouterSettings::default(), specs(count))
@@ -50,11 +57,22 @@ impl RouterHarness {
     pub fn unprobed(settings: RouterSettings, fleet: Vec<UpstreamSpec>) -> Self {
         let mut router = Router::new(settings, 7);
         let ids = router.set_fleet(fleet, 0.0);
-        Self { router, ids, now: 0.0, decided: HashMap::new(), placed: Vec::new() }
+        Self {
+            router,
+            ids,
+            now: 0.0,
+            decided: HashMap::new(),
+            told_to_move: Vec::new(),
+            placed: Vec::new(),
+        }
     }
 
     pub fn collect(&mut self) {
         while let Some((request, decision)) = self.router.next_decision() {
+            if decision == Decision::Move {
+                self.told_to_move.push(request);
+                continue;
+            }
             if matches!(decision, Decision::Place(..)) {
                 self.placed.push(request);
             }
@@ -143,7 +161,13 @@ impl RouterHarness {
 
     pub fn fail(&mut self, request: RequestId, fault: Fault) {
         self.decided.remove(&request);
-        self.router.retry(request, Failure::new(fault, format!("{fault:?}")), false, self.now);
+        self.router.retry(request, Failure::new(fault, format!("{fault:?}")), None, self.now);
+        self.collect();
+    }
+
+    pub fn continue_stream(&mut self, request: RequestId, fault: Fault, spec: ContinuationSpec) {
+        self.decided.remove(&request);
+        self.router.retry(request, Failure::new(fault, format!("{fault:?}")), Some(spec), self.now);
         self.collect();
     }
 

@@ -1,4 +1,4 @@
-//! Random arrivals, cancellations, failures and reloads: no count leaks, no cap is exceeded, and
+//! Random arrivals, cancellations, failures, moves and reloads: no count leaks, no cap is exceeded, and
 //! nothing waits forever or beside an upstream that could take it.
 
 use std::time::Duration;
@@ -12,13 +12,14 @@ use crate::harness::*;
 const UPSTREAMS: usize = 4;
 const MAX_QUEUED: usize = 6;
 const MODELS: [&str; 3] = ["x", "y", "z"];
-const FAULTS: [Fault; 8] = [
+const FAULTS: [Fault; 9] = [
     Fault::Connect,
     Fault::Disconnected,
     Fault::Timeout,
     Fault::Error,
     Fault::Invalid,
     Fault::Unsupported,
+    Fault::Unfit,
     Fault::Busy,
     Fault::Frozen,
 ];
@@ -47,6 +48,11 @@ fn fleet(members: usize) -> Vec<UpstreamSpec> {
             ..UpstreamSpec::new(index.to_string())
         })
         .collect()
+}
+
+fn continuation(bits: usize) -> Option<ContinuationSpec> {
+    let engine = [None, Some(0), Some(1)].get(bits % 6).copied()?;
+    Some(ContinuationSpec { engine, output_tokens: bits as u32, is_replay: bits.is_multiple_of(5) })
 }
 
 struct LiveRequest {
@@ -108,6 +114,28 @@ impl RandomRun {
         });
     }
 
+    /// Commits the move, abandons it, or leaves both attempts open.
+    fn try_move(&mut self, index: usize, bits: usize) {
+        let (now, old) = (self.harness.now, &self.live[index]);
+        let Some(id) = self.harness.router.try_move(old.id, continuation(bits), now) else {
+            return;
+        };
+        self.harness.collect();
+        let target = self.harness.on(id).expect("a move is placed at once, within the fleet");
+        assert_ne!(Some(self.harness.ids[target]), old.on);
+        let state = self.harness.status(target).state;
+        assert!(state.is_healthy() || state == UpstreamState::Suspect, "{state:?}");
+        if bits % 7 < 2 {
+            let fault = FAULTS[bits % FAULTS.len()];
+            self.harness.router.move_failed(old.id, id, fault, now);
+            return self.harness.end(id, Outcome::Failed(Failure::new(fault, "injected")));
+        }
+        self.live.push(LiveRequest { id, pin: None, ..*old });
+        if bits % 7 < 6 {
+            self.harness.end(self.live.swap_remove(index).id, Outcome::Moved);
+        }
+    }
+
     fn act(&mut self, action: u8, pick: usize, bits: usize) {
         let now = self.harness.now;
         let upstream = pick.checked_rem(self.harness.ids.len());
@@ -141,7 +169,7 @@ impl RandomRun {
                 self.harness.router.retry(
                     live.id,
                     Failure::new(FAULTS[bits % FAULTS.len()], "injected"),
-                    bits.is_multiple_of(7),
+                    continuation(pick / 7),
                     now,
                 );
             }
@@ -165,22 +193,18 @@ impl RandomRun {
             }
             (22, Some(upstream), ..) => self.harness.serves(upstream, &MODELS[bits % 2..=bits % 3]),
             (23, Some(upstream), ..) => {
-                self.harness.router.set_draining(
-                    self.harness.ids[upstream],
-                    bits.is_multiple_of(3),
-                    now,
-                );
-                self.harness.router.set_continues(
-                    self.harness.ids[upstream],
-                    bits.is_multiple_of(2),
-                    now,
-                );
+                let (id, drains) =
+                    (self.harness.ids[upstream], [DrainMode::Finish, DrainMode::Move]);
+                self.harness.router.set_drain(id, drains.get(bits % 5).copied(), now);
+                self.harness.router.set_engine(id, Some(bits as u8 % 2));
             }
             (24, ..) if pick.is_multiple_of(2) => self.reload(bits | pick),
             (24, ..) => self.harness.router.configure(settings(bits), now),
             (25, .., Some(index)) => {
                 self.harness.router.set_paused(self.live[index].id, !bits.is_multiple_of(3))
             }
+            (26..29, .., Some(index)) => self.try_move(index, bits),
+            (29, .., Some(index)) => self.harness.router.stopping_under(self.live[index].id, now),
             _ => self.harness.pass((bits % 100) as f64 / 100.0),
         }
     }
@@ -194,7 +218,7 @@ impl RandomRun {
                     continue;
                 }
                 Some(Decision::Place(id, _)) => live.on = Some(*id),
-                Some(Decision::Move) | None => {}
+                Some(Decision::Evict | Decision::Move) | None => {}
             }
             self.live.push(live);
         }
@@ -230,7 +254,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..PolicyKind::ALL.len(), actions in prop::collection::vec((0..29u8, 0..10_000usize, 0..10_000usize), 0..400)) {
+    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..PolicyKind::ALL.len(), actions in prop::collection::vec((0..33u8, 0..10_000usize, 0..10_000usize), 0..400)) {
         let mut world = RandomRun { harness: RouterHarness::ready_with(settings(policy), fleet(usize::MAX)), live: Vec::new(), arrivals: 1, caps: Vec::new() };
         world.reload(usize::MAX);
         for (action, pick, bits) in actions {

@@ -107,7 +107,7 @@ fn raising_the_cap_releases_the_queue() {
 fn requests_that_could_go_are_not_stuck_behind_one_that_cannot() {
     let mut harness = RouterHarness::ready_with(RouterSettings::default(), capped(2, 1));
     let first = harness.send_to(A);
-    harness.router.set_draining(harness.ids[A], true, 0.0);
+    harness.router.set_drain(harness.ids[A], Some(DrainMode::Finish), 0.0);
     harness.send_many(2);
     let follow_up = harness.send_to(A);
     harness.end(first, Outcome::Success);

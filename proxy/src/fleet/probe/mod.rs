@@ -83,6 +83,5 @@ impl Prober {
         balancer.set_ignores_name(self.id, ignores_name);
         balancer.set_models(self.id, models);
         balancer.set_engine(self.id, upstream.engine().id());
-        balancer.set_continues(self.id, upstream.engine().profile().continues_streams);
     }
 }

@@ -90,16 +90,21 @@ impl Policy for LeastDelay {
     fn attempt_started(
         &mut self,
         id: RequestId,
-        request: &RoutingRequest,
+        tracked: &TrackedRequest,
         slot: usize,
         now: Seconds,
     ) {
-        let Some(prompt) = &request.prompt else { return };
+        let Some(prompt) = &tracked.request.prompt else { return };
         if id.index() >= self.attempts.len() {
             self.attempts.resize(id.index() + 1, None);
         }
-        self.attempts[id.index()] =
-            Some(self.planner.start_attempt(slot, prompt, request.streamed, now));
+        self.attempts[id.index()] = Some(self.planner.start_attempt(
+            slot,
+            prompt,
+            tracked.request.streamed,
+            tracked.continuation,
+            now,
+        ));
     }
 
     fn first_token(&mut self, id: RequestId, now: Seconds) {

@@ -9,7 +9,7 @@ use crate::{Seconds, UpstreamEstimates};
 /// Initial values. Until a speed is learned only their ratios matter, and no request is deferred.
 pub(super) const INITIAL_PREFILL: f32 = 7e-6;
 const INITIAL_STEP_IN_BYTES: f32 = 1000.0;
-const INITIAL_BYTES_PER_TOKEN: f32 = 4.0;
+pub(super) const INITIAL_BYTES_PER_TOKEN: f32 = 4.0;
 const INITIAL_CAPACITY: f32 = 2e6;
 
 /// The backlog, in empty steps, that keeps the engine's next step from running short of prefill.

@@ -5,7 +5,7 @@ use crate::policy::AttemptEnd;
 use crate::policy::least_delay::backlog::{PrefillSerial, STEPS_TO_FIRST_TOKEN};
 use crate::policy::least_delay::cost::{context_steps, prefill_bytes};
 use crate::prefix::PrefixMatch;
-use crate::{Fingerprint, Seconds, TokenUsage};
+use crate::{ContinuationSpec, Fingerprint, Seconds, TokenUsage};
 
 /// Bounds the index, however large the caches are.
 const MAX_IDLE_NODES: usize = 200_000;
@@ -22,7 +22,11 @@ pub(crate) struct AttemptForecast {
     serial: PrefillSerial,
     slot: usize,
     streamed: bool,
+    /// The attempt's timing and usage describe only part of a stream, so nothing is learned from them.
+    is_continuation: bool,
+    /// The prompt and `carried_bytes`.
     length: f32,
+    carried_bytes: u32,
     cached: f32,
     /// The attempt's part of the upstream's `unconfirmed_bytes`.
     unconfirmed_bytes: u32,
@@ -56,15 +60,19 @@ impl Planner {
         slot: usize,
         prompt: &Fingerprint,
         streamed: bool,
+        continuation: Option<ContinuationSpec>,
         now: Seconds,
     ) -> AttemptForecast {
         let (found, idle_since) = self.index.acquire(slot, prompt);
-        let (length, cached) = (prompt.length() as f32, prompt.cached_given(found.cached) as f32);
-        if self.upstreams[slot].could_hold(length, &self.fleet) {
+        let (is_continuation, carried_bytes) =
+            (continuation.is_some(), self.carried_bytes(continuation));
+        let length = prompt.length() as f32 + carried_bytes as f32;
+        let cached = prompt.cached_given(found.cached) as f32;
+        if !is_continuation && self.upstreams[slot].could_hold(length, &self.fleet) {
             self.traffic.prompt_bytes.add(length);
             self.traffic.uncached_bytes.add(length - cached);
         }
-        if let Some(since) = idle_since.filter(|_| cached > 0.0) {
+        if let Some(since) = idle_since.filter(|_| cached > 0.0 && !is_continuation) {
             self.traffic.pause.add((now - since) as f32);
         }
 
@@ -76,7 +84,7 @@ impl Planner {
         let demand = forecast.demand(length, hit);
         let serial = upstream.backlog.push(demand, streamed, forecast.step, now);
         upstream.unstreamed += u32::from(!streamed);
-        upstream.context_bytes += u64::from(prompt.length());
+        upstream.context_bytes += u64::from(prompt.length()) + u64::from(carried_bytes);
         let is_unconfirmed = prompt.length() > upstream.longest_served;
         let unconfirmed_bytes = if is_unconfirmed { prompt.length() - found.cached } else { 0 };
         upstream.unconfirmed_bytes += u64::from(unconfirmed_bytes);
@@ -87,7 +95,9 @@ impl Planner {
             serial,
             slot,
             streamed,
+            is_continuation,
             length,
+            carried_bytes,
             cached,
             unconfirmed_bytes,
             placed_at: now,
@@ -110,7 +120,10 @@ impl Planner {
         attempt.decoding_from = self.sample(slot, now);
         // A short prefill is no sample of speed: the steps around it take longer than it does.
         let enough = self.traffic.uncached_bytes.get().unwrap_or(0.0).max(MIN_SAMPLE_BYTES);
-        if attempt.went_first && attempt.length - attempt.cached >= 0.99 * enough {
+        if attempt.went_first
+            && !attempt.is_continuation
+            && attempt.length - attempt.cached >= 0.99 * enough
+        {
             let took = (now - attempt.placed_at) as f32;
             let steps = self.fleet.step.get().map_or(0.0, |_| STEPS_TO_FIRST_TOKEN * forecast.step);
             let bytes = prefill_bytes(attempt.length, attempt.cached * forecast.hit_rate);
@@ -127,7 +140,7 @@ impl Planner {
         now: Seconds,
     ) {
         let (slot, forecast) = (attempt.slot, self.forecasts[attempt.slot]);
-        let is_informative = attempt.length >= MIN_SAMPLE_BYTES;
+        let is_informative = attempt.length >= MIN_SAMPLE_BYTES && !attempt.is_continuation;
         if let Some(usage) = usage.filter(|usage| is_informative && usage.prompt_tokens > 0) {
             let (upstream, bytes_per_token) =
                 (&mut self.upstreams[slot], attempt.length / usage.prompt_tokens as f32);
@@ -141,6 +154,9 @@ impl Planner {
         let tokens = usage.map_or(events as f32, |usage| usage.completion_tokens as f32);
         attempt.output_bytes =
             (tokens * self.upstreams[slot].speeds(&self.fleet).bytes_per_token) as u32;
+        if attempt.is_continuation {
+            return;
+        }
         self.traffic.duration.add((now - attempt.placed_at) as f32);
         if attempt.streamed || usage.is_some() {
             self.traffic.output_tokens.add(tokens);
@@ -175,7 +191,7 @@ impl Planner {
         upstream.backlog.withdraw(attempt.serial, end == AttemptEnd::Responded, now);
         upstream.unconfirmed_bytes -= u64::from(attempt.unconfirmed_bytes);
         upstream.unstreamed -= u32::from(!attempt.streamed);
-        upstream.context_bytes -= u64::from(prompt.length());
+        upstream.context_bytes -= u64::from(prompt.length()) + u64::from(attempt.carried_bytes);
         if end == AttemptEnd::Refused {
             return self.index.withdraw(attempt.slot, prompt, now);
         }

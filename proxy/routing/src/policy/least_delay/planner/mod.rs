@@ -9,11 +9,11 @@ pub(super) use attempts::AttemptForecast;
 use super::cost::{CostInputs, Demand, Forecast, context_steps, prefill_bytes};
 use super::estimates::{HardwareEstimates, TrafficEstimates};
 use super::simd::ForecastColumns;
-use super::upstream::{INITIAL_PREFILL, UpstreamEstimator};
+use super::upstream::{INITIAL_BYTES_PER_TOKEN, INITIAL_PREFILL, UpstreamEstimator};
 use crate::candidates::Candidates;
 use crate::policy::UpstreamChoice;
 use crate::prefix::{PrefixIndex, PrefixMatch};
-use crate::{Fingerprint, PlacementReason, Seconds, UpstreamEstimates};
+use crate::{ContinuationSpec, Fingerprint, PlacementReason, Seconds, UpstreamEstimates};
 
 /// Seconds added to a request's arrival for each second of its work. The wait under overload then
 /// falls on the few largest requests, and the queue's timeout bounds it.
@@ -89,6 +89,12 @@ impl Planner {
         *cached += (presumed.saturating_sub(*cached) as f32 * trust) as u32;
     }
 
+    /// The output that a continuation prefills after its prompt, in bytes.
+    fn carried_bytes(&self, continuation: Option<ContinuationSpec>) -> u32 {
+        let bytes_per_token = self.fleet.bytes_per_token.get().unwrap_or(INITIAL_BYTES_PER_TOKEN);
+        continuation.map_or(0, |it| (it.prefilled_tokens() as f32 * bytes_per_token) as u32)
+    }
+
     fn since_epoch(&self, now: Seconds) -> f32 {
         (now - self.epoch) as f32
     }
@@ -101,7 +107,8 @@ impl Planner {
         max_tokens: Option<u32>,
         candidates: &Candidates,
     ) -> Option<CostInputs> {
-        let inputs = self.look_up(prompt, max_tokens);
+        let mut inputs = self.look_up(prompt, max_tokens);
+        inputs.length += self.carried_bytes(candidates.continuation()) as f32;
         let is_healthy = |&slot: &usize| candidates.loads().tier(slot).is_healthy();
         self.assume_affinity(prompt, candidates.pool().filter(is_healthy));
         let can_price =

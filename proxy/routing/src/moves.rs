@@ -1,0 +1,47 @@
+//! What the router keeps of one attempt's efforts to move, which `router/moves.rs` acts on.
+
+use crate::retry::{MAX_TOTAL_ATTEMPTS, TriedUpstream};
+use crate::upstream::UpstreamEntry;
+use crate::{ContinuationSpec, Fault, Seconds};
+
+/// The wait before a busy upstream is offered the same move again. It doubles with each refusal.
+const FIRST_BACKOFF: Seconds = 0.25;
+const MAX_BACKOFF: Seconds = 30.0;
+
+#[derive(Debug, Default)]
+pub(crate) struct MoveState {
+    /// The attempt's upstream has said that it is shutting down.
+    pub is_handed_back: bool,
+    /// The last try failed, so the request is to be told when it has somewhere to go.
+    pub awaits_target: bool,
+    /// What the last try asked for.
+    pub continuation: Option<ContinuationSpec>,
+    refused_by: Vec<TriedUpstream>,
+    refusals: u32,
+    /// The refusals that the request itself may have caused.
+    failures: u32,
+}
+
+impl MoveState {
+    pub fn record(&mut self, target: &UpstreamEntry, incarnation: u32, fault: Fault, now: Seconds) {
+        let until = match fault {
+            Fault::Busy => now + (FIRST_BACKOFF * f64::from(self.refusals).exp2()).min(MAX_BACKOFF),
+            _ => Seconds::INFINITY,
+        };
+        self.refused_by.push(TriedUpstream { upstream: target.id, incarnation, until });
+        self.refusals += 1;
+        self.failures += u32::from(matches!(
+            fault,
+            Fault::Disconnected | Fault::Timeout | Fault::Error | Fault::Frozen
+        ));
+    }
+
+    pub fn avoids(&self, upstream: &UpstreamEntry, now: Seconds) -> bool {
+        self.refused_by.iter().any(|tried| tried.is_of(upstream) && now < tried.until)
+    }
+
+    /// Whether the request has tried often enough, and must finish where it is.
+    pub fn is_spent(&self, max_attempts: u32) -> bool {
+        self.failures >= max_attempts || self.refusals >= MAX_TOTAL_ATTEMPTS
+    }
+}

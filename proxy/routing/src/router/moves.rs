@@ -1,0 +1,125 @@
+//! Moves requests off an upstream that is still alive, make before break.
+//!
+//! A request that is told to move asks for a second entry in the router, placed on another upstream.
+//! Both are counted until it ends one of them, so a move that fails costs the request nothing.
+
+use super::placement::choose_among;
+use super::{Decision, Router};
+use crate::candidates::Candidates;
+use crate::tracked::{OpenAttempt, RequestStage, TrackedRequest};
+use crate::{ContinuationSpec, DrainMode, Fault, RequestId, Seconds, UpstreamId};
+
+impl Router {
+    /// `None` ends a drain.
+    pub fn set_drain(&mut self, id: UpstreamId, drain: Option<DrainMode>, now: Seconds) {
+        let Some(slot) = self.fleet.slot_of(id) else { return };
+        if drain == Some(DrainMode::Move) && !self.fleet.upstreams[slot].is_emptying() {
+            self.ask_to_move(|_, attempt| attempt.slot == slot);
+        }
+        self.change(id, now, |upstream| upstream.drain = drain);
+    }
+
+    /// The request's upstream has said in the response that it is shutting down.
+    pub fn stopping_under(&mut self, id: RequestId, now: Seconds) {
+        let tracked = &self.requests[id.0];
+        if let RequestStage::Placed(attempt) = tracked.stage
+            && !tracked.moves.is_handed_back
+        {
+            self.hand_back(attempt.slot, attempt.incarnation, now);
+        }
+    }
+
+    /// The upstream has told a probe that it is shutting down.
+    pub fn stopping(&mut self, id: UpstreamId, now: Seconds) {
+        if let Some(slot) = self.fleet.slot_of(id) {
+            self.hand_back(slot, self.fleet.upstreams[slot].health.liveness.incarnation, now);
+        }
+    }
+
+    /// A slow client may hear of a shutdown only after the next process has started at that address.
+    fn hand_back(&mut self, slot: usize, incarnation: u32, now: Seconds) {
+        self.ask_to_move(|tracked, attempt| {
+            (attempt.slot, attempt.incarnation) == (slot, incarnation)
+                && !std::mem::replace(&mut tracked.moves.is_handed_back, true)
+        });
+        let upstream = &self.fleet.upstreams[slot];
+        if upstream.health.liveness.incarnation == incarnation {
+            self.change(upstream.id, now, |upstream| upstream.health.liveness.stopping());
+        }
+    }
+
+    fn ask_to_move(&mut self, mut picks: impl FnMut(&mut TrackedRequest, OpenAttempt) -> bool) {
+        for (index, tracked) in &mut self.requests {
+            if let RequestStage::Placed(attempt) = tracked.stage
+                && tracked.request.counted
+                && picks(tracked, attempt)
+            {
+                self.decisions.push_back((RequestId(index), Decision::Move));
+            }
+        }
+    }
+
+    /// Places the request a second time, on another upstream that can serve it now, and returns its id
+    /// there. To commit, end `id` as [`Moved`](crate::Outcome::Moved). With nowhere to go, [`Decision::Move`] comes
+    /// again once there is somewhere. `continuation` is `None` if the client has had nothing.
+    pub fn try_move(
+        &mut self,
+        id: RequestId,
+        continuation: Option<ContinuationSpec>,
+        now: Seconds,
+    ) -> Option<RequestId> {
+        let tracked = &mut self.requests[id.0];
+        let RequestStage::Placed(attempt) = tracked.stage else { return None };
+        if tracked.moves.is_spent(self.settings.max_attempts) {
+            return None;
+        }
+        tracked.moves.continuation = continuation;
+        let targets = Candidates::for_move(&self.fleet, tracked, attempt.slot, now);
+        let may_leave = continuation.is_some() || !is_held(tracked);
+        let choice = may_leave.then(|| choose_among(&mut *self.policy, targets, now)).flatten();
+        tracked.moves.awaits_target = choice.is_none();
+        self.has_waiting_moves |= choice.is_none();
+        let choice = choice?;
+        let moved = tracked.for_move(continuation, attempt.responded);
+        let moved = RequestId(self.requests.insert(moved));
+        self.place(moved, choice, now);
+        Some(moved)
+    }
+
+    /// Call before ending `moved`, which [`try_move`](Self::try_move) gave for `id`, as failed.
+    pub fn move_failed(&mut self, id: RequestId, moved: RequestId, fault: Fault, now: Seconds) {
+        if let RequestStage::Placed(attempt) = self.requests[moved.0].stage {
+            let (moves, target) =
+                (&mut self.requests[id.0].moves, &self.fleet.upstreams[attempt.slot]);
+            moves.record(target, attempt.incarnation, fault, now);
+            moves.awaits_target = !moves.is_spent(self.settings.max_attempts);
+            self.has_waiting_moves = true;
+        }
+    }
+
+    /// Tells each request that could not move, and has somewhere to go, to try again.
+    pub(super) fn review_moves(&mut self, now: Seconds) {
+        if !self.fleet.loads.any_open() || !std::mem::take(&mut self.has_waiting_moves) {
+            return;
+        }
+        for (index, tracked) in self.requests.iter_mut().filter(|it| it.1.moves.awaits_target) {
+            let RequestStage::Placed(attempt) = tracked.stage else { continue };
+            if !(tracked.moves.is_handed_back || self.fleet.upstreams[attempt.slot].is_emptying()) {
+                tracked.moves.awaits_target = false;
+            } else if (attempt.responded || !is_held(tracked))
+                && Candidates::for_move(&self.fleet, tracked, attempt.slot, now).has_healthy()
+            {
+                tracked.moves.awaits_target = false;
+                self.decisions.push_back((RequestId(index), Decision::Move));
+            } else {
+                self.has_waiting_moves = true;
+            }
+        }
+    }
+}
+
+/// Whether the request must not be sent again elsewhere: only its upstream has the stored response
+/// that it names, or it may be a poison request.
+fn is_held(tracked: &TrackedRequest) -> bool {
+    tracked.request.pin.is_some() || tracked.crashes.is_suspect()
+}
