@@ -47,7 +47,7 @@ impl<'a> ResumePoint<'a> {
 }
 
 /// All of a stream's resume points so far, folded into one.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub struct ResumeState {
     log: Vec<u8>,
     digest: Vec<u8>,

@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use plimsoll_protocol::ApiError;
 
-use super::continuation::ContinuableDialect;
 use super::request::{RawRequest, RequestSummary};
 use super::response::{BodyRule, ResponseFields};
 use super::stream::{EventFields, EventMatch, Interruption, StreamState};
@@ -46,8 +45,8 @@ pub trait Dialect: Sync {
         error.event()
     }
 
-    /// How to ask for the rest of a broken stream, if this API allows that.
-    fn continuation(&self) -> Option<&dyn ContinuableDialect> {
+    /// The event that this API's clients need during silence, if they need one.
+    fn keep_alive_event(&self) -> Option<&'static [u8]> {
         None
     }
 }

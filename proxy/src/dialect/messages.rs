@@ -24,7 +24,15 @@ impl Dialect for MessagesDialect {
         stream: &mut StreamState,
     ) -> Result<EventMatch<'e>, Interruption> {
         match &*event.kind {
-            b"content_block_delta" => stream.note_other_output(),
+            b"content_block_delta" => {
+                let mut value: &[u8] = &[];
+                let _ = json::members(event.field("delta"), |key, member| {
+                    if matches!(key, b"text" | b"thinking" | b"partial_json") {
+                        value = member;
+                    }
+                });
+                return Ok(stream.note_delta(value));
+            }
             b"message_start" => {
                 stream.needs_closing_event = true;
                 stream.note_usage(json::member(event.field("message"), "usage"));
@@ -40,6 +48,10 @@ impl Dialect for MessagesDialect {
 
     fn error_event(&self, error: &ApiError) -> Bytes {
         error.event_in(ErrorShape::Anthropic)
+    }
+
+    fn keep_alive_event(&self) -> Option<&'static [u8]> {
+        Some(b"event: ping\ndata: {\"type\": \"ping\"}\n\n")
     }
 }
 

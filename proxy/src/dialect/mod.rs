@@ -21,13 +21,20 @@ mod usage;
 
 use plimsoll_protocol::Route;
 
-pub use continuation::{Continuation, Declined, Diverged, Resumption, Splice, TokenizerRoutes};
+pub use continuation::{
+    ContinuationError, Obstacle, Pending, Preparation, SideRequests, StreamRequest, Way,
+};
 pub use interface::Dialect;
 pub use request::{RawRequest, RequestSummary};
 pub use response::{BodyRule, ResponseFields, UsageTail};
 pub use stored_id::{ResponseId, ResponseOwner, StoredIds};
-pub use stream::{Interruption, engine_stopped};
+pub use stream::{Interruption, engine_stopped, is_keep_alive};
 pub use tracker::StreamTracker;
+
+/// One dialect for each format of event. An event that the route's own dialect does not recognise
+/// is offered to these, because engines' own routes and custom ones stream in any of the formats.
+const EVENT_FORMATS: [&dyn Dialect; 3] =
+    [&chat::CHAT, &responses::ResponsesDialect, &messages::MessagesDialect];
 
 pub fn of_route(route: Route) -> &'static dyn Dialect {
     match route {

@@ -31,12 +31,8 @@ pub struct RequestSummary {
     prompt_parts: [Range<usize>; 5],
     /// How many choices the response will have, or 0 if that cannot be read.
     pub(super) choices: usize,
-    /// The body has a token limit that is not a number.
-    pub(super) is_limit_unreadable: bool,
     /// The client asked for its stream to end with the usage.
     pub(super) wants_usage: bool,
-    /// The request's options let another upstream go on from the text of the response alone.
-    pub(super) is_continuable: bool,
 }
 
 impl RequestSummary {
@@ -74,9 +70,7 @@ impl RequestSummary {
             b"stream" => summary.streamed = json::parse(value) == Some(true),
             b"n" if json::is_set(value) => summary.choices = json::parse(value).unwrap_or(0),
             b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => {
-                let limit = json::parse::<Option<u32>>(value);
-                summary.is_limit_unreadable |= limit.is_none();
-                summary.max_tokens = limit.flatten().or(summary.max_tokens);
+                summary.max_tokens = json::parse(value).or(summary.max_tokens);
             }
             _ => other_field(key, value),
         });

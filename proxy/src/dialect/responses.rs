@@ -65,7 +65,8 @@ impl Dialect for ResponsesDialect {
             }
             b"failed" => return Err(Interruption::of_error(of_response("error").unwrap_or(b"{}"))),
             b"output_item.added" | b"content_part.added" => {}
-            _ => stream.note_other_output(),
+            _ if kind.ends_with(b".delta") => return Ok(stream.note_delta(event.field("delta"))),
+            _ => stream.outputs += 1,
         }
         Ok(EventMatch::Noted)
     }

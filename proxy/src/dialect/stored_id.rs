@@ -64,11 +64,16 @@ pub struct ResponseId<'a> {
 impl<'a> ResponseId<'a> {
     /// A JSON request `body` with a new id in it.
     pub fn add_to(body: &[u8], owner: ResponseOwner, upstream_url: &str) -> Option<Vec<u8>> {
+        Self::set_in(body, &new_id(owner.tenant, upstream_url))
+    }
+
+    /// A JSON request `body` that asks for its response to be stored under `id`.
+    pub fn set_in(body: &[u8], id: &str) -> Option<Vec<u8>> {
         // The id goes last, where it overrides a null.
         let (members, closing) = body.split_at(memchr::memrchr(b'}', body)?);
         let comma = if members.trim_ascii_end().ends_with(b"{") { "" } else { "," };
-        let id = new_id(owner.tenant, upstream_url);
-        Some([members, format!(r#"{comma}"request_id":"{id}""#).as_bytes(), closing].concat())
+        let id = serde_json::Value::from(id);
+        Some([members, format!(r#"{comma}"request_id":{id}"#).as_bytes(), closing].concat())
     }
 
     /// `None` unless a proxy chose `id` for `owner`.

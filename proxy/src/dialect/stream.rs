@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use plimsoll_protocol::json;
+use plimsoll_protocol::{json, sse};
 use plimsoll_routing::{Failure, Fault, TokenUsage};
 
-use super::usage;
+use super::{Dialect, EVENT_FORMATS, usage};
 use crate::engine::{self, ErrorCause};
 
 /// The top level of an event's data, read in one pass.
@@ -51,7 +51,7 @@ pub enum EventMatch<'e> {
     /// The event is not of this API.
     Foreign,
     Noted,
-    /// Noted, and this JSON string in it is the model's text.
+    /// Noted, and this JSON string in it is the model's output.
     Text(&'e [u8]),
 }
 
@@ -66,11 +66,30 @@ pub enum Interruption {
 }
 
 impl Interruption {
+    /// The error or the abort that `event` holds, for events that no tracker follows.
+    pub fn of_event(event: &[u8]) -> Option<Self> {
+        let data = sse::data(event)?;
+        let event = EventFields::read(&data);
+        // Whether `message_stop` is an abort depends on the events before it.
+        let mut stream = StreamState { has_stop_reason: true, ..StreamState::default() };
+        let follow = |dialect: &&dyn Dialect| dialect.follow_event(&event, &mut stream).err();
+        event.error().map(Self::of_error).or_else(|| EVENT_FORMATS.iter().find_map(follow))
+    }
+
     pub(super) fn of_error(error: &[u8]) -> Self {
         match engine::error_cause(error) {
             ErrorCause::EngineStopped => Self::Broken(engine_stopped()),
             cause => Self::Error(cause),
         }
+    }
+}
+
+/// Whether an event only keeps the connection open: a comment, or the Messages API's `ping`.
+pub fn is_keep_alive(event: &[u8]) -> bool {
+    let name = event.strip_prefix(b"event:").map(<[u8]>::trim_ascii_start);
+    match name {
+        Some(name) => matches!(name, [b'p', b'i', b'n', b'g', b'\n' | b'\r', ..]),
+        None => !event.starts_with(b"data:") && sse::data(event).is_none(),
     }
 }
 
@@ -89,18 +108,10 @@ pub struct StreamState {
     pub needs_closing_event: bool,
     pub is_closed: bool,
 
-    /// The text so far, for as long as it is all that the model has produced.
-    pub text: Option<Vec<u8>>,
-    /// Every upstream that wrote `text` is known never to send part of a token.
-    pub has_whole_tokens: bool,
-    /// The first event that had choices. A continuation copies its id.
-    pub first_chunk: Option<Box<[u8]>>,
     /// By index, whether each choice that has appeared has had its finish reason.
     pub choices: Vec<Option<bool>>,
     /// How many choices must finish, or 0 if that is not known.
     expected_choices: usize,
-    /// The last finish reason was `length`.
-    pub reached_limit: bool,
 
     /// The id of the stored response, in the Responses API.
     pub response_id: Option<String>,
@@ -109,32 +120,19 @@ pub struct StreamState {
 }
 
 impl StreamState {
-    pub fn new(keeps_text: bool, expected_choices: usize, has_whole_tokens: bool) -> Self {
-        Self {
-            text: keeps_text.then(Vec::new),
-            expected_choices,
-            has_whole_tokens,
-            ..Self::default()
-        }
+    pub fn new(expected_choices: usize) -> Self {
+        Self { expected_choices, ..Self::default() }
     }
 
     /// `value` is JSON, and holds no output if it is null or empty.
-    pub fn note_text(&mut self, value: &[u8]) {
-        if !json::is_set(value) {
-            return;
-        }
-        self.outputs += 1;
-        let Some(text) = &mut self.text else { return };
-        match json::text(value) {
-            Some(piece) => text.extend_from_slice(&piece),
-            None => self.text = None,
-        }
+    pub fn note_output(&mut self, value: &[u8]) {
+        self.outputs += u64::from(json::is_set(value));
     }
 
-    /// Notes output that is not plain text, after which the stream cannot be continued.
-    pub fn note_other_output(&mut self) {
+    /// Notes an event whose one purpose is to add `value`, which is JSON, to the output.
+    pub fn note_delta<'e>(&mut self, value: &'e [u8]) -> EventMatch<'e> {
         self.outputs += 1;
-        self.text = None;
+        if value.starts_with(b"\"") { EventMatch::Text(value) } else { EventMatch::Noted }
     }
 
     pub fn note_usage(&mut self, counts: Option<&[u8]>) {

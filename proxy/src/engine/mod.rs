@@ -83,6 +83,11 @@ impl EngineKind {
         (self.profile().ignores_model_name)(cards)
     }
 
+    /// An upstream whose model list has not been read yet may be one of ours.
+    pub fn may_write_resume_points(self) -> bool {
+        self == Self::UNKNOWN || self.profile().writes_resume_points
+    }
+
     /// Whether this engine may have the native route at `path`. An unknown one may have any.
     pub fn may_serve(self, path: &str) -> bool {
         self == Self::UNKNOWN || self.profile().routes.iter().any(|route| route.path == path)

@@ -18,7 +18,6 @@ pub const PROFILE: EngineProfile = EngineProfile {
     }),
     sets_no_delay: true,
     streams_every_choice: true,
-    streams_whole_tokens: true,
-    continues_streams: true,
+    writes_resume_points: true,
     ..EngineProfile::UNKNOWN
 };

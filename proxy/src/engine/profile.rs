@@ -3,13 +3,10 @@
 use std::borrow::Cow;
 
 use plimsoll_protocol::{LoadReport, Route};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::error::{ErrorCause, ErrorFields};
 use super::prometheus::GaugeNames;
-
-/// Gives a chat request's template variables, from a function that looks up the request's fields.
-type TemplateVariables = fn(&dyn Fn(&str) -> Option<Value>) -> Map<String, Value>;
 
 /// One engine's habits. An engine's file gives only those that differ from [`Self::UNKNOWN`].
 pub struct EngineProfile {
@@ -35,14 +32,10 @@ pub struct EngineProfile {
     pub sets_no_delay: bool,
     /// A stream has as many choices as were asked for, so one with fewer was cut short.
     pub streams_every_choice: bool,
-    /// An event never ends inside a token, even where the text may start a stop string.
-    pub streams_whole_tokens: bool,
-    /// The engine honours `continue_final_message`, so it can continue another upstream's stream.
-    pub continues_streams: bool,
+    /// The engine may follow its events with [resume points](plimsoll_protocol::resume).
+    pub(super) writes_resume_points: bool,
     /// The engine stores a response under the `request_id` that the request gives.
     pub accepts_response_id: bool,
-    /// Set if the engine's `/tokenize` does not derive the template variables that its chat route does.
-    pub template_variables: Option<TemplateVariables>,
 }
 
 impl EngineProfile {
@@ -58,10 +51,8 @@ impl EngineProfile {
         may_be_scraped: true,
         sets_no_delay: false,
         streams_every_choice: false,
-        streams_whole_tokens: false,
-        continues_streams: false,
+        writes_resume_points: false,
         accepts_response_id: false,
-        template_variables: None,
     };
 }
 

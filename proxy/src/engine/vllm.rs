@@ -1,7 +1,5 @@
 //! vLLM.
 
-use serde_json::{Map, Value};
-
 use super::error::{ErrorCause, ErrorFields};
 use super::profile::{EngineProfile, NativeRoute};
 use super::prometheus::{GaugeNames, MetricsPage, label};
@@ -29,9 +27,7 @@ pub const PROFILE: EngineProfile = EngineProfile {
     }),
     sets_no_delay: true,
     streams_every_choice: true,
-    continues_streams: true,
     accepts_response_id: true,
-    template_variables: Some(template_variables),
     ..EngineProfile::UNKNOWN
 };
 
@@ -61,22 +57,6 @@ fn kv_tokens_total(page: &MetricsPage) -> Option<f64> {
     let (labels, _) = engines.first()?;
     let in_blocks = || Some(number(labels, "num_gpu_blocks")? * number(labels, "block_size")?);
     sizes.sum::<Option<f64>>().or_else(in_blocks)
-}
-
-/// vLLM's chat route passes `reasoning_effort` and `documents` to the template.
-fn template_variables(field: &dyn Fn(&str) -> Option<Value>) -> Map<String, Value> {
-    let mut variables = match field("chat_template_kwargs") {
-        Some(Value::Object(given)) => given,
-        _ => Map::new(),
-    };
-    if let Some(effort) = field("reasoning_effort").filter(Value::is_string) {
-        variables.entry("enable_thinking").or_insert((effort != "none").into());
-        variables.insert("reasoning_effort".into(), effort);
-    }
-    if let Some(documents) = field("documents").filter(Value::is_array) {
-        variables.insert("documents".into(), documents);
-    }
-    variables
 }
 
 #[cfg(test)]

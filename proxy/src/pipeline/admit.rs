@@ -3,6 +3,7 @@
 use plimsoll_routing::{Fingerprint, Lease, Refusal, RoutingRequest, Ticket};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::keep_alive;
 use super::request::ClientRequest;
 use super::resolve::RoutingTarget;
 use super::responder::Responder;
@@ -38,10 +39,6 @@ pub async fn wait(
     target: &RoutingTarget,
     responder: &mut Responder<'_>,
 ) -> Result<Admission, ClientGone> {
-    if responder.exchange.has_responded() {
-        // The last events before a break must not wait for the next upstream.
-        responder.flush().await?;
-    }
     let mut admission = await_ticket(ticket, responder).await?;
     // An upstream may have loaded the model, as an adapter, since its list was last read.
     if matches!(admission, Err(Refusal::UnknownModel { .. })) && responder.record.attempts == 0 {
@@ -63,7 +60,7 @@ async fn await_ticket(
         return Ok(ticket.await);
     }
     responder.record.entered_queue();
-    let admission = responder.exchange.wait(None, ticket).await;
+    let admission = keep_alive::wait(responder, None, ticket).await;
     responder.record.left_queue();
     admission.map_err(|_| ClientGone)
 }

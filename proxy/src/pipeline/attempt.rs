@@ -6,23 +6,23 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures::future::{Either, select};
-use humantime::format_duration;
 use pingora::upstreams::peer::HttpPeer;
-use plimsoll_protocol::header;
+use plimsoll_protocol::{header, resume};
 use plimsoll_routing::{Failure, Fault, Lease};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
+use super::deadline::Deadline;
 use super::error::AttemptError;
+use super::keep_alive;
 use super::request::ClientRequest;
 use super::resolve::RoutingTarget;
 use super::responder::Responder;
 use crate::config::ProxyConfig;
-use crate::dialect::ResponseId;
+use crate::dialect::{Preparation, ResponseId};
 use crate::engine::EngineProfile;
 use crate::fleet::{Fleet, Upstream};
 use crate::transport::{
-    BodyMemory, ClientGone, Exchange, UpstreamClient, UpstreamError, UpstreamHead,
-    UpstreamResponse, WaitError,
+    BodyMemory, ClientGone, UpstreamClient, UpstreamError, UpstreamHead, UpstreamResponse,
 };
 
 /// A client that takes nothing for this long has paused its reading.
@@ -79,43 +79,68 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         &self,
         request: &ClientRequest<'_>,
         responder: &mut Responder<'_>,
-    ) -> Result<UpstreamResponse, AttemptError> {
-        let edited = self.edit_body(request);
+    ) -> Result<(UpstreamResponse, Preparation), AttemptError> {
+        let (head, edited, preparation) = self.prepare(request, &responder.record.id);
         let body = edited.as_deref().unwrap_or(request.body());
-        let timeout = self.response_timeout(request);
-        self.send_as(request, &request.path_and_query, body, timeout, responder).await
+        let deadline = Deadline::after(self.response_timeout(request));
+        let sending = pin!(self.exchange(&head, body));
+        Ok((self.wait(responder, Some(deadline), sending).await?, preparation))
     }
 
-    /// The body for this upstream, where it differs from the client's.
-    fn edit_body(&self, request: &ClientRequest) -> Option<Vec<u8>> {
-        if !(request.summary.stored_ids.needs_id() && self.engine().accepts_response_id) {
-            return None;
-        }
-        ResponseId::add_to(request.body(), request.identity.owner(), &self.lease.upstream().url)
-    }
-
-    /// Sends any path and body with the method and headers of `request`.
-    pub async fn send_as(
+    /// The client's request for this upstream: its head, its body where that differs from the
+    /// client's, and what has been added so that a stream can be continued.
+    pub fn prepare(
         &self,
-        request: &ClientRequest<'_>,
-        path: &str,
-        body: &[u8],
-        timeout: Duration,
-        responder: &mut Responder<'_>,
-    ) -> Result<UpstreamResponse, AttemptError> {
-        let head = self.head(request, &responder.record.id, path, body.len());
-        let connect_timeout = &self.config.timeouts.connect;
-        let sending = pin!(self.client.send(self.lease.upstream(), connect_timeout, &head, body));
-        self.wait(&mut responder.exchange, timeout, sending).await
+        request: &ClientRequest,
+        id: &str,
+    ) -> (UpstreamHead, Option<Vec<u8>>, Preparation) {
+        let upstream = self.lease.upstream();
+        let with_id =
+            || ResponseId::add_to(request.body(), request.identity.owner(), &upstream.url);
+        let mut edited = self.chooses_response_id(request).then(with_id).flatten();
+        let mut preparation = Preparation::default();
+        if self.config.continue_streams {
+            let body = edited.as_deref().unwrap_or(request.body());
+            preparation = Preparation::new(request.with_body(body), upstream.engine());
+            edited = preparation.body.take().or(edited);
+        }
+        let asked =
+            preparation.asks_for_resume_points.then_some((header::RESUMABLE, resume::VERSION));
+        let length = edited.as_deref().unwrap_or(request.body()).len();
+        let head = self.head(request, id, &request.path_and_query, asked, length);
+        (head, edited, preparation)
     }
 
-    fn head(&self, request: &ClientRequest, id: &str, path: &str, length: usize) -> UpstreamHead {
+    /// Whether the proxy tells this upstream under which id to store the response.
+    pub fn chooses_response_id(&self, request: &ClientRequest) -> bool {
+        request.summary.stored_ids.needs_id() && self.engine().accepts_response_id
+    }
+
+    /// Sends any request, and reads the head of the response, with no limit on the wait.
+    pub fn exchange(
+        &self,
+        head: &UpstreamHead,
+        body: &[u8],
+    ) -> impl Future<Output = Result<UpstreamResponse, UpstreamError>> {
+        self.client.send(self.lease.upstream(), &self.config.timeouts.connect, head, body)
+    }
+
+    /// A head for any `path`, with the method and headers of `request` and the `added` ones.
+    pub fn head<'h>(
+        &self,
+        request: &ClientRequest,
+        id: &str,
+        path: &str,
+        added: impl IntoIterator<Item = (&'h str, &'h str)>,
+        length: usize,
+    ) -> UpstreamHead {
         let upstream = self.lease.upstream();
         let (host, shared) = (upstream.host.as_bytes(), &request.headers.always);
         let target = [&upstream.base_path, path];
         UpstreamHead::new(&request.method, target, host, shared, Some(length), |headers| {
             headers.push(header::REQUEST_ID, id.as_bytes());
             headers.push(header::PROXY, self.proxy_id);
+            added.into_iter().for_each(|(name, value)| headers.push(name, value.as_bytes()));
             if let Some(authorization) = &upstream.authorization {
                 headers.push("authorization", authorization.as_bytes());
             }
@@ -127,23 +152,18 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         })
     }
 
-    /// Runs one `step` of I/O with the upstream, unless the client leaves, `timeout` passes or the
+    /// Runs one `step` of I/O with the upstream, unless the client leaves, `deadline` passes or the
     /// balancer finds the upstream frozen.
-    pub async fn wait<T>(
+    pub async fn wait<T, E: Into<AttemptError>>(
         &self,
-        exchange: &mut Exchange<'_>,
-        timeout: Duration,
-        step: impl Future<Output = Result<T, UpstreamError>> + Unpin,
+        responder: &mut Responder<'_>,
+        deadline: Option<Deadline>,
+        step: impl Future<Output = Result<T, E>> + Unpin,
     ) -> Result<T, AttemptError> {
         let evicted = pin!(self.lease.evicted());
-        match exchange.wait(Some(Instant::now() + timeout), select(step, evicted)).await {
-            Ok(Either::Left((result, _))) => Ok(result?),
-            Ok(Either::Right(_)) => Err(Failure::new(Fault::Frozen, "it froze").into()),
-            Err(WaitError::TimedOut) => {
-                let detail = format!("it sent nothing for {}", format_duration(timeout));
-                Err(Failure::new(Fault::Timeout, detail).into())
-            }
-            Err(WaitError::ClientGone) => Err(AttemptError::ClientGone),
+        match keep_alive::wait(responder, deadline, select(step, evicted)).await? {
+            Either::Left((result, _)) => result.map_err(E::into),
+            Either::Right(_) => Err(Failure::new(Fault::Frozen, "it froze").into()),
         }
     }
 

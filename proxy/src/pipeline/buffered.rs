@@ -1,6 +1,7 @@
 //! An upstream's response, or the start of one, in memory.
 
-use crate::transport::{ContentKind, HeaderLines, Reservation};
+use super::headers;
+use crate::transport::{ContentKind, HeaderLines, Reservation, UpstreamResponse};
 
 pub struct BufferedResponse<'m> {
     pub status: u16,
@@ -12,7 +13,19 @@ pub struct BufferedResponse<'m> {
     pub reservation: Reservation<'m>,
 }
 
-impl BufferedResponse<'_> {
+impl<'m> BufferedResponse<'m> {
+    /// The head of `response`, with none of its body yet.
+    pub fn of_head(response: &mut UpstreamResponse, reservation: Reservation<'m>) -> Self {
+        Self {
+            status: response.status(),
+            content_kind: response.content_kind(),
+            headers: headers::relayed(response.headers()),
+            body: Vec::new(),
+            is_complete: response.is_done(),
+            reservation,
+        }
+    }
+
     /// Whether the status says that the upstream has no such route or model.
     pub fn lacks_route(&self) -> bool {
         matches!(self.status, 300..=399 | 404 | 405 | 501)

@@ -3,7 +3,7 @@
 use plimsoll_protocol::ApiError;
 use plimsoll_routing::{Failure, Fault};
 
-use crate::dialect::{Declined, Diverged};
+use crate::dialect::ContinuationError;
 use crate::transport::{ClientGone, ReadError, UpstreamError, UpstreamErrorKind};
 
 /// Why a request ended without a response from an upstream, or with its client gone.
@@ -47,10 +47,6 @@ pub enum AttemptError {
     Failed(Failure),
     /// This upstream does not hold the stored response that the request names, and another may.
     NotHeld,
-    /// A continuation did not repeat the overlap as the client had been sent it.
-    Diverged,
-    /// The broken stream cannot be continued.
-    Declined(Declined),
 }
 
 impl From<ClientGone> for AttemptError {
@@ -65,19 +61,28 @@ impl From<Failure> for AttemptError {
     }
 }
 
-impl From<Diverged> for AttemptError {
-    fn from(Diverged: Diverged) -> Self {
-        Self::Diverged
+impl From<ContinuationError> for AttemptError {
+    fn from(error: ContinuationError) -> Self {
+        Self::Failed(error.into())
     }
 }
 
-impl From<Declined> for AttemptError {
-    fn from(declined: Declined) -> Self {
-        Self::Declined(declined)
+impl From<ContinuationError> for Failure {
+    fn from(error: ContinuationError) -> Self {
+        match error {
+            ContinuationError::Unfit(reason) => Self::new(Fault::Unfit, reason),
+            ContinuationError::Failed(failure) => failure,
+        }
     }
 }
 
 impl From<UpstreamError> for AttemptError {
+    fn from(error: UpstreamError) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+impl From<UpstreamError> for Failure {
     fn from(error: UpstreamError) -> Self {
         let fault = match error.kind() {
             // `Busy` moves the request without counting against the upstream's health.
@@ -86,6 +91,6 @@ impl From<UpstreamError> for AttemptError {
             UpstreamErrorKind::Broken => Fault::Disconnected,
             UpstreamErrorKind::NotHttp => Fault::Error,
         };
-        Failure::new(fault, error.to_string()).into()
+        Self::new(fault, error.to_string())
     }
 }

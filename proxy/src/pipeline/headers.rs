@@ -1,7 +1,7 @@
 //! Which headers cross the proxy, in each direction.
 
 use http::HeaderMap;
-use plimsoll_protocol::header;
+use plimsoll_protocol::{header, resume};
 
 use crate::transport::{HeaderLines, end_to_end};
 
@@ -53,9 +53,14 @@ pub fn relayed(headers: &HeaderMap) -> HeaderLines {
     for (name, value) in end_to_end(headers) {
         match name {
             header::REQUEST_ID | header::ANTHROPIC_REQUEST_ID => {}
-            header::UPSTREAM | ACCEL_BUFFERING => {}
+            header::UPSTREAM | header::RESUMABLE | ACCEL_BUFFERING => {}
             _ => lines.push(name, value),
         }
     }
     lines
+}
+
+/// Whether a response says that its upstream speaks the proxy's version of resume points.
+pub fn has_resume_points(headers: &HeaderMap) -> bool {
+    headers.get(header::RESUMABLE).is_some_and(|version| version == resume::VERSION)
 }

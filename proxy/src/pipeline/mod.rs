@@ -9,8 +9,10 @@ mod admit;
 mod attempt;
 mod authorise;
 mod buffered;
+mod deadline;
 mod error;
 mod headers;
+mod keep_alive;
 mod local;
 mod read;
 mod record;
@@ -86,17 +88,8 @@ impl Pipeline {
             };
             let attempt = UpstreamAttempt::new(&lease, &target, fleet, client, memory, config);
             let stream = &mut state.stream;
-            let result = match state.continuation.take() {
-                Some(plan) => relay::resume(&attempt, plan, &mut request, stream, responder).await,
-                None => match attempt.send(&request, responder).await {
-                    Ok(response) => {
-                        relay::respond(&attempt, response, stored, &mut request, stream, responder)
-                            .await
-                    }
-                    Err(error) => Err(error),
-                },
-            };
-            ticket = match state.settle(lease, result, config, &request, responder)? {
+            let result = relay::run(&attempt, stored, &mut request, stream, responder).await;
+            ticket = match state.settle(lease, result, &request, responder)? {
                 NextStep::Done => return Ok(()),
                 NextStep::Retry(ticket) => ticket,
                 NextStep::AskNextHolder => {

@@ -5,7 +5,7 @@ use plimsoll_protocol::Route;
 
 use super::authorise::ClientIdentity;
 use super::headers::ForwardedHeaders;
-use crate::dialect::{Dialect, RequestSummary};
+use crate::dialect::{Dialect, RequestSummary, StreamRequest};
 use crate::transport::RequestBody;
 
 pub struct ClientRequest<'m> {
@@ -23,6 +23,12 @@ pub struct ClientRequest<'m> {
 impl ClientRequest<'_> {
     pub fn body(&self) -> &[u8] {
         self.body.as_ref().map_or(&[], |body| &body.bytes)
+    }
+
+    /// The request as a way of continuation reads it, with the `body` that an upstream gets.
+    pub fn with_body<'r>(&'r self, body: &'r [u8]) -> StreamRequest<'r> {
+        let Self { route, path_and_query, summary, .. } = self;
+        StreamRequest { route: *route, path_and_query, body, summary }
     }
 
     pub fn path(&self) -> &str {

@@ -7,6 +7,7 @@ use plimsoll_protocol::{ApiError, ErrorShape, header};
 
 use super::buffered::BufferedResponse;
 use super::headers;
+use super::keep_alive::KeepAlive;
 use crate::config::ProxyConfig;
 use crate::telemetry::{RequestRecorder, ResponseEnding};
 use crate::transport::{ClientGone, Exchange, HeaderLines};
@@ -17,13 +18,14 @@ pub struct Responder<'a> {
     /// A failed attempt's own response, which the client gets if no better one comes.
     pub saved_error: Option<Box<BufferedResponse<'a>>>,
     pub error_shape: ErrorShape,
+    pub keep_alive: Option<KeepAlive>,
     write_timeout: Duration,
 }
 
 impl<'a> Responder<'a> {
     pub fn new(exchange: Exchange<'a>, record: RequestRecorder<'a>, config: &ProxyConfig) -> Self {
         let (error_shape, write_timeout) = (ErrorShape::default(), config.timeouts.client_write);
-        Self { exchange, record, saved_error: None, error_shape, write_timeout }
+        Self { exchange, record, saved_error: None, keep_alive: None, error_shape, write_timeout }
     }
 
     /// Queues a head, with the headers that every response carries.
@@ -76,6 +78,11 @@ impl<'a> Responder<'a> {
     pub async fn flush(&mut self) -> Result<(), ClientGone> {
         if self.record.ending == ResponseEnding::Cancelled {
             return Err(ClientGone);
+        }
+        if let Some(keep_alive) = &mut self.keep_alive
+            && self.exchange.queued_bytes() > 0
+        {
+            keep_alive.postpone();
         }
         self.exchange.flush(self.write_timeout).await.inspect_err(|ClientGone| self.cancel())
     }

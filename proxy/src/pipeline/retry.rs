@@ -1,16 +1,15 @@
 //! What follows an attempt: nothing, another attempt, or the best ending that is left.
 //!
-//! Until the client has a response head, a failed request is simply sent again. After that, only a
-//! stream that can be continued goes on. How often to try is the balancer's decision.
+//! Until the client has had more than keep-alives, a failed request is simply sent again. After
+//! that, only a stream that can be continued goes on. How often to try is the balancer's decision.
 
 use plimsoll_protocol::ApiError;
-use plimsoll_routing::{ContinuationSpec, Failure, Fault, Lease, Outcome, Refusal, Ticket};
+use plimsoll_routing::{Failure, Fault, Lease, Outcome, Refusal, Ticket};
 
 use super::error::{AttemptError, RequestError};
+use super::relay::ClientStream;
 use super::request::ClientRequest;
 use super::responder::Responder;
-use crate::config::ProxyConfig;
-use crate::dialect::{Continuation, Declined, StreamTracker};
 use crate::fleet::Upstream;
 use crate::telemetry::ResponseEnding;
 use crate::transport::{ClientGone, HeaderLines};
@@ -19,10 +18,10 @@ use crate::transport::{ClientGone, HeaderLines};
 #[derive(Default)]
 pub struct RetryState {
     /// The event stream of the latest response, if that was one.
-    pub stream: Option<StreamTracker>,
-    /// Set when the next attempt is to continue `stream`.
-    pub continuation: Option<Box<Continuation>>,
+    pub stream: Option<ClientStream>,
     last_failure: Option<Failure>,
+    /// Why the latest upstream that was unfit to continue the stream was so.
+    unfit_reason: Option<String>,
 }
 
 pub enum NextStep {
@@ -38,68 +37,51 @@ impl RetryState {
         &mut self,
         lease: Lease<Upstream>,
         result: Result<Outcome, AttemptError>,
-        config: &ProxyConfig,
         request: &ClientRequest,
         responder: &mut Responder,
     ) -> Result<NextStep, ClientGone> {
-        let why = match result {
+        match result {
             Ok(outcome) => {
                 lease.finish(outcome);
-                return Ok(NextStep::Done);
+                Ok(NextStep::Done)
             }
-            Err(AttemptError::ClientGone) => return Err(ClientGone),
+            Err(AttemptError::ClientGone) => Err(ClientGone),
             Err(AttemptError::NotHeld) => {
                 lease.finish(Outcome::Rejected);
-                return Ok(NextStep::AskNextHolder);
+                Ok(NextStep::AskNextHolder)
             }
             Err(AttemptError::Failed(failure)) => {
-                return Ok(self.after_failure(lease, failure, config, request, responder));
+                Ok(self.after_failure(lease, failure, request, responder))
             }
-            Err(AttemptError::Diverged) => {
-                "The next replica did not write the last word as it was sent.".to_owned()
-            }
-            Err(AttemptError::Declined(Declined(why))) => why,
-        };
-        self.end_response(&why, request, responder);
-        // `Rejected` would blame the request, and the upstream that broke the stream would go unblamed.
-        lease.finish(Outcome::Cancelled);
-        Ok(NextStep::Done)
+        }
     }
 
     fn after_failure(
         &mut self,
         lease: Lease<Upstream>,
         failure: Failure,
-        config: &ProxyConfig,
         request: &ClientRequest,
         responder: &mut Responder,
     ) -> NextStep {
         responder.record.attempt_failed(&failure.detail);
-        self.last_failure = Some(failure.clone());
-        if !responder.exchange.has_responded() {
+        if failure.fault == Fault::Unfit {
+            self.unfit_reason = Some(failure.detail.clone());
+        } else {
+            self.last_failure = Some(failure.clone());
+        }
+        let has_only_keep_alives = self.stream.as_ref().is_some_and(|stream| !stream.has_begun);
+        if !responder.exchange.has_responded() || has_only_keep_alives {
             // A saved "no such route" error would hide this failure, from an upstream that has the route.
             if failure.fault != Fault::Unsupported {
                 responder.saved_error.take_if(|saved| saved.lacks_route());
             }
             return NextStep::Retry(lease.retry(failure));
         }
-        let plan = match &self.stream {
-            None => Err("It is not an event stream.".into()),
-            Some(_) if !config.continue_streams => {
-                Err("The proxy is set not to continue streams.".into())
-            }
-            Some(stream) => stream.plan_continuation(&request.summary, request.body()),
-        };
-        match plan {
-            Ok(continuation) => {
-                self.continuation = Some(Box::new(continuation));
-                let output_tokens = responder.record.events;
-                let engine = lease.upstream().engine().id();
-                let spec = ContinuationSpec { engine, output_tokens, is_replay: false };
-                NextStep::Retry(lease.continue_stream(failure, spec))
-            }
-            Err(Declined(why)) => {
-                self.end_response(&why, request, responder);
+        let stream = self.stream.as_ref().ok_or("It is not an event stream.");
+        match stream.and_then(|stream| stream.continuation_spec(request)) {
+            Ok(spec) => NextStep::Retry(lease.continue_stream(failure, spec)),
+            Err(why) => {
+                self.end_response(why, request, responder);
                 lease.finish(Outcome::Failed(failure));
                 NextStep::Done
             }
@@ -114,8 +96,9 @@ impl RetryState {
         responder: &mut Responder<'_>,
     ) -> Result<(), RequestError> {
         if responder.exchange.has_responded() {
-            let why = format!("No replica could continue it: {refusal}.");
-            self.end_response(&why, request, responder);
+            let reason = self.unfit_reason.as_deref().unwrap_or_default();
+            let why = format!("No replica could continue it: {refusal}. {reason}");
+            self.end_response(why.trim_end(), request, responder);
         } else if let Some(saved) = responder.saved_error.take()
             && refusal != Refusal::PoisonRequest
         {
@@ -137,8 +120,8 @@ impl RetryState {
             responder.record.ending = ResponseEnding::Failed;
             return responder.exchange.abort();
         };
-        if let Some(event) = stream.closing_event(&request.summary) {
-            responder.record.usage = stream.usage();
+        if let Some(event) = stream.tracker.closing_event(&request.summary) {
+            responder.record.usage = stream.tracker.usage();
             responder.exchange.queue_body(event);
         } else {
             responder.record.ending = ResponseEnding::Failed;

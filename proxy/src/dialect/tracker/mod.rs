@@ -1,27 +1,19 @@
 //! Follows a stream event by event, to know what its client has been told and whether it ended well.
 
-use std::borrow::Cow;
-use std::ops::Range;
+mod template;
 
-use plimsoll_protocol::json::string_end;
+use std::borrow::Cow;
+
 use plimsoll_protocol::sse;
 use plimsoll_routing::{Failure, Fault, TokenUsage};
 
-use super::chat::CHAT;
-use super::continuation::{Continuation, Declined};
+use super::EVENT_FORMATS;
 use super::interface::Dialect;
-use super::messages::MessagesDialect;
 use super::request::RequestSummary;
-use super::responses::ResponsesDialect;
 use super::stream::{EventFields, EventMatch, Interruption, StreamState};
 use crate::engine::{EngineProfile, ErrorCause};
+use template::EventTemplate;
 
-/// One dialect for each format of event. An event that the route's own dialect does not recognise
-/// is offered to these, because engines' own routes and custom ones stream in any of the formats.
-const EVENT_FORMATS: [&dyn Dialect; 3] = [&CHAT, &ResponsesDialect, &MessagesDialect];
-
-/// Each open stream keeps one event of up to this size.
-const MAX_TEMPLATE_BYTES: usize = 1024;
 const EMPTY_STREAM: &str = "it answered 200 with an empty stream";
 
 /// One client's stream, over all the upstreams that write it.
@@ -33,66 +25,35 @@ pub struct StreamTracker {
     error: Option<ErrorCause>,
 }
 
-/// The last event that was parsed, if its only output was text. Most events differ from it in that
-/// text alone, and need no parsing, since everything else that they say has been noted.
-#[derive(Default)]
-struct EventTemplate {
-    bytes: Vec<u8>,
-    /// Where the text lies in `bytes`, quotes included. Empty if there is no template.
-    text: Range<usize>,
-}
-
-impl EventTemplate {
-    /// The text of `event`, if that is all in which it differs from the template.
-    fn match_text<'a>(&self, event: &'a [u8]) -> Option<&'a [u8]> {
-        let (before, after) = (&self.bytes[..self.text.start], &self.bytes[self.text.end..]);
-        let text = event.strip_prefix(before)?.strip_suffix(after)?;
-        let is_string = text.starts_with(b"\"") && string_end(text, 1) == Ok(text.len());
-        (is_string && memchr::memchr2(b'\n', b'\r', text).is_none()).then_some(text)
-    }
-}
-
 impl StreamTracker {
-    /// `engine` writes the start of the stream. The text is kept only if `may_continue`.
+    /// `engine` writes the start of the stream.
     pub fn new(
         dialect: &'static dyn Dialect,
         request: &RequestSummary,
         engine: &EngineProfile,
-        may_continue: bool,
     ) -> Self {
-        let state = StreamState::new(
-            may_continue && request.is_continuable,
-            if engine.streams_every_choice { request.choices } else { 0 },
-            engine.streams_whole_tokens,
-        );
+        let state = StreamState::new(if engine.streams_every_choice { request.choices } else { 0 });
         Self { dialect, state, template: EventTemplate::default(), error: None }
     }
 
-    /// Notes that `engine` writes the next part of the stream.
-    pub fn continue_on(&mut self, engine: &EngineProfile) {
-        self.state.has_whole_tokens &= engine.streams_whole_tokens;
-    }
-
-    /// Notes one whole event. After an `Err`, nothing of the event has been noted.
-    pub fn follow(&mut self, event: &[u8]) -> Result<(), Interruption> {
+    /// Notes one whole event. After an `Err`, nothing of the event has been noted. If the event is
+    /// the last one but for its text and its sequence number, gives that text as a JSON string.
+    pub fn follow<'e>(&mut self, event: &'e [u8]) -> Result<Option<&'e [u8]>, Interruption> {
         if let Some(text) = self.template.match_text(event) {
-            self.state.note_text(text);
-            return Ok(());
+            self.state.outputs += 1;
+            return Ok(Some(text));
         }
-        let Some(data) = sse::data(event).filter(|_| !self.state.is_closed) else { return Ok(()) };
+        self.template.clear();
+        let Some(data) = sse::data(event).filter(|_| !self.state.is_closed) else {
+            return Ok(None);
+        };
         let outputs = self.state.outputs;
-        let matched = self.follow_data(&data)?;
-        self.template.bytes.clear();
-        self.template.text = 0..0;
-        if let (EventMatch::Text(text), Cow::Borrowed(_)) = (matched, &data)
+        if let (EventMatch::Text(text), Cow::Borrowed(data)) = (self.follow_data(&data)?, &data)
             && self.state.outputs == outputs + 1
-            && event.len() <= MAX_TEMPLATE_BYTES
         {
-            let start = text.as_ptr().addr() - event.as_ptr().addr();
-            self.template.bytes.extend_from_slice(event);
-            self.template.text = start..start + text.len();
+            self.template.set(event, data, text);
         }
-        Ok(())
+        Ok(None)
     }
 
     fn follow_data<'e>(&mut self, data: &'e [u8]) -> Result<EventMatch<'e>, Interruption> {
@@ -111,7 +72,7 @@ impl StreamTracker {
         }
         self.state.note_usage(event.usage);
         if matches!(matched, EventMatch::Foreign) || !event.is_object {
-            self.state.note_other_output();
+            self.state.outputs += 1;
         }
         Ok(matched)
     }
@@ -171,14 +132,9 @@ impl StreamTracker {
         self.state.usage
     }
 
-    /// The id that the stream gave to its stored response, once.
-    pub fn take_response_id(&mut self) -> Option<String> {
-        self.state.response_id.take()
-    }
-
-    /// Whether another upstream could still take over, for which the request's body is needed.
-    pub fn is_continuable(&self) -> bool {
-        self.state.text.is_some()
+    /// The id that the stream gave to its stored response.
+    pub fn response_id(&self) -> Option<&str> {
+        self.state.response_id.as_deref()
     }
 
     /// The event that ends the stream well, if the client already has all of its output.
@@ -186,14 +142,9 @@ impl StreamTracker {
         self.dialect.closing_event(request, &self.state)
     }
 
-    /// Plans how another upstream is to finish the stream, after a break.
-    pub fn plan_continuation(
-        &self,
-        request: &RequestSummary,
-        body: &[u8],
-    ) -> Result<Continuation, Declined> {
-        let has_all_output = self.closing_event(request).is_some();
-        Continuation::plan(self.dialect.continuation(), request, body, &self.state, has_all_output)
+    /// Whether the client has all that it asked for, but for the closing event.
+    pub fn lacks_nothing(&self, request: &RequestSummary) -> bool {
+        self.closing_event(request).is_some() && (!request.wants_usage || self.usage().is_some())
     }
 }
 

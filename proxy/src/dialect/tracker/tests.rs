@@ -1,17 +1,18 @@
 use rand::prelude::*;
 
 use super::*;
+use crate::dialect::chat::CHAT;
 use crate::engine::EngineKind;
 
 fn new_tracker() -> StreamTracker {
-    let mut request = RequestSummary::default();
-    request.is_continuable = true;
-    StreamTracker::new(&CHAT, &request, EngineKind::UNKNOWN.profile(), true)
+    StreamTracker::new(&CHAT, &RequestSummary::default(), EngineKind::UNKNOWN.profile())
 }
 
 fn after(events: &[&str]) -> StreamState {
     let mut tracker = new_tracker();
-    events.iter().for_each(|data| tracker.follow(&sse::encode(data.as_bytes())).unwrap());
+    for data in events {
+        tracker.follow(&sse::encode(data.as_bytes())).unwrap();
+    }
     tracker.state
 }
 
@@ -26,12 +27,23 @@ fn an_announcement_is_not_output() {
 }
 
 #[test]
-fn text_is_kept_until_something_else_is_produced() {
-    let text = r#"{"choices":[{"delta":{"content":"a\n\u00e9","tool_calls":[]}}]}"#;
-    assert_eq!(after(&[ROLE, text, text]).text.unwrap(), "a\néa\né".as_bytes());
-    for other in [r#""tool_calls":[{}]"#, r#""reasoning":"hm""#] {
-        let event = format!(r#"{{"choices":[{{"delta":{{{other}}}}}]}}"#);
-        assert_eq!(after(&[text, &event, text]).text, None);
+fn deltas_of_every_api_are_not_parsed_after_the_first() {
+    for shape in [
+        r#"{"choices":[{"delta":{"content":@}}]}"#,
+        r#"{"choices":[{"delta":{"reasoning":@,"content":""}}]}"#,
+        r#"{"type":"response.output_text.delta","sequence_number":#,"delta":@,"logprobs":[]}"#,
+        r#"{"delta":@,"sequence_number":#,"type":"response.function_call_arguments.delta"}"#,
+        r#"{"type":"content_block_delta","index":0,"delta":{"type":"text_delta","text":@}}"#,
+    ] {
+        let event =
+            |number, text| sse::encode(shape.replace('#', number).replace('@', text).as_bytes());
+        let mut tracker = new_tracker();
+        assert_eq!(tracker.follow(&event("9", r#""a""#)), Ok(None));
+        assert_eq!(
+            tracker.follow(&event("10", r#""b\"c""#)),
+            Ok(Some(&br#""b\"c""#[..])),
+            "{shape}"
+        );
     }
 }
 
@@ -42,6 +54,9 @@ fn an_event_like_the_last_is_read_as_it_would_be_afresh() {
         r#"{"choices":[{"delta":{"content":@,"reasoning":"hm"}}]}"#,
         r#"{"choices":[{"text":@},{"index":1,"text":""}]}"#,
         r#"{"choices":[{"text":@,"finish_reason":"stop"}],"usage":{"prompt_tokens":3}}"#,
+        r#"{"type":"response.output_text.delta","sequence_number":#,"delta":@}"#,
+        r#"{"type":"response.output_text.delta","delta":@,"sequence_number":#}"#,
+        r#"{"type":"content_block_delta","delta":{"thinking":@}}"#,
     ];
     let texts = [
         r#""a""#,
@@ -59,12 +74,14 @@ fn an_event_like_the_last_is_read_as_it_would_be_afresh() {
         let usual = shapes.choose(&mut rng).unwrap();
         for _ in 0..5 {
             let shape = if rng.random_bool(0.8) { usual } else { shapes.choose(&mut rng).unwrap() };
+            let number = ["9", "10", "", r#"1,"usage":{"prompt_tokens":4}"#].choose(&mut rng);
+            let shape = shape.replace('#', number.unwrap());
             let event = sse::encode(shape.replace('@', texts.choose(&mut rng).unwrap()).as_bytes());
             afresh.template = EventTemplate::default();
             let [quick, afresh] = [&mut quick, &mut afresh].map(|seen| {
                 seen.follow(&event).unwrap();
                 let seen = &seen.state;
-                (seen.text.clone(), seen.outputs, seen.choices.clone(), seen.usage)
+                (seen.outputs, seen.choices.clone(), seen.usage)
             });
             assert_eq!(quick, afresh, "{event:?}");
         }
@@ -77,7 +94,7 @@ fn a_custom_routes_stream_is_followed_in_any_format() {
     let dialect = crate::dialect::of_route(plimsoll_protocol::Route::Custom);
     let ends_early = |data: &str| {
         let engine = EngineKind::UNKNOWN.profile();
-        let mut tracker = StreamTracker::new(dialect, &RequestSummary::default(), engine, true);
+        let mut tracker = StreamTracker::new(dialect, &RequestSummary::default(), engine);
         for data in [data, r#"{"token":"a"}"#] {
             tracker.follow(&sse::encode(data.as_bytes())).unwrap();
         }

@@ -3,48 +3,125 @@
 //! A response is held back for as long as that is harmless, because until the client has its head
 //! a failure can be retried unseen.
 
+mod continuation;
 mod events;
-mod resume;
+mod forwarder;
+mod opening;
+mod side;
+mod stream;
 mod verdict;
 mod whole;
+
+use std::pin::pin;
 
 use plimsoll_routing::Outcome;
 
 use super::attempt::UpstreamAttempt;
 use super::error::AttemptError;
+use super::headers;
 use super::request::ClientRequest;
 use super::responder::Responder;
 use super::stored::StoredResponses;
-use crate::dialect::StreamTracker;
+use crate::dialect::{Preparation, StreamTracker};
 use crate::transport::UpstreamResponse;
-use events::{EventRelay, StreamStart};
-pub use resume::resume;
+use continuation::CaughtUp;
+use events::EventSource;
+use forwarder::EventForwarder;
+use opening::HeldOpening;
+use side::SideChannel;
+pub use stream::ClientStream;
 
-/// Relays the response to the client's own request. If it is an event stream, `stream` follows it.
-pub async fn respond<'a>(
+/// An upstream's response, from the point at which it is the client's.
+enum Started {
+    /// To the client's own request.
+    Response(UpstreamResponse, Preparation),
+    Continuation(Box<CaughtUp>),
+}
+
+/// Has the upstream of `attempt` answer `request`, or finish `stream` if that has begun.
+pub async fn run<'a>(
     attempt: &UpstreamAttempt<'_, 'a>,
-    response: UpstreamResponse,
     stored: &StoredResponses,
     request: &mut ClientRequest<'a>,
-    stream: &mut Option<StreamTracker>,
+    stream: &mut Option<ClientStream>,
     responder: &mut Responder<'a>,
 ) -> Result<Outcome, AttemptError> {
-    let outcome = if response.is_event_stream() {
-        let (engine, may_continue) = (attempt.engine(), attempt.config.continue_streams);
-        let tracker = stream.insert(StreamTracker::new(
-            request.dialect,
-            &request.summary,
-            engine,
-            may_continue,
-        ));
-        let start = StreamStart::New(&response, stored);
-        let mut relay = EventRelay::new(attempt, start, request, tracker, responder);
-        relay.run(response).await?
-    } else {
-        *stream = None;
-        whole::relay(attempt, response, stored, request, responder).await?
+    let started = match stream.as_ref().filter(|stream| stream.has_begun) {
+        Some(stream) => Box::pin(continue_stream(attempt, request, stream, responder)).await?,
+        None => {
+            let (response, preparation) = attempt.send(request, responder).await?;
+            Started::Response(response, preparation)
+        }
+    };
+    let outcome = 'relayed: {
+        let (source, stream, held) = match started {
+            Started::Response(response, preparation) if response.is_event_stream() => {
+                let stream = stream.insert(new_stream(attempt, request, &response, preparation));
+                let held = HeldOpening::new(&response);
+                (EventSource::new(response), stream, Some(held))
+            }
+            Started::Response(response, _) if responder.exchange.has_responded() => {
+                return Err(Box::pin(refusal(attempt, response, request, responder)).await);
+            }
+            Started::Response(response, _) => {
+                *stream = None;
+                break 'relayed whole::relay(attempt, response, stored, request, responder).await?;
+            }
+            Started::Continuation(caught_up) => {
+                let stream = stream.as_mut().expect("only a stream is continued");
+                stream.way = Ok(caught_up.way);
+                stream.note_holder(attempt, stored, request);
+                (caught_up.source, stream, None)
+            }
+        };
+        let mut forwarder = EventForwarder::new(attempt, stored, request, stream, responder, held);
+        events::relay(source, &mut forwarder).await?
     };
     // The request counts as load until its last byte is written.
     let _ = attempt.flush(responder).await;
     Ok(outcome)
+}
+
+fn new_stream(
+    attempt: &UpstreamAttempt,
+    request: &ClientRequest,
+    response: &UpstreamResponse,
+    preparation: Preparation,
+) -> ClientStream {
+    let way = if attempt.config.continue_streams {
+        let engine = attempt.lease.upstream().engine();
+        let has_points = headers::has_resume_points(response.headers());
+        preparation.into_way(request.with_body(request.body()), engine, has_points)
+    } else {
+        Err("The proxy is set not to continue streams.")
+    };
+    let tracker = StreamTracker::new(request.dialect, &request.summary, attempt.engine());
+    ClientStream { tracker, way, has_begun: false }
+}
+
+async fn continue_stream(
+    attempt: &UpstreamAttempt<'_, '_>,
+    request: &ClientRequest<'_>,
+    stream: &ClientStream,
+    responder: &mut Responder<'_>,
+) -> Result<Started, AttemptError> {
+    responder.record.continuations += 1;
+    let upstream =
+        SideChannel::new(attempt, request, responder, attempt.config.timeouts.first_byte);
+    let starting = pin!(continuation::start(&upstream, stream));
+    Ok(Started::Continuation(attempt.wait(responder, None, starting).await?))
+}
+
+/// Judges a `response` that is no stream, when a keep-alive has given the client the head of one.
+async fn refusal(
+    attempt: &UpstreamAttempt<'_, '_>,
+    response: UpstreamResponse,
+    request: &ClientRequest<'_>,
+    responder: &mut Responder<'_>,
+) -> AttemptError {
+    let upstream = SideChannel::new(attempt, request, responder, attempt.config.timeouts.idle);
+    let judging =
+        pin!(async { Err::<std::convert::Infallible, _>(upstream.refusal(response).await) });
+    let Err(error) = attempt.wait(responder, None, judging).await;
+    error
 }

@@ -1,4 +1,4 @@
-//! Judges a response that is not an event stream: good, the request's fault, or worth another try.
+//! Judges a whole response or an error event: good, the request's fault, or worth another try.
 
 use plimsoll_routing::{Failure, Fault, Outcome};
 
@@ -7,6 +7,8 @@ use crate::engine::{self, ErrorCause};
 use crate::pipeline::buffered::BufferedResponse;
 use crate::pipeline::request::ClientRequest;
 use crate::transport::ContentKind;
+
+pub const ERROR_EVENT: &str = "it sent an error event";
 
 /// Gives a failure where another upstream might do better. `client_credentials` says whether the
 /// upstream got the client's own key. If it did not, a 401 or a 403 is not the client's fault.
@@ -64,4 +66,14 @@ fn check_success(
         _ => return Ok(()),
     };
     Err(Failure::new(Fault::Error, format!("it answered 200 with {flaw}")))
+}
+
+/// The upstream's failure in sending an error event. `None` if the request is at fault.
+pub fn error_event_failure(cause: ErrorCause) -> Option<Failure> {
+    let fault = match cause {
+        ErrorCause::Request => return None,
+        ErrorCause::Busy => Fault::Busy,
+        ErrorCause::EngineStopped | ErrorCause::Unknown => Fault::Error,
+    };
+    Some(Failure::new(fault, ERROR_EVENT))
 }

@@ -12,8 +12,8 @@ use super::verdict;
 use crate::dialect::{BodyRule, ResponseFields, UsageTail};
 use crate::pipeline::attempt::UpstreamAttempt;
 use crate::pipeline::buffered::BufferedResponse;
+use crate::pipeline::deadline::Deadline;
 use crate::pipeline::error::AttemptError;
-use crate::pipeline::headers;
 use crate::pipeline::request::ClientRequest;
 use crate::pipeline::responder::Responder;
 use crate::pipeline::stored::StoredResponses;
@@ -32,8 +32,7 @@ pub async fn relay<'a>(
     responder: &mut Responder<'a>,
 ) -> Result<Outcome, AttemptError> {
     let timeout = attempt.response_timeout(request);
-    let buffered =
-        buffer(attempt, &mut response, request, timeout, &mut responder.exchange).await?;
+    let buffered = buffer(attempt, &mut response, request, timeout, responder).await?;
     let (verdict, is_error) = {
         let fields = ResponseFields::read(&buffered.body);
         let verdict =
@@ -79,21 +78,15 @@ fn is_worth_saving(failure: &Failure, responder: &Responder) -> bool {
 }
 
 /// Reads the body until it is whole, or until it turns out that it must be passed on as it comes.
-pub async fn buffer<'m>(
+async fn buffer<'m>(
     attempt: &UpstreamAttempt<'_, 'm>,
     response: &mut UpstreamResponse,
     request: &ClientRequest<'_>,
     timeout: Duration,
-    exchange: &mut Exchange<'_>,
+    responder: &mut Responder<'_>,
 ) -> Result<BufferedResponse<'m>, AttemptError> {
-    let mut buffered = BufferedResponse {
-        status: response.status(),
-        content_kind: response.content_kind(),
-        headers: headers::relayed(response.headers()),
-        body: Vec::new(),
-        is_complete: response.is_done(),
-        reservation: attempt.memory.reserve(attempt.config.limits.max_buffered_bytes),
-    };
+    let reservation = attempt.memory.reserve(attempt.config.limits.max_buffered_bytes);
+    let mut buffered = BufferedResponse::of_head(response, reservation);
     let can_be_judged = match buffered.content_kind {
         ContentKind::Json | ContentKind::Html => true,
         ContentKind::Encoded => false,
@@ -104,7 +97,8 @@ pub async fn buffer<'m>(
     // Such a body may be audio or lines of JSON, which the client wants as they are produced.
     let is_live = buffered.status == 200 && response.content_length().is_none() && !can_be_judged;
     while !buffered.is_complete {
-        let piece = attempt.wait(exchange, timeout, pin!(response.read())).await?;
+        let piece =
+            attempt.wait(responder, Some(Deadline::after(timeout)), pin!(response.read())).await?;
         buffered.body.extend_from_slice(piece);
         buffered.is_complete = response.is_done();
         let size = buffered.body.len();
@@ -141,8 +135,8 @@ async fn pass_through(
     }
     while !response.is_done() {
         attempt.flush(responder).await?;
-        let timeout = attempt.config.timeouts.idle;
-        let piece = attempt.wait(&mut responder.exchange, timeout, pin!(response.read())).await?;
+        let deadline = Some(Deadline::after(attempt.config.timeouts.idle));
+        let piece = attempt.wait(responder, deadline, pin!(response.read())).await?;
         attempt.lease.progress(0);
         pass_on(piece, &mut responder.exchange);
     }

@@ -29,8 +29,10 @@ pub struct Http1Connection {
     stream: Stream,
     /// Bytes that have been read and not yet parsed.
     input: BytesMut,
-    /// Bytes that have been queued and not yet written.
+    /// Bytes that have been queued and not yet flushed.
     output: Vec<u8>,
+    /// How much of `output` the stream has taken.
+    written: usize,
     /// The timer of [`Self::wait`], which runs for each event. Moving a `Sleep` later takes no lock,
     /// whereas a new one would take the runtime's timer lock, which all threads share.
     timer: Pin<Box<Sleep>>,
@@ -69,6 +71,7 @@ impl Http1Connection {
             stream,
             input: BytesMut::new(),
             output: Vec::new(),
+            written: 0,
             timer: Box::pin(sleep_until(Instant::now())),
             request: RequestState::default(),
             framing: None,

@@ -70,20 +70,27 @@ impl Http1Connection {
         self.output.len()
     }
 
+    /// If the future is dropped, the next flush goes on where this one stopped.
     pub async fn flush(&mut self, timeout: Duration) -> Result<(), ClientGone> {
-        let mut written = 0;
-        while written < self.output.len() {
+        while !self.output.is_empty() {
             let step = async {
-                let count = self.stream.write(&self.output[written..]).await?;
-                self.stream.flush().await.map(|()| count)
+                if self.written < self.output.len() {
+                    match self.stream.write(&self.output[self.written..]).await? {
+                        0 => return Err(std::io::ErrorKind::WriteZero.into()),
+                        count => self.written += count,
+                    }
+                }
+                self.stream.flush().await
             };
-            let Ok(Ok(count @ 1..)) = tokio::time::timeout(timeout, step).await else {
+            let Ok(Ok(())) = tokio::time::timeout(timeout, step).await else {
                 self.disable_keep_alive();
                 return Err(ClientGone);
             };
-            written += count;
+            if self.written == self.output.len() {
+                self.written = 0;
+                self.output.clear();
+            }
         }
-        self.output.clear();
         if self.output.capacity() > MAX_KEPT_OUTPUT {
             self.output = Vec::new();
         }

@@ -1,0 +1,88 @@
+//! Starts the rest of a stream on another upstream. The stream's way says what to ask, and this
+//! does the I/O. Nothing reaches the client, and the stream is not changed, until that has worked.
+
+use plimsoll_protocol::sse;
+use plimsoll_routing::{Failure, Fault};
+
+use super::events::EventSource;
+use super::side::SideChannel;
+use super::stream::ClientStream;
+use super::verdict;
+use crate::dialect::{ContinuationError, Interruption, ResponseId, Way, is_keep_alive};
+use crate::pipeline::deadline::Deadline;
+use crate::pipeline::headers;
+
+/// An upstream that has shown that it continues the stream.
+pub struct CaughtUp {
+    pub source: EventSource,
+    pub way: Box<dyn Way>,
+}
+
+pub async fn start(
+    upstream: &SideChannel<'_, '_>,
+    stream: &ClientStream,
+) -> Result<Box<CaughtUp>, ContinuationError> {
+    let SideChannel { attempt, request, .. } = *upstream;
+    let way =
+        stream.continuable_way(request).map_err(|why| ContinuationError::Unfit(why.into()))?;
+    // The response must be stored under the id that the client has been told.
+    let id = stream.tracker.response_id().filter(|_| attempt.chooses_response_id(request));
+    let edited = id.and_then(|id| ResponseId::set_in(request.body(), id));
+    let body = edited.as_deref().unwrap_or(request.body());
+    let asked = way.continue_on(request.with_body(body), upstream).await?;
+    let response = upstream.send(&asked.path_and_query, &asked.headers, &asked.body).await?;
+    drop((edited, asked.body));
+    // To any other server the body is malformed, so no other answer of theirs is a failure.
+    if asked.way.reads_resume_points()
+        && !headers::has_resume_points(response.headers())
+        && !matches!(response.status(), 429 | 503)
+    {
+        let reason = "The next replica is not of a version of Plimsoll that can resume it.";
+        return Err(ContinuationError::Unfit(reason.into()));
+    }
+    if !response.is_event_stream() {
+        return Err(upstream.refusal(response).await);
+    }
+    let mut started = Box::new(CaughtUp { source: EventSource::new(response), way: asked.way });
+    started.catch_up(upstream).await?;
+    Ok(started)
+}
+
+impl CaughtUp {
+    /// Reads as far as the way needs to. What is for the client is left in the source.
+    async fn catch_up(&mut self, upstream: &SideChannel<'_, '_>) -> Result<(), ContinuationError> {
+        let Self { source: EventSource { response, framer, translated, untranslated }, way } = self;
+        let mut deadline = Deadline::after(upstream.timeout);
+        while !way.has_caught_up() {
+            if response.is_done() {
+                way.end(translated);
+                let ended =
+                    Failure::new(Fault::Disconnected, "its stream ended before the answer did");
+                return if way.has_caught_up() { Ok(()) } else { Err(ended.into()) };
+            }
+            let piece = deadline.limit(response.read()).await?;
+            for event in sse::events(&EventSource::frame(framer, piece)?) {
+                if way.has_caught_up() {
+                    untranslated.extend_from_slice(event);
+                } else if !is_keep_alive(event) {
+                    check_for_error(event)?;
+                    way.translate(event, translated)?;
+                    upstream.attempt.lease.progress(0);
+                    deadline = Deadline::after(upstream.timeout);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_for_error(event: &[u8]) -> Result<(), ContinuationError> {
+    let refused = || ContinuationError::Unfit("The next replica refused the request.".into());
+    match Interruption::of_event(event) {
+        None => Ok(()),
+        Some(Interruption::Broken(failure)) => Err(failure.into()),
+        Some(Interruption::Error(cause)) => {
+            Err(verdict::error_event_failure(cause).map_or_else(refused, Into::into))
+        }
+    }
+}
