@@ -39,8 +39,10 @@ enum Command {
     /// Show a running proxy's upstreams
     #[command(after_help = "Example:\n  plimsoll status --watch")]
     Status(admin::StatusArgs),
-    /// Send an upstream no new requests, and let its open ones finish
-    #[command(after_help = "Example:\n  plimsoll drain http://127.0.0.1:8001 --wait")]
+    /// Send an upstream no new requests, and let its open ones finish or move them
+    #[command(
+        after_help = "Examples:\n  plimsoll drain http://127.0.0.1:8001 --wait\n  plimsoll drain gpu-1 --move"
+    )]
     Drain(admin::DrainArgs),
     /// Send requests to a drained upstream again
     #[command(after_help = "Example:\n  plimsoll resume http://127.0.0.1:8001 --wait")]

@@ -35,6 +35,36 @@ async fn drain_waits_for_open_streams_and_resume_for_a_passing_probe() {
 }
 
 #[tokio::test]
+async fn drain_moves_what_it_can_off_an_upstream_that_is_drained_or_removed() {
+    for is_removed in [false, true] {
+        let [a, b] = [Mock::start().await, Mock::start().await];
+        let (proxy, stream, unstreamed) = hold_requests_on(&a, &b).await;
+        match is_removed {
+            true => reload(&proxy, &named("b", &b)).await.unwrap(),
+            false => run_admin_command(&proxy, &["drain", "a"]).await.unwrap(),
+        };
+        let mut drain =
+            Process::spawn(&mut admin_command(&proxy, &["drain", "a", "--move", "--wait"]));
+        assert_eq!(responding_upstream(&unstreamed.await.unwrap()), "b");
+        drain.word_after("a: 1 still in flight").await;
+        wait_for_mention(&proxy, "moving what it can; 1 still in flight").await;
+        assert!(drain.is_running());
+        a.release();
+        assert_whole(stream).await;
+        assert!(drain.exit_status().await.success());
+
+        let metrics = proxy.admin_text("/metrics").await;
+        assert!(
+            metrics.contains("plimsoll_moves_total 1\n")
+                && metrics.contains("plimsoll_retries_total 0\n")
+        );
+        let log = proxy.process.log();
+        let line = log.lines().find(|line| line.contains(r#""moves":1"#)).unwrap();
+        assert!(line.contains("INFO") && line.contains(r#""attempts":1"#), "{line}");
+    }
+}
+
+#[tokio::test]
 async fn status_shows_counts_and_reasons_and_keeps_names_as_text() {
     let [a, mut b] = [Mock::start().await, Mock::start().await];
     serve_models(&a, "vllm", &["\u{1b}[2Jevil"]);

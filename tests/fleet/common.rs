@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use reqwest::Response;
 use serde_json::{Value, json};
+use tokio::task::JoinHandle;
 
 pub use crate::support::tools::installed;
 use crate::support::{Mock, Process, Proxy, eventually};
@@ -104,4 +105,17 @@ pub fn write_certificate(folder: &Path, name: &str) {
     std::fs::write(folder.join(format!("{name}.pem")), made.cert.pem()).unwrap();
     std::fs::write(folder.join(format!("{name}-key.pem")), made.signing_key.serialize_pem())
         .unwrap();
+}
+
+/// A proxy whose upstream "a" holds a stream that cannot be continued, and an unstreamed request.
+pub async fn hold_requests_on(a: &Mock, b: &Mock) -> (Proxy, Vec<Response>, JoinHandle<Response>) {
+    a.hold();
+    let alone = format!("continue_streams = false\n{}", named("a", a));
+    let proxy = Proxy::with_config(&alone).await;
+    let (stream, unstreamed) = (open_streams(&proxy, 1).await, proxy.chat(false).send());
+    let unstreamed = tokio::spawn(async { unstreamed.await.unwrap() });
+    wait_for_column(&proxy, "in_flight", json!([2])).await;
+    reload(&proxy, &(alone + &named("b", b))).await.unwrap();
+    proxy.wait_for_upstreams(2).await;
+    (proxy, stream, unstreamed)
 }

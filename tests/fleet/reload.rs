@@ -69,7 +69,7 @@ async fn a_broken_file_leaves_the_last_good_configuration() {
 async fn keys_caps_and_the_policy_change_in_place_and_a_drain_stays() {
     let [a, b] = [Mock::start().await, Mock::start().await];
     let proxy = Proxy::start("", &[&a, &b]).await;
-    run_admin_command(&proxy, &["drain", &b.url()]).await.unwrap();
+    run_admin_command(&proxy, &["drain", &b.url(), "--move"]).await.unwrap();
     let (a_table, b_table) = (a.table(), b.table());
     let file = format!(
         "policy = 'round_robin'\napi_keys = 'client'\n\
@@ -80,6 +80,7 @@ async fn keys_caps_and_the_policy_change_in_place_and_a_drain_stays() {
     assert_eq!(proxy.load().await["policy"], "round_robin");
     assert_eq!(proxy.column("max_in_flight").await, [json!(7), json!(null)]);
     assert_eq!(proxy.column("state").await, ["ready", "draining"]);
+    assert_eq!(proxy.column("moving").await, [false, true]);
     assert_eq!(proxy.chat(false).send().await.unwrap().status(), 401);
     assert_eq!(proxy.chat(false).bearer_auth("client").send().await.unwrap().status(), 200);
     assert_eq!(a.posts()[0].header("authorization"), Some("Bearer replica"));

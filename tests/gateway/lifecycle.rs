@@ -124,14 +124,17 @@ async fn an_upgrade_keeps_drains_and_the_owners_of_stored_responses() {
     }
     let mut proxy = Proxy::start("", &fleet.each_ref()).await;
     let id = create(&proxy, "alice", false).await;
-    let mut drain = Process::command();
-    drain.args(["drain", &fleet[1].url(), "--admin", &proxy.admin_url]);
-    assert!(Process::spawn(&mut drain).exit_status().await.success());
+    for (mock, flag) in fleet[1..].iter().zip(["--wait", "--move"]) {
+        let mut drain = Process::command();
+        drain.args(["drain", &mock.url(), flag, "--admin", &proxy.admin_url]);
+        assert!(Process::spawn(&mut drain).exit_status().await.success());
+    }
 
     let _successor = second_proxy(&proxy, Some(proxy.process.pid()));
     assert!(proxy.process.exit_status().await.success());
     proxy.client = client();
-    assert_eq!(proxy.column("state").await, ["ready", "draining", "ready"]);
+    assert_eq!(proxy.column("state").await, ["ready", "draining", "draining"]);
+    assert_eq!(proxy.column("moving").await, [false, false, true]);
     assert_eq!(fetch(follow_up(&proxy, "bob", &id)).await.0, 404);
     assert_eq!(fetch(follow_up(&proxy, "alice", &id)).await.0, 200);
     assert_eq!(posts(&fleet), 2);

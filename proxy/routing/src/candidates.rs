@@ -162,7 +162,7 @@ impl<'a> Candidates<'a> {
     fn is_compatible(&self, upstream: &UpstreamEntry) -> bool {
         let tracked = self.tracked;
         let engine = self.continuation().and_then(|continuation| continuation.engine);
-        (engine.is_none() || engine == upstream.engine)
+        engine.zip(upstream.engine).is_none_or(|(needed, engine)| needed == engine)
             && !upstream.exclusions.excludes(tracked.route_key(), tracked.request.key)
             && !tracked.attempts.rules_out_engine(upstream)
     }

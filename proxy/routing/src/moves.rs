@@ -18,11 +18,16 @@ pub(crate) struct MoveState {
     pub continuation: Option<ContinuationSpec>,
     refused_by: Vec<TriedUpstream>,
     refusals: u32,
-    /// The refusals that the request itself may have caused.
+    /// The refusals that cost their upstreams work, or that the request may have caused.
     failures: u32,
 }
 
 impl MoveState {
+    /// Whether a request that is on `upstream` should move.
+    pub fn is_wanted(&self, upstream: &UpstreamEntry) -> bool {
+        self.is_handed_back || upstream.is_emptying()
+    }
+
     pub fn record(&mut self, target: &UpstreamEntry, incarnation: u32, fault: Fault, now: Seconds) {
         let until = match fault {
             Fault::Busy => now + (FIRST_BACKOFF * f64::from(self.refusals).exp2()).min(MAX_BACKOFF),
@@ -30,10 +35,11 @@ impl MoveState {
         };
         self.refused_by.push(TriedUpstream { upstream: target.id, incarnation, until });
         self.refusals += 1;
-        self.failures += u32::from(matches!(
-            fault,
-            Fault::Disconnected | Fault::Timeout | Fault::Error | Fault::Frozen
-        ));
+        self.failures += u32::from(match fault {
+            Fault::Disconnected | Fault::Timeout | Fault::Error | Fault::Frozen => true,
+            Fault::Unfit => self.continuation.is_some_and(|it| it.is_replay),
+            Fault::Connect | Fault::Invalid | Fault::Unsupported | Fault::Busy => false,
+        });
     }
 
     pub fn avoids(&self, upstream: &UpstreamEntry, now: Seconds) -> bool {

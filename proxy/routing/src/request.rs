@@ -41,7 +41,7 @@ impl Default for RoutingRequest {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ContinuationSpec {
     /// The one engine that can take it, as given to [`set_engine`](crate::Router::set_engine). `None`
-    /// if any upstream can.
+    /// if any can. An upstream whose engine is unknown is tried in either case.
     pub engine: Option<u8>,
     /// About how many tokens the client has had, over all attempts.
     pub output_tokens: u32,

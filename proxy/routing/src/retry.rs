@@ -8,6 +8,8 @@ const MAX_BUSY_RESPONSES: u32 = 8;
 pub(crate) const MAX_TOTAL_ATTEMPTS: u32 = 32;
 /// After this many upstreams of one engine lack a route, the rest of them are taken to lack it too.
 const MAX_UNSUPPORTED_PER_ENGINE: usize = 3;
+/// A replay is found unfit only by generating, so few upstreams are asked.
+const MAX_UNFIT_REPLAYS: u32 = 4;
 /// The wait before a busy upstream is tried again. It doubles with each busy response.
 const FIRST_BACKOFF: Seconds = 0.1;
 const MAX_BACKOFF: Seconds = 2.0;
@@ -52,6 +54,7 @@ pub(crate) struct RetryLimits {
     pub max_attempts: u32,
     /// How long a request that has lost an upstream may go on being refused as busy.
     pub max_busy_wait: Seconds,
+    pub is_replay: bool,
 }
 
 /// How far a failed attempt took its request.
@@ -89,6 +92,7 @@ pub(crate) struct FailedAttempts {
     forgiven: u32,
     /// The attempts that count against `max_attempts`.
     started: u32,
+    unfit_replays: u32,
     busy: u32,
     busy_since: Option<Seconds>,
     /// An upstream disconnected or froze under the request.
@@ -164,7 +168,8 @@ impl FailedAttempts {
         self.awaits_return = keeps_waiting || upstream.health.liveness.is_absent();
         self.got_error |= matches!(fault, Fault::Error | Fault::Invalid);
         match fault {
-            Fault::Connect | Fault::Invalid | Fault::Unfit => {}
+            Fault::Connect | Fault::Invalid => {}
+            Fault::Unfit => self.unfit_replays += u32::from(limits.is_replay),
             Fault::Unsupported => self.unsupported_by.extend(upstream.engine),
             Fault::Busy => self.busy += 1,
             Fault::Timeout | Fault::Error => self.started += 1,
@@ -180,6 +185,7 @@ impl FailedAttempts {
         } else {
             self.started >= limits.max_attempts
                 || (fault == Fault::Busy && self.busy >= MAX_BUSY_RESPONSES)
+                || self.unfit_replays >= MAX_UNFIT_REPLAYS
                 || self.total - self.forgiven >= MAX_TOTAL_ATTEMPTS
         };
         if is_spent { Err(Refusal::RetriesExhausted) } else { Ok(()) }

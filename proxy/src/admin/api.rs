@@ -27,6 +27,9 @@ pub struct UpstreamRow {
     pub reason: String,
     /// The state that a drain hides, if that is not a healthy one. `reason` then starts with its cause.
     pub fault: Option<UpstreamState>,
+    /// It was drained with `move`.
+    #[serde(default)]
+    pub moving: bool,
     pub in_flight: u32,
     pub reported_load: Option<u32>,
     /// Why `reported_load` is null.
@@ -49,6 +52,9 @@ pub struct UpstreamRow {
 pub struct DrainRequest {
     /// A name or a URL.
     pub upstream: String,
+    /// Move its open requests to other upstreams. Only a drain reads this.
+    #[serde(default, rename = "move")]
+    pub moves: bool,
 }
 
 #[derive(Serialize, Deserialize)]

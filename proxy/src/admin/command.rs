@@ -3,7 +3,7 @@
 use std::{
     io::{self, IsTerminal, Write},
     thread::sleep,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, anyhow, bail};
@@ -18,6 +18,8 @@ use super::{
 use crate::config::{ADMIN_TOKEN_VARIABLE, BaseUrl, DEFAULT_ADMIN};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+/// `drain --move` reports what is left once no request has left for this long.
+const MOVES_STALL_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Debug, clap::Args)]
 pub struct AdminArgs {
@@ -51,6 +53,9 @@ pub struct UpstreamArgs {
 pub struct DrainArgs {
     #[command(flatten)]
     target: UpstreamArgs,
+    /// Move its open requests to other upstreams, and say how many are left
+    #[arg(long = "move")]
+    moves: bool,
     /// Return only when this proxy has no request left on it
     #[arg(long)]
     wait: bool,
@@ -89,21 +94,42 @@ pub fn status(args: StatusArgs) -> anyhow::Result<()> {
 
 pub fn drain(args: DrainArgs) -> anyhow::Result<()> {
     let admin = AdminClient::new(&args.target.admin)?;
-    let names = admin.set_drained("/drain", args.target.upstream)?;
-    println!("{}: no new requests", names.join(", "));
-    if args.wait {
+    let request = DrainRequest { upstream: args.target.upstream, moves: args.moves };
+    let names = admin.set_drained("/drain", &request)?;
+    let listed = names.join(", ");
+    println!("{listed}: no new requests");
+    let in_flight = |status: &FleetStatus| -> u32 {
+        let rows = status.upstreams.iter().filter(|row| names.contains(&row.name));
+        rows.map(|row| row.in_flight).sum()
+    };
+    if args.moves {
+        let (mut left, mut fell_at) = (u32::MAX, Instant::now());
         admin.wait_until(|status| {
-            let mut rows = status.upstreams.iter();
-            rows.all(|row| row.in_flight == 0 || !names.contains(&row.name))
+            if std::mem::replace(&mut left, in_flight(status)) > left {
+                fell_at = Instant::now();
+            }
+            left == 0 || fell_at.elapsed() > MOVES_STALL_AFTER
         })?;
-        println!("{}: nothing in flight", names.join(", "));
+        if left > 0 {
+            println!(
+                "{listed}: {left} still in flight, which will move when they can or finish there"
+            );
+            if !args.wait {
+                return Ok(());
+            }
+        }
+    } else if !args.wait {
+        return Ok(());
     }
+    admin.wait_until(|status| in_flight(status) == 0)?;
+    println!("{listed}: nothing in flight");
     Ok(())
 }
 
 pub fn resume(args: ResumeArgs) -> anyhow::Result<()> {
     let admin = AdminClient::new(&args.target.admin)?;
-    let names = admin.set_drained("/resume", args.target.upstream)?;
+    let request = DrainRequest { upstream: args.target.upstream, moves: false };
+    let names = admin.set_drained("/resume", &request)?;
     if args.wait {
         admin.wait_until(|status| {
             let mut rows = status.upstreams.iter();
@@ -147,15 +173,15 @@ impl AdminClient {
         self.send(self.client.get(format!("{}/status", self.url)))
     }
 
-    fn set_drained(&self, path: &str, upstream: String) -> anyhow::Result<Vec<String>> {
+    fn set_drained(&self, path: &str, body: &DrainRequest) -> anyhow::Result<Vec<String>> {
         let request = self.client.post(format!("{}{path}", self.url));
-        let response: DrainResponse = self.send(request.json(&DrainRequest { upstream }))?;
+        let response: DrainResponse = self.send(request.json(body))?;
         Ok(response.upstreams)
     }
 
-    fn wait_until(&self, condition: impl Fn(&FleetStatus) -> bool) -> anyhow::Result<()> {
+    fn wait_until(&self, mut condition: impl FnMut(&FleetStatus) -> bool) -> anyhow::Result<()> {
         while !condition(&self.status()?) {
-            sleep(Duration::from_millis(200));
+            sleep(Duration::from_millis(50));
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+use plimsoll_routing::DrainMode;
 use serde_json::json;
 use tower_http::{CompressionLevel, compression::CompressionLayer};
 
@@ -90,13 +91,18 @@ async fn prometheus(state: State<AdminState>) -> Response {
 }
 
 async fn set_drained(state: State<AdminState>, body: Bytes, drained: bool) -> Response {
-    let Ok(DrainRequest { upstream }) = serde_json::from_slice(&body) else {
-        return refuse(400, r#"the body must be {"upstream": "NAME or URL"}"#);
+    let Ok(DrainRequest { upstream, moves }) = serde_json::from_slice(&body) else {
+        return refuse(
+            400,
+            r#"the body must be {"upstream": "NAME or URL"}, and `move`, if given, true or false"#,
+        );
     };
-    match state.fleet.set_drained(upstream.trim(), drained).await {
+    let mode = if moves { DrainMode::Move } else { DrainMode::Finish };
+    match state.fleet.set_drain(upstream.trim(), drained.then_some(mode)).await {
         Ok(upstreams) => {
             let verb = if drained { "drained" } else { "resumed" };
-            tracing::info!(upstreams = upstreams.join(" "), "{verb} by the operator");
+            let moving = (drained && moves).then_some(true);
+            tracing::info!(upstreams = upstreams.join(" "), moving, "{verb} by the operator");
             Json(DrainResponse { upstreams }).into_response()
         }
         Err(why) => refuse(404, why),

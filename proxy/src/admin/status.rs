@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use plimsoll_routing::UpstreamStatus;
+use plimsoll_routing::{DrainMode, UpstreamStatus};
 
 use super::{
     api::{FleetStatus, UpstreamRow},
@@ -54,6 +54,7 @@ fn row(status: UpstreamStatus<Upstream>) -> UpstreamRow {
         state: status.state,
         reason,
         fault: fault.map(|(state, _)| state),
+        moving: status.drain == Some(DrainMode::Move),
         in_flight: status.in_flight,
         reported_load: status.reported_load,
         report_note: status.report_note,

@@ -2,7 +2,7 @@
 //! discovery. It is a reconciliation loop: every change rebuilds the wanted set and compares.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     mem::{replace, take},
     sync::{Arc, OnceLock},
     time::Duration,
@@ -18,7 +18,7 @@ use tokio::{
 use super::{
     context::FleetContext,
     discovery::{self, DiscoveryResult},
-    drains::Drains,
+    drains::{DrainTarget, Drains, SavedDrains},
     group::{MemberSpec, UpstreamGroup},
     probe::Prober,
     upstream::Upstream,
@@ -138,10 +138,15 @@ impl Membership {
         let prober = Arc::new(Prober::new(self.context.clone(), id, upstream));
         prober.publish_models();
         // A drained upstream must be marked before its first probe can pass.
-        self.context.balancer.set_drain(id, drains.contains(&spec).then_some(DrainMode::Finish));
+        self.context.balancer.set_drain(id, drains.mode(&spec));
         let mut probe_task = JoinSet::new();
         if let Some(why) = &spec.endpoint.withheld {
             self.context.balancer.probed(id, ProbeResult::Withheld(why.clone()));
+            // No probe will hear the engine say that it is shutting down.
+            let hands_back = prober.upstream.engine().profile().stopping_code.is_some();
+            if spec.endpoint.is_terminating && hands_back {
+                self.context.balancer.stopping(id);
+            }
         } else if let Some(runtime) = self.runtime.get() {
             probe_task.spawn_on(prober.clone().run(), runtime);
         }
@@ -150,26 +155,40 @@ impl Membership {
 
     fn apply_drains(&self, MemberTable { members, drains, .. }: &mut MemberTable) {
         for Member { spec, prober, .. } in &*members {
-            self.context
-                .balancer
-                .set_drain(prober.id, drains.contains(spec).then_some(DrainMode::Finish));
+            self.context.balancer.set_drain(prober.id, drains.mode(spec));
         }
         drains.retain(members.iter().map(|member| &member.spec));
     }
 
-    pub fn set_drained(&self, target: &str, drained: bool) -> Result<Vec<String>, String> {
-        let table = &mut *self.table.lock();
-        let names = table.drains.set(table.members.iter().map(|it| &it.spec), target, drained)?;
+    pub fn set_drain(
+        &self,
+        target: &DrainTarget,
+        drain: Option<DrainMode>,
+    ) -> Result<Vec<String>, String> {
+        let (table, balancer) = (&mut *self.table.lock(), &self.context.balancer);
+        let members = || table.members.iter().map(|member| &member.spec);
+        let mut names = table.drains.set(members(), target, drain);
+        // An upstream that has left the fleet may still have requests to move.
+        let ids: HashSet<_> = table.members.iter().map(|member| member.prober.id).collect();
+        for status in balancer.snapshot().upstreams {
+            if !ids.contains(&status.id) && target.names_upstream(&status.upstream) {
+                balancer.set_drain(status.id, drain.and(drain.max(status.drain)));
+                names.push(status.upstream.name.to_string());
+            }
+        }
+        if names.is_empty() {
+            return Err(target.not_found(members()));
+        }
         self.apply_drains(table);
         Ok(names)
     }
 
-    pub fn drained(&self) -> Vec<String> {
-        self.table.lock().drains.urls()
+    pub fn save_drains(&self) -> SavedDrains {
+        self.table.lock().drains.save()
     }
 
-    pub fn inherit_drains(&self, urls: &[String]) {
-        self.table.lock().drains.inherit(urls);
+    pub fn inherit_drains(&self, saved: &SavedDrains) {
+        self.table.lock().drains.inherit(saved);
     }
 
     pub fn upstreams(&self) -> Vec<Arc<Upstream>> {

@@ -25,13 +25,15 @@ use arc_swap::Guard;
 use bytes::Bytes;
 use http::HeaderValue;
 use parking_lot::Mutex;
-use plimsoll_routing::Balancer;
+use plimsoll_routing::{Balancer, DrainMode};
 
+pub use drains::SavedDrains;
 pub use upstream::Upstream;
 
 use crate::config::{ConfigSource, ProxyConfig};
 use crate::engine::EngineKind;
 use context::FleetContext;
+use drains::DrainTarget;
 use membership::Membership;
 use models::{catalog, lookup::ModelLookups};
 
@@ -124,14 +126,14 @@ impl Fleet {
         self.membership.discovery_problems()
     }
 
-    /// Stops or resumes new requests to the upstreams that `target` names, and returns their names.
-    pub(crate) async fn set_drained(
+    /// Drains the upstreams that `target` names, or resumes them if `drain` is `None`. Returns their names.
+    pub(crate) async fn set_drain(
         &self,
         target: &str,
-        drained: bool,
+        drain: Option<DrainMode>,
     ) -> Result<Vec<String>, String> {
-        let names = self.membership.set_drained(target, drained)?;
-        if !drained {
+        let names = self.membership.set_drain(&DrainTarget::new(target), drain)?;
+        if drain.is_none() {
             // The upstream may just have been restarted, and `resume --wait` must not see its old state.
             let probers = self.membership.running_probers(&names);
             futures::future::join_all(probers.iter().map(|prober| prober.check_health())).await;
@@ -139,14 +141,14 @@ impl Fleet {
         Ok(names)
     }
 
-    /// The URLs that the operator has drained, to pass to the process that replaces this one.
-    pub fn drained(&self) -> Vec<String> {
-        self.membership.drained()
+    /// The operator's drains, to pass to the process that replaces this one.
+    pub fn save_drains(&self) -> SavedDrains {
+        self.membership.save_drains()
     }
 
     /// Takes over the drains of the process that this one replaces. Call it before [`Self::start`].
-    pub fn inherit_drains(&self, urls: &[String]) {
-        self.membership.inherit_drains(urls);
+    pub fn inherit_drains(&self, saved: &SavedDrains) {
+        self.membership.inherit_drains(saved);
     }
 
     /// The body of `GET /v1/models`, or `None` if no upstream's models are known.

@@ -20,6 +20,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::wait::until;
+use crate::fleet::SavedDrains;
 use crate::pipeline::SavedResponse;
 
 /// The names in the hand-over's folder.
@@ -32,7 +33,8 @@ const SUCCESSOR_TIMEOUT: Duration = Duration::from_secs(15);
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct HandoverState {
-    pub drained: Vec<String>,
+    #[serde(flatten)]
+    pub drains: SavedDrains,
     pub responses: Vec<SavedResponse>,
 }
 

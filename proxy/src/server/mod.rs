@@ -64,7 +64,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let mut takeover = args.upgrade.map(Takeover::request).transpose()?;
     let sockets = Sockets::open(&config, takeover.as_mut())?;
     let inherited = takeover.as_ref().map(Takeover::state).transpose()?.unwrap_or_default();
-    fleet.inherit_drains(&inherited.drained);
+    fleet.inherit_drains(&inherited.drains);
     fleet.start();
     let telemetry = Arc::new(Telemetry::new());
     let admin_listener = sockets.admin.try_clone()?;
@@ -76,7 +76,8 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let server = Arc::new(HttpServer::new(Pipeline::new(fleet.clone(), telemetry)));
     let pipeline = server.handler();
     pipeline.restore_responses(inherited.responses);
-    let state = || HandoverState { drained: fleet.drained(), responses: pipeline.save_responses() };
+    let state =
+        || HandoverState { drains: fleet.save_drains(), responses: pipeline.save_responses() };
     let (handed_over, watching) = watch::channel(false);
     let workers = start_workers(config.threads)?;
     workers.spawn(sockets.serve(&fleet, server.clone(), watching)?);

@@ -28,8 +28,6 @@ pub struct EarlierAttempt {
     pub upstream: String,
     /// Empty if the attempt did not fail.
     pub error: String,
-    /// The request was moved off this upstream on purpose.
-    pub moved: bool,
 }
 
 /// What is known of one request. Durations count from its arrival, except `queued`.

@@ -56,22 +56,22 @@ impl<'a> RequestRecorder<'a> {
 
     pub fn attempt_began(&mut self, lease: &Lease<Upstream>) {
         self.attempts += 1;
-        self.change_upstream(lease, false);
+        self.change_upstream(lease);
     }
 
     /// The request has left its upstream on purpose, and goes on under `lease`.
     pub fn moved(&mut self, lease: &Lease<Upstream>) {
         self.moves += 1;
-        self.change_upstream(lease, true);
+        self.change_upstream(lease);
     }
 
-    fn change_upstream(&mut self, lease: &Lease<Upstream>, moved: bool) {
+    fn change_upstream(&mut self, lease: &Lease<Upstream>) {
         let (record, failure) = (&mut self.record, self.failure.take());
         if let Some(last) = record.upstream_name.replace(lease.upstream().name.clone()) {
             record.earlier.retain(|earlier| earlier.upstream != *last);
             if record.earlier.len() < MAX_EARLIER_ATTEMPTS {
                 let error = failure.unwrap_or_default();
-                record.earlier.push(EarlierAttempt { upstream: last.to_string(), error, moved });
+                record.earlier.push(EarlierAttempt { upstream: last.to_string(), error });
             }
         }
         record.placement = Some(lease.placement());

@@ -23,6 +23,7 @@ async fn an_operator_can_use_the_dashboard() {
     requests::see_streams_wait_for_a_frozen_replica(&browser).await;
     requests::find_running_requests_and_those_a_dead_replica_broke(&browser).await;
     replicas::drain_the_replica_under_the_pointer(&browser).await;
+    replicas::move_a_replicas_requests(&browser).await;
     replicas::be_warned_on_a_phone(&browser).await;
     replicas::lose_the_proxy_and_find_it_again(&browser).await;
 }
@@ -48,12 +49,12 @@ async fn see_and_drain(browser: &Browser) {
         assert!(browser.texts(selector).await.concat().contains(MARKUP), "{selector}");
     }
 
-    browser.click("#replicas button").await;
+    browser.click("#replicas .toggle").await;
     browser.click("#ask .confirm").await;
-    browser.wait_for("#replicas button", &["Resume", "Drain"]).await;
+    browser.wait_for("#replicas .toggle", &["Resume", "Drain"]).await;
     browser.wait_for("#question", &[]).await;
     assert_eq!(proxy.column("state").await, ["draining", "starting"]);
-    browser.click("#replicas button").await;
+    browser.click("#replicas .toggle").await;
     browser.click("#ask .confirm").await;
     wait_for_column(&proxy, "state", json!(["ready", "starting"])).await;
     assert_eq!(browser.errors().await, json!([]));

@@ -8,7 +8,7 @@ use crate::common::*;
 use crate::support::{Mock, Proxy};
 
 fn button(name: &str) -> String {
-    format!("#replicas [data-key^='{name} '] button")
+    format!("#replicas [data-key^='{name} '] .toggle")
 }
 
 pub async fn drain_the_replica_under_the_pointer(browser: &Browser) {
@@ -49,6 +49,24 @@ pub async fn drain_the_replica_under_the_pointer(browser: &Browser) {
     assert!(run_admin_command(&proxy, &["status"]).await.unwrap().contains(" draining,down "));
 }
 
+pub async fn move_a_replicas_requests(browser: &Browser) {
+    let [a, b] = [Mock::start().await, Mock::start().await];
+    let (proxy, stream, unstreamed) = hold_requests_on(&a, &b).await;
+    browser.open(&proxy.admin_url).await;
+    browser.wait_for("#replicas .in-flight", &["2", "0"]).await;
+
+    browser.click("#replicas .move").await;
+    browser.wait_for("#question", &["Move requests off a?"]).await;
+    browser.click("#ask .confirm").await;
+    assert_eq!(responding_upstream(&unstreamed.await.unwrap()), "b");
+    let left = "drained by the operator, moving what it can; 1 still in flight";
+    browser.wait_for("#replicas tr:first-child .reason", &[left]).await;
+    browser.wait_for("#replicas button:enabled", &["Resume", "Move", "Drain"]).await;
+    browser.wait_for("#requests :is(.upstream, .state)", &["a → b", "ok, moved"]).await;
+    a.release();
+    assert_whole(stream).await;
+}
+
 pub async fn be_warned_on_a_phone(browser: &Browser) {
     let [mut a, b] = [Mock::start().await, Mock::start().await];
     let long_name = "b".repeat(60);
@@ -60,7 +78,7 @@ pub async fn be_warned_on_a_phone(browser: &Browser) {
     browser.resize(360, 640).await;
     browser.open(&proxy.admin_url).await;
     browser.wait_for("#health", &["2 of 2 healthy"]).await;
-    for selector in ["#health", "#replicas .state", "#replicas button"] {
+    for selector in ["#health", "#replicas .state", "#replicas .move", "#replicas .toggle"] {
         assert!(browser.is_in_view(selector).await, "{selector}");
     }
 

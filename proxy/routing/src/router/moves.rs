@@ -59,7 +59,7 @@ impl Router {
         }
     }
 
-    /// Places the request a second time, on another upstream that can serve it now, and returns its id
+    /// Places a request that should move on a second upstream, which can serve it now, and returns its id
     /// there. To commit, end `id` as [`Moved`](crate::Outcome::Moved). With nowhere to go, [`Decision::Move`] comes
     /// again once there is somewhere. `continuation` is `None` if the client has had nothing.
     pub fn try_move(
@@ -70,7 +70,8 @@ impl Router {
     ) -> Option<RequestId> {
         let tracked = &mut self.requests[id.0];
         let RequestStage::Placed(attempt) = tracked.stage else { return None };
-        if tracked.moves.is_spent(self.settings.max_attempts) {
+        let is_wanted = tracked.moves.is_wanted(&self.fleet.upstreams[attempt.slot]);
+        if !is_wanted || tracked.moves.is_spent(self.settings.max_attempts) {
             return None;
         }
         tracked.moves.continuation = continuation;
@@ -104,7 +105,7 @@ impl Router {
         }
         for (index, tracked) in self.requests.iter_mut().filter(|it| it.1.moves.awaits_target) {
             let RequestStage::Placed(attempt) = tracked.stage else { continue };
-            if !(tracked.moves.is_handed_back || self.fleet.upstreams[attempt.slot].is_emptying()) {
+            if !tracked.moves.is_wanted(&self.fleet.upstreams[attempt.slot]) {
                 tracked.moves.awaits_target = false;
             } else if (attempt.responded || !is_held(tracked))
                 && Candidates::for_move(&self.fleet, tracked, attempt.slot, now).has_healthy()

@@ -118,6 +118,7 @@ impl Router {
             RetryLimits {
                 max_attempts: self.settings.max_attempts,
                 max_busy_wait: self.settings.queue_timeout.as_secs_f64(),
+                is_replay: continuation.is_some_and(|it| it.is_replay),
             },
             now,
         ));

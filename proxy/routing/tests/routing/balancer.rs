@@ -7,8 +7,8 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use plimsoll_routing::{
-    Balancer, Failure, Fault, Lease, Outcome, ProbeResult, Refusal, RouterSettings, RoutingRequest,
-    UpstreamSpec,
+    Balancer, DrainMode, Failure, Fault, Lease, LeaseSignal, Outcome, ProbeResult, Refusal,
+    RouterSettings, RoutingRequest, UpstreamSpec,
 };
 
 use crate::harness::{capped, specs};
@@ -120,4 +120,22 @@ fn a_lease_on_a_frozen_upstream_is_evicted_and_moves() {
         (1 - frozen, 2, 1)
     );
     assert!(pin!(second.evicted()).poll(&mut Context::from_waker(Waker::noop())).is_pending());
+}
+
+#[test]
+fn a_lease_is_woken_for_each_chance_to_move() {
+    let balancer = balancer(RouterSettings::default(), specs(3));
+    let old = lease(&balancer);
+    balancer.set_drain(old.id(), Some(DrainMode::Move));
+    assert_eq!(wait(old.signal()), LeaseSignal::Move);
+    let unfit = old.try_move(None).unwrap();
+    let refuser = unfit.id();
+    old.abandon_move(unfit, Failure::new(Fault::Unfit, "another template"));
+    assert_eq!(wait(old.signal()), LeaseSignal::Move);
+    let new = old.try_move(None).unwrap();
+    assert!(new.id() != refuser && balancer.load() == 2);
+    old.finish(Outcome::Moved);
+    assert_eq!(counts(&balancer)[**new.upstream()], 1);
+    drop(new);
+    assert_eq!(balancer.load(), 0);
 }

@@ -3,12 +3,14 @@
 mod attribution;
 mod balancer;
 mod choosing;
+mod continuations;
 mod frozen;
 mod harness;
 mod health;
 mod late_binding;
 mod least_delay;
 mod models;
+mod moves;
 mod prefix;
 mod prompts;
 mod properties;

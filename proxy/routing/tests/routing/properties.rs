@@ -117,6 +117,9 @@ impl RandomRun {
     /// Commits the move, abandons it, or leaves both attempts open.
     fn try_move(&mut self, index: usize, bits: usize) {
         let (now, old) = (self.harness.now, &self.live[index]);
+        if bits % 11 < 3 {
+            self.harness.router.stopping_under(old.id, now);
+        }
         let Some(id) = self.harness.router.try_move(old.id, continuation(bits), now) else {
             return;
         };
@@ -204,7 +207,6 @@ impl RandomRun {
                 self.harness.router.set_paused(self.live[index].id, !bits.is_multiple_of(3))
             }
             (26..29, .., Some(index)) => self.try_move(index, bits),
-            (29, .., Some(index)) => self.harness.router.stopping_under(self.live[index].id, now),
             _ => self.harness.pass((bits % 100) as f64 / 100.0),
         }
     }
@@ -254,7 +256,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..PolicyKind::ALL.len(), actions in prop::collection::vec((0..33u8, 0..10_000usize, 0..10_000usize), 0..400)) {
+    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..PolicyKind::ALL.len(), actions in prop::collection::vec((0..32u8, 0..10_000usize, 0..10_000usize), 0..400)) {
         let mut world = RandomRun { harness: RouterHarness::ready_with(settings(policy), fleet(usize::MAX)), live: Vec::new(), arrivals: 1, caps: Vec::new() };
         world.reload(usize::MAX);
         for (action, pick, bits) in actions {

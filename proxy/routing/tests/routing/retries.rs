@@ -62,26 +62,6 @@ fn a_broken_connection_to_the_only_upstream_is_reported_once_that_proves_alive()
 }
 
 #[test]
-fn a_stream_continues_only_on_engines_that_can_and_outlives_many() {
-    let mut harness = RouterHarness::ready(6);
-    (0..5).for_each(|upstream| harness.router.set_engine(harness.ids[upstream], Some(1)));
-    let request = harness.send_to(A);
-    let mut visited = Vec::new();
-    while let Some(upstream) = harness.on(request) {
-        visited.push(upstream);
-        harness.first_token(request);
-        harness.probe(upstream, ProbeResult::Unreachable("refused".into()));
-        let spec = ContinuationSpec { engine: Some(1), ..resume_after(visited.len() as u32) };
-        harness.continue_stream(request, Fault::Disconnected, spec);
-    }
-    visited.sort_unstable();
-    assert_eq!(visited, [0, 1, 2, 3, 4]);
-    harness.pass(30.0);
-    harness.probe(C, ProbeResult::Ready);
-    assert_eq!(harness.on(request), Some(C), "it waits for a restart");
-}
-
-#[test]
 fn an_interrupted_request_waits_for_room_as_long_as_the_queue_allows() {
     let mut harness = RouterHarness::ready(2);
     let request = harness.send_to(A);

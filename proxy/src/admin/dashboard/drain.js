@@ -1,4 +1,4 @@
-// Drains or resumes a replica, after a dialog that asks for confirmation.
+// Drains a replica, moves its requests or resumes it, after a dialog that asks for confirmation.
 
 import { call, explain } from "./api.js";
 import { count, fill, find, onSingleClick } from "./page.js";
@@ -16,20 +16,23 @@ export function actionFor(replica) {
 }
 
 /**
+ * @param {"Drain" | "Move" | "Resume"} action
  * @param {Replica} replica
  * @param {Replica[]} fleet
  * @param {() => Promise<void>} refresh
  */
-export function askToChange(replica, fleet, refresh) {
-  const action = actionFor(replica);
-  const isDrain = action === "Drain";
+export function askToChange(action, replica, fleet, refresh) {
+  const isDrain = action !== "Resume";
   const fault = replica.fault ? `It is ${replica.fault}.` : "";
+  const drained = `It will get no new requests. Those in flight (${count(replica.in_flight)})`;
   fill(dialog, {
-    h2: `${action} ${replica.name}?`,
+    h2: `${action === "Move" ? "Move requests off" : action} ${replica.name}?`,
     ".url": replica.url,
-    ".effect": isDrain
-      ? `It will get no new requests. Those in flight (${count(replica.in_flight)}) will finish.`
-      : "It will get requests whenever it can serve.",
+    ".effect": {
+      Drain: `${drained} will finish.`,
+      Move: `${drained} will move to other replicas. Any that cannot move will finish here.`,
+      Resume: "It will get requests whenever it can serve.",
+    }[action],
     ".warning": isDrain ? drainWarning(replica, fleet) : fault,
     ".confirm": action,
   });
@@ -37,10 +40,8 @@ export function askToChange(replica, fleet, refresh) {
   onSingleClick(confirm, async () => {
     const ownHandler = confirm.onclick;
     confirm.disabled = true;
-    const failure = await call(action.toLowerCase(), { upstream: replica.name }).then(
-      () => "",
-      explain,
-    );
+    const body = { upstream: replica.name, move: action === "Move" };
+    const failure = await call(isDrain ? "drain" : "resume", body).then(() => "", explain);
     await refresh();
     // The operator may have gone on to another replica meanwhile.
     if (confirm.onclick !== ownHandler) return;

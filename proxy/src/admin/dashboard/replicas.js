@@ -24,6 +24,7 @@ import { updateInPlace, watchInteraction } from "./freeze.js";
  * @property {string} state
  * @property {string | null} fault The unhealthy state that a drain hides.
  * @property {string} reason
+ * @property {boolean} moving It is drained, and its requests are being moved.
  * @property {number} in_flight
  * @property {number | null} reported_load
  * @property {string | null} report_note
@@ -85,7 +86,10 @@ export function showReplicas(replicas, refresh, isFrozen = isInUse() && listed.r
     () => expandableRow("#replica"),
     (row, replica) => {
       fillRow(row, replica, full);
-      onSingleClick(find(row, "button"), () => askToChange(replica, replicas, refresh));
+      onSingleClick(find(row, ".toggle"), () =>
+        askToChange(actionFor(replica), replica, replicas, refresh),
+      );
+      onSingleClick(find(row, ".move"), () => askToChange("Move", replica, replicas, refresh));
     },
   );
 }
@@ -176,10 +180,13 @@ function fillRow(row, replica, full) {
     ".failed": count(replica.failures),
     ".models": models,
     ".engine": (replica.engine === "unknown" ? "unknown engine" : replica.engine) + weight,
-    button: actionFor(replica),
+    ".toggle": actionFor(replica),
   });
   setTone(row, toneOf(replica));
   find(row, ".reported").title = replica.report_note ?? "";
-  find(row, "button").toggleAttribute("disabled", replica.state === "gone");
+  const isGone = replica.state === "gone";
+  const isEmptied = replica.state === "draining" && (replica.moving || replica.in_flight === 0);
+  find(row, ".toggle").toggleAttribute("disabled", isGone);
+  find(row, ".move").toggleAttribute("disabled", isGone || isEmptied);
   fillBar(row, { ours: replica.in_flight, others: replica.others }, full);
 }

@@ -32,6 +32,7 @@ import { updateInPlace, watchInteraction } from "./freeze.js";
  * @property {string} outcome
  * @property {string} error
  * @property {number} attempts
+ * @property {number} moves
  * @property {number} upload_ms
  * @property {number} queue_ms
  * @property {number | null} first_token_ms
@@ -152,6 +153,7 @@ function fillRow(row, request, upstreamState) {
   const isRunning = request.ended_at === null;
   const prompt = request.prompt_tokens === null ? "" : `${count(request.prompt_tokens)} in, `;
   const attempts = request.attempts > 1 ? ` after ${request.attempts} attempts` : "";
+  const moves = request.moves > 1 ? `, moved ${request.moves} times` : ", moved";
   const status = (request.status ?? 0) >= 400 ? ` ${request.status}` : "";
   const tried = [...request.earlier.map(({ upstream }) => upstream), request.upstream];
   const failures = request.earlier.filter(({ error }) => error);
@@ -166,7 +168,7 @@ function fillRow(row, request, upstreamState) {
     ".upstream":
       (tried.join(" → ") || "–") + (isRunning && upstreamState ? ` (${upstreamState})` : ""),
     ".why": request.why ?? "",
-    ".state": request.outcome + status + (isRunning ? "" : attempts),
+    ".state": request.outcome + status + (isRunning ? "" : attempts) + (request.moves ? moves : ""),
     ".error": [...new Set(errors)].filter(Boolean).join("; "),
     ".queued": duration(request.queue_ms),
     ".first-token":
