@@ -1,6 +1,7 @@
 //! What the proxy and the replica both speak: routes, keys, errors, the load report, server-sent
 //! events and JSON.
 
+mod billing;
 mod error;
 #[doc(hidden)]
 pub mod fuzz;
@@ -13,6 +14,7 @@ pub mod resume;
 mod route;
 pub mod sse;
 
+pub use billing::is_billing_header;
 pub use error::{ApiError, ErrorShape};
 pub use keys::{ApiKeys, bearer_token, stable_hash};
 pub use load::LoadReport;

@@ -3,6 +3,7 @@
 //!
 //! A generating API is a `decode` function and a `ResponseEncoder`, which `generate` joins.
 
+mod anthropic;
 mod context;
 mod fields;
 mod generate;
@@ -31,6 +32,8 @@ const SMALL_BODY_BYTES: usize = 8 << 10;
 pub enum ApiRoute {
     Chat,
     Completions,
+    Messages,
+    CountTokens,
     Embeddings,
     Rerank,
     Tokenize,
@@ -42,6 +45,8 @@ impl ApiRoute {
         Some(match (route, path) {
             (Route::Chat, _) => Self::Chat,
             (Route::Completions, _) => Self::Completions,
+            (Route::Messages, _) => Self::Messages,
+            (Route::Tokenize, "/v1/messages/count_tokens") => Self::CountTokens,
             (Route::Embeddings, _) => Self::Embeddings,
             (Route::Rerank, _) => Self::Rerank,
             (Route::Tokenize, "/tokenize") => Self::Tokenize,
@@ -59,6 +64,8 @@ impl ApiRoute {
         match self {
             Self::Chat => generate(model, body, caller, chat::decode).await,
             Self::Completions => generate(model, body, caller, completions::decode).await,
+            Self::Messages => generate(model, body, caller, anthropic::decode).await,
+            Self::CountTokens => read_body(model, body, anthropic::count_tokens).await,
             Self::Embeddings => embeddings::respond(model, body).await,
             Self::Rerank => rerank::respond(model, body).await,
             Self::Tokenize => read_body(model, body, tokenize::tokenize).await,

@@ -63,7 +63,8 @@ pub fn calls_to_text(messages: &mut Vec<TemplateMessage>) {
                 lead.into_iter().chain(calls).collect::<Vec<_>>().join("\n").into();
         }
     }
-    // Many templates insist that user and assistant alternate, so results in a row share a turn.
+    // Many templates insist that user and assistant alternate, so results in a row share a turn,
+    // with any message of the user's that follows them.
     let mut turns: Vec<TemplateMessage> = Vec::with_capacity(messages.len());
     let mut after_result = false;
     for mut message in messages.drain(..) {
@@ -74,7 +75,7 @@ pub fn calls_to_text(messages: &mut Vec<TemplateMessage>) {
                 format!("<tool_response>\n{}\n</tool_response>", text(&message)).into();
         }
         match turns.last_mut().map(|last| &mut last["content"]) {
-            Some(Value::String(earlier)) if is_result && after_result => {
+            Some(Value::String(earlier)) if after_result && message["role"] == "user" => {
                 earlier.extend(["\n", &text(&message)]);
             }
             _ => turns.push(message),

@@ -8,7 +8,7 @@ mod logprobs;
 pub mod models;
 mod pooling;
 mod prompts;
-mod request;
+pub mod request;
 pub mod rerank;
 mod structured;
 pub mod tokenize;

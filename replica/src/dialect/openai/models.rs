@@ -1,4 +1,5 @@
-//! The responses to `GET /v1/models` and `GET /v1/models/ID`.
+//! The responses to `GET /v1/models` and `GET /v1/models/ID`. Anthropic's clients use the same
+//! routes, so an entry also has the fields that they read.
 
 use plimsoll_protocol::ApiError;
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ pub fn retrieve_model(model: &ServedModel, id: &str) -> Result<Payload, ApiError
 }
 
 fn entry(model: &ServedModel, name: &str) -> Value {
+    let loaded_at = jiff::Timestamp::from_second(model.loaded_at.cast_signed()).unwrap_or_default();
     json!({
         "id": name,
         "object": "model",
@@ -25,5 +27,10 @@ fn entry(model: &ServedModel, name: &str) -> Value {
         "root": model.checkpoint,
         "parent": null,
         "max_model_len": model.max_tokens(),
+        "type": "model",
+        "display_name": name,
+        "created_at": loaded_at.to_string(),
+        "lifecycle": "active",
+        "max_input_tokens": model.max_tokens(),
     })
 }
