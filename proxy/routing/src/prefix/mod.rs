@@ -1,5 +1,6 @@
 //! Which upstream already holds the start of a prompt, found without a tokenizer.
 
+mod builder;
 mod fingerprint;
 mod index;
 mod node;

@@ -1,5 +1,6 @@
 //! The router on a virtual clock, and the balancer under real threads.
 
+mod agents;
 mod attribution;
 mod balancer;
 mod choosing;
