@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use nix::sys::signal::Signal;
+use reqwest::Version;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
@@ -123,7 +124,8 @@ async fn the_listener_speaks_tls_and_a_reload_renews_its_certificate() {
     let mut proxy = tls_proxy(folder.path(), &mock).await;
     proxy.client = client_trusting(&first);
     assert_whole(open_streams(&proxy, 2).await).await;
-    assert_eq!(fetch(proxy.post("/v1/completions").body(vec![b' '; 1 << 20])).await.0, 200);
+    let response = proxy.post("/v1/completions").body(vec![b' '; 1 << 20]).send().await.unwrap();
+    assert_eq!((response.status().as_u16(), response.version()), (200, Version::HTTP_2));
 
     proxy.client = client_trusting(&issue_certificate(folder.path(), "127.0.0.1"));
     assert!(proxy.chat(false).send().await.is_err());

@@ -10,6 +10,7 @@ mod counting;
 mod engine_samples;
 mod failure;
 mod helpers;
+mod http2;
 mod lifecycle;
 mod limits;
 mod passing;

@@ -59,6 +59,7 @@ impl Sockets {
         let mut endpoint = ListenerConfig::tcp(&address).l4_buffer(L4BufferSettings::unbuffered());
         if fleet.config().tls.is_some() {
             let mut tls = TlsSettings::intermediate("", "")?;
+            tls.enable_h2();
             tls.set_cert_resolver(Arc::new(CurrentCertificate(fleet.clone())));
             endpoint = endpoint.tls(tls);
         }

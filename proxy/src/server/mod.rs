@@ -119,7 +119,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     }
     let drain_timeout = fleet.config().timeouts.drain;
     let drained = tokio::select! {
-        drained = timeout(drain_timeout, until(|| server.open_requests() == 0)) => drained.is_ok(),
+        drained = timeout(drain_timeout, until(|| server.is_idle())) => drained.is_ok(),
         _ = interrupt.recv() => false,
     };
     if !drained {

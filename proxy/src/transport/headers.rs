@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::io::Write;
 
-use http::HeaderMap;
 use http::header::CONNECTION;
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 /// Headers to send. They are kept serialised, so that any number of them take one allocation.
 #[derive(Clone, Default)]
@@ -40,6 +40,16 @@ impl HeaderLines {
         for piece in pieces {
             self.0.extend_from_slice(piece);
         }
+    }
+
+    /// Names and values came from a parser or from this program, so all are valid.
+    pub(super) fn to_map(&self) -> HeaderMap {
+        let header = |line: &[u8]| {
+            let (name, value) = line.split_at(memchr::memchr(b':', line)?);
+            let value = HeaderValue::from_bytes(value[1..].trim_ascii()).ok()?;
+            Some((HeaderName::from_bytes(name).ok()?, value))
+        };
+        self.0.split(|&byte| byte == b'\n').filter_map(header).collect()
     }
 
     pub(super) fn as_bytes(&self) -> &[u8] {

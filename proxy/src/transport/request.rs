@@ -19,13 +19,19 @@ pub struct Arrival {
 }
 
 /// A request's method, target and headers. It holds the parser's buffers, so drop it early.
-pub struct RequestHead(pub(super) Box<HttpSession>);
+pub enum RequestHead {
+    Http1(Box<HttpSession>),
+    Http2(Box<RequestHeader>),
+}
 
 impl std::ops::Deref for RequestHead {
     type Target = RequestHeader;
 
     fn deref(&self) -> &RequestHeader {
-        self.0.req_header()
+        match self {
+            Self::Http1(session) => session.req_header(),
+            Self::Http2(header) => header,
+        }
     }
 }
 

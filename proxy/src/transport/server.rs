@@ -1,8 +1,7 @@
-//! Takes client connections from pingora's listener, and serves each one's requests in turn.
+//! Takes client connections from pingora's listener, and gives each one's requests to the handler:
+//! in turn for HTTP/1, and each in a task of its own for HTTP/2.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -11,34 +10,29 @@ use pingora::protocols::Stream;
 use pingora::server::ShutdownWatch;
 
 use super::connection_limit::{self, ConnectionLoad};
+use super::count::OpenCount;
 use super::exchange::Exchange;
+use super::handler::Handler;
 use super::http1::Http1Connection;
+use super::http2::{Http2Connection, Http2Stream};
 use super::request::Arrival;
 
 /// How long a connection that is over the limit may take to start its one request.
 const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What an [`HttpServer`] serves.
-pub trait Handler: Send + Sync + 'static {
-    /// Responds to one request, whose first byte has arrived.
-    fn handle(&self, exchange: Exchange<'_>) -> impl Future<Output = ()> + Send;
-
-    /// How long a connection may stay open with no request.
-    fn idle_timeout(&self) -> Duration;
-
-    /// Whether the process is shutting down, so that clients should take their next request elsewhere.
-    fn is_draining(&self) -> bool;
-}
-
 pub struct HttpServer<H> {
     handler: H,
-    open_requests: AtomicUsize,
-    open_connections: AtomicUsize,
+    open_requests: OpenCount,
+    /// Each HTTP/2 stream counts too, since it needs an upstream connection of its own.
+    open_connections: OpenCount,
+    /// The HTTP/2 connections that have more to write. One outlasts its last request.
+    unwritten: OpenCount,
 }
 
 impl<H: Handler> HttpServer<H> {
     pub fn new(handler: H) -> Self {
-        Self { handler, open_requests: AtomicUsize::new(0), open_connections: AtomicUsize::new(0) }
+        let [open_requests, open_connections, unwritten] = Default::default();
+        Self { handler, open_requests, open_connections, unwritten }
     }
 
     pub fn handler(&self) -> &H {
@@ -47,34 +41,90 @@ impl<H: Handler> HttpServer<H> {
 
     /// A request is open from its first byte to the last byte of its response.
     pub fn open_requests(&self) -> usize {
-        self.open_requests.load(SeqCst)
+        self.open_requests.get()
+    }
+
+    /// Whether the process could exit without cutting a response short.
+    pub fn is_idle(&self) -> bool {
+        self.open_requests() == 0 && self.unwritten.get() == 0
     }
 
     async fn serve(self: Arc<Self>, mut connection: Http1Connection, handed_over: ShutdownWatch) {
-        let is_over_limit = match connection_limit::check(self.open_connections.load(SeqCst)) {
+        let is_over_limit = match connection_limit::check(self.open_connections.get()) {
             ConnectionLoad::FarOver => return,
             load => load == ConnectionLoad::Over,
         };
-        let _open_connection = CountGuard::new(&self.open_connections);
-        loop {
-            let timeout =
-                if is_over_limit { OVER_LIMIT_TIMEOUT } else { self.handler.idle_timeout() };
-            if connection.await_request(timeout).await.is_err() {
-                break;
+        let _open_connection = self.open_connections.enter();
+        let timeout =
+            || if is_over_limit { OVER_LIMIT_TIMEOUT } else { self.handler.idle_timeout() };
+        match connection.opens_as_http2(timeout()).await {
+            Ok(true) => {
+                return self.serve_http2(connection, timeout(), is_over_limit, handed_over).await;
             }
+            Ok(false) => {
+                self.serve_http1(&mut connection, timeout, is_over_limit, handed_over).await
+            }
+            Err(_) => {}
+        }
+        connection.close().await;
+    }
+
+    async fn serve_http1(
+        &self,
+        connection: &mut Http1Connection,
+        idle_timeout: impl Fn() -> Duration,
+        is_over_limit: bool,
+        handed_over: ShutdownWatch,
+    ) {
+        while connection.await_request(idle_timeout()).await.is_ok() {
             // Counted before draining is checked, so that the process cannot exit under a request
             // that it has accepted.
-            let _open_request = CountGuard::new(&self.open_requests);
+            let _open_request = self.open_requests.enter();
             let is_draining = self.handler.is_draining();
             let is_last = is_over_limit || is_draining || *handed_over.borrow();
             connection
                 .begin(Arrival { is_draining, is_over_connection_limit: is_over_limit }, is_last);
-            self.handler.handle(Exchange::new(&mut connection)).await;
+            self.handler.handle(Exchange::Http1(connection)).await;
             if !connection.is_reusable() {
                 break;
             }
         }
-        connection.close().await;
+    }
+
+    /// The future is boxed, so that HTTP/1 connections do not pay for its size.
+    fn serve_http2(
+        self: &Arc<Self>,
+        opened: Http1Connection,
+        timeout: Duration,
+        is_over_limit: bool,
+        handed_over: ShutdownWatch,
+    ) -> impl Future<Output = ()> {
+        Box::pin(async move {
+            let (socket, Self { handler, unwritten, .. }) = (opened.into_parts(), &**self);
+            let accepting =
+                Http2Connection::accept(socket, timeout, handler, unwritten, handed_over);
+            let Some(mut connection) = accepting.await else { return };
+            if is_over_limit {
+                connection.go_away();
+            }
+            while let Some(stream) = connection.next_stream().await {
+                let is_draining = self.handler.is_draining();
+                if is_draining {
+                    connection.go_away();
+                }
+                connection.spawn(self.clone().serve_stream(stream, is_draining));
+            }
+        })
+    }
+
+    /// Returns whether the client reset the stream.
+    async fn serve_stream(self: Arc<Self>, mut stream: Http2Stream, is_draining: bool) -> bool {
+        let is_over_connection_limit =
+            connection_limit::check(self.open_connections.get()) != ConnectionLoad::Within;
+        let _guards = (self.open_connections.enter(), self.open_requests.enter());
+        stream.begin(Arrival { is_draining, is_over_connection_limit });
+        self.handler.handle(Exchange::Http2(&mut stream)).await;
+        stream.close()
     }
 }
 
@@ -92,21 +142,5 @@ impl<H: Handler> ServerApp for ListenerApp<H> {
         // the connection.
         tokio::spawn(self.0.clone().serve(Http1Connection::new(stream), handed_over.clone()));
         None
-    }
-}
-
-/// Adds one to a count until it is dropped.
-struct CountGuard<'a>(&'a AtomicUsize);
-
-impl<'a> CountGuard<'a> {
-    fn new(count: &'a AtomicUsize) -> Self {
-        count.fetch_add(1, SeqCst);
-        Self(count)
-    }
-}
-
-impl Drop for CountGuard<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
     }
 }

@@ -2,26 +2,23 @@
 //!
 //! A body of known length is read straight into its buffer, and pingora decodes a chunked one.
 
-use std::time::Duration;
-
 use bytes::{BufMut, Bytes, BytesMut};
 use pingora::protocols::http::v1::common::is_expect_continue_req;
 use pingora::protocols::http::v1::server::HttpSession;
 use tokio::io::AsyncReadExt;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout_at;
 
 use super::head::body_length;
 use super::{Http1Connection, check_read, empty_stream};
-use crate::transport::memory::{BodyMemory, Reservation};
+use crate::transport::memory::BodyMemory;
 use crate::transport::request::{ClientGone, ReadError, RequestBody, RequestHead, UploadLimits};
+use crate::transport::upload::UploadMeter;
 
 /// A buffer starts at this size at most, whatever length was announced.
 const FIRST_BUFFER: usize = 256 << 10;
 /// The factor by which a full buffer grows. Unwritten pages take no memory, so a large factor
 /// costs nothing and saves copies.
 const BUFFER_GROWTH: usize = 64;
-/// The bytes a second that an upload must average, since it holds memory that others could use.
-const MIN_UPLOAD_RATE: f64 = 4096.0;
 
 impl Http1Connection {
     pub async fn read_body<'m>(
@@ -31,13 +28,7 @@ impl Http1Connection {
         limits: &UploadLimits,
     ) -> Result<RequestBody<'m>, ReadError> {
         let length = body_length(head);
-        let mut upload = UploadMeter {
-            announced: length.unwrap_or(0),
-            reservation: memory.reserve(limits.max_buffered_bytes),
-            limits,
-            started: Instant::now(),
-        };
-        upload.check_announced()?;
+        let mut upload = UploadMeter::start(length, memory, limits)?;
         if self.request.has_unread_bytes && self.request.is_http_11 && is_expect_continue_req(head)
         {
             self.output.extend_from_slice(b"HTTP/1.1 100 Continue\r\n\r\n");
@@ -48,9 +39,9 @@ impl Http1Connection {
             Some(length) => self.read_sized(length, &mut upload).await?,
             None => Box::pin(self.read_chunked(head, &mut upload)).await?,
         };
-        upload.reserve(bytes.len())?;
+        let body = upload.finish(bytes)?;
         self.request.has_unread_bytes = false;
-        Ok(RequestBody { bytes, _reservation: upload.reservation })
+        Ok(body)
     }
 
     async fn read_sized(
@@ -81,7 +72,10 @@ impl Http1Connection {
         head: &RequestHead,
         upload: &mut UploadMeter<'_, '_>,
     ) -> Result<Bytes, ReadError> {
-        let mut buffered = BytesMut::from(&head.0.get_headers_raw_bytes()[..]);
+        let RequestHead::Http1(parsed) = head else {
+            unreachable!("this connection read the head")
+        };
+        let mut buffered = BytesMut::from(&parsed.get_headers_raw_bytes()[..]);
         buffered.put(&mut self.input);
         let mut session = HttpSession::new(std::mem::replace(&mut self.stream, empty_stream()));
         session.set_pipelining_enabled(true);
@@ -110,38 +104,5 @@ impl Http1Connection {
             self.stream = session.into_inner();
         }
         body
-    }
-}
-
-/// Applies the limits to one body while it arrives. Only bytes that have arrived are reserved,
-/// or a client could use up the memory limit by announcing lengths.
-struct UploadMeter<'m, 'l> {
-    announced: usize,
-    reservation: Reservation<'m>,
-    limits: &'l UploadLimits,
-    started: Instant,
-}
-
-impl UploadMeter<'_, '_> {
-    /// Refuses a body by its announced length, before the client has uploaded it.
-    fn check_announced(&self) -> Result<(), ReadError> {
-        self.check_size(self.announced)?;
-        self.reservation.could_grow_to(self.announced).then_some(()).ok_or(ReadError::MemoryFull)
-    }
-
-    fn reserve(&mut self, bytes: usize) -> Result<(), ReadError> {
-        self.check_size(bytes)?;
-        self.reservation.grow_to(bytes, self.announced).then_some(()).ok_or(ReadError::MemoryFull)
-    }
-
-    fn check_size(&self, bytes: usize) -> Result<(), ReadError> {
-        let limit = self.limits.max_bytes;
-        if bytes > limit { Err(ReadError::BodyTooLarge { limit }) } else { Ok(()) }
-    }
-
-    /// The next read must end within the timeout, less any lag behind the minimum rate.
-    fn deadline(&self, received: usize) -> Instant {
-        let earned = self.started + Duration::from_secs_f64(received as f64 / MIN_UPLOAD_RATE);
-        earned.min(Instant::now()) + self.limits.read_timeout
     }
 }

@@ -22,6 +22,8 @@ use crate::transport::request::{ClientGone, MAX_HEAD_BYTES, ReadError, RequestHe
 const READ_SIZE: usize = 4096;
 /// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;
+/// The start of HTTP/2's preface. No HTTP/1 request has this method (RFC 9113, section 3.4).
+const HTTP2_PREFACE: &[u8] = b"PRI ";
 
 impl Http1Connection {
     /// Waits for the first byte of a request.
@@ -35,6 +37,15 @@ impl Http1Connection {
             }
             self.read_more(deadline).await.map_err(|_| ClientGone)?;
         }
+    }
+
+    /// Whether the connection opens with HTTP/2's preface, as it does after ALPN too.
+    pub async fn opens_as_http2(&mut self, timeout: Duration) -> Result<bool, ClientGone> {
+        let deadline = Instant::now() + timeout;
+        while !self.input.starts_with(HTTP2_PREFACE) && HTTP2_PREFACE.starts_with(&self.input) {
+            self.read_more(deadline).await.map_err(|_| ClientGone)?;
+        }
+        Ok(self.input.starts_with(HTTP2_PREFACE))
     }
 
     pub async fn read_head(&mut self, deadline: Instant) -> Result<RequestHead, ReadError> {
@@ -55,8 +66,9 @@ impl Http1Connection {
             }
             self.read_more(deadline).await?;
         };
-        let head = parse(self.input.split_to(length)).await?;
-        self.request.keep_alive = head.0.will_keepalive() && !self.request.is_last;
+        let parsed = parse(self.input.split_to(length)).await?;
+        self.request.keep_alive = parsed.will_keepalive() && !self.request.is_last;
+        let head = RequestHead::Http1(parsed);
         self.request.is_http_11 = head.version == Version::HTTP_11;
         self.request.is_head = head.method == Method::HEAD;
         self.request.has_unread_bytes = body_length(&head) != Some(0);
@@ -88,11 +100,11 @@ fn head_length(bytes: &[u8], from: usize) -> Option<usize> {
     line_ends.find(|&at| matches!(bytes[..at], [.., b'\n'] | [.., b'\n', b'\r'])).map(|at| at + 1)
 }
 
-async fn parse(head: BytesMut) -> Result<RequestHead, ReadError> {
+async fn parse(head: BytesMut) -> Result<Box<HttpSession>, ReadError> {
     let mut session = Box::new(HttpSession::new(empty_stream()));
     session.set_pipelined_prefix(head);
     match session.read_request().await {
-        Ok(Some(_)) => Ok(RequestHead(session)),
+        Ok(Some(_)) => Ok(session),
         _ => Err(ReadError::MalformedHead),
     }
 }

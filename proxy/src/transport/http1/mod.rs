@@ -6,7 +6,6 @@ mod fuzz;
 mod head;
 mod write;
 
-use std::future::poll_fn;
 use std::io::Cursor;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -18,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::time::error::Elapsed;
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
-use super::request::{Arrival, ReadError, WaitError};
+use super::request::{Arrival, ReadError};
 
 /// Once a client has pipelined this much, its disconnect is noticed only when a write fails.
 const MAX_READ_AHEAD: usize = 64 << 10;
@@ -33,9 +32,8 @@ pub struct Http1Connection {
     output: Vec<u8>,
     /// How much of `output` the stream has taken.
     written: usize,
-    /// The timer of [`Self::wait`], which runs for each event. Moving a `Sleep` later takes no lock,
-    /// whereas a new one would take the runtime's timer lock, which all threads share.
-    timer: Pin<Box<Sleep>>,
+    /// The timer of `Exchange::wait`.
+    pub timer: Pin<Box<Sleep>>,
     request: RequestState,
     /// `None` until the head of the current response is queued.
     framing: Option<Framing>,
@@ -57,7 +55,6 @@ struct RequestState {
 /// How the client finds the end of a response's body (RFC 9112, section 6.3).
 #[derive(Clone, Copy, PartialEq)]
 enum Framing {
-    /// The response to `HEAD`, a 204 and a 304 end with their head.
     NoBody,
     Length,
     Chunked,
@@ -78,6 +75,11 @@ impl Http1Connection {
         }
     }
 
+    /// The socket, and what has been read from it.
+    pub fn into_parts(self) -> (Stream, BytesMut) {
+        (self.stream, self.input)
+    }
+
     /// Starts a request, once [`Self::await_request`] has seen its first byte.
     pub fn begin(&mut self, arrival: Arrival, is_last: bool) {
         self.request = RequestState { arrival, is_last, ..RequestState::default() };
@@ -88,28 +90,8 @@ impl Http1Connection {
         self.request.arrival
     }
 
-    pub fn wait<F: Future + Unpin>(
-        &mut self,
-        deadline: Option<Instant>,
-        mut work: F,
-    ) -> impl Future<Output = Result<F::Output, WaitError>> {
-        poll_fn(move |cx| {
-            if let Poll::Ready(output) = Pin::new(&mut work).poll(cx) {
-                return Poll::Ready(Ok(output));
-            }
-            if self.poll_disconnect(cx).is_ready() {
-                return Poll::Ready(Err(WaitError::ClientGone));
-            }
-            let Some(deadline) = deadline else { return Poll::Pending };
-            if self.timer.deadline() != deadline {
-                self.timer.as_mut().reset(deadline);
-            }
-            self.timer.as_mut().poll(cx).map(|()| Err(WaitError::TimedOut))
-        })
-    }
-
     /// Only a read shows that the client has left. What it reads is kept for the next request.
-    fn poll_disconnect(&mut self, cx: &mut Context) -> Poll<()> {
+    pub fn poll_disconnect(&mut self, cx: &mut Context) -> Poll<()> {
         while self.input.len() < MAX_READ_AHEAD {
             let mut space = [std::mem::MaybeUninit::uninit(); 512];
             let mut read = ReadBuf::uninit(&mut space);

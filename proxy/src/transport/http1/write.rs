@@ -7,15 +7,12 @@
 use std::io::Write;
 use std::time::Duration;
 
-use http::StatusCode;
 use tokio::io::AsyncWriteExt;
 
 use super::{Framing, Http1Connection};
 use crate::transport::headers::HeaderLines;
 use crate::transport::request::ClientGone;
-
-/// A larger output buffer is freed after each flush, so that open streams stay small.
-const MAX_KEPT_OUTPUT: usize = 2048;
+use crate::transport::response::{clear_output, has_no_body, status_code};
 
 impl Http1Connection {
     pub fn has_responded(&self) -> bool {
@@ -24,14 +21,14 @@ impl Http1Connection {
 
     pub fn queue_head(&mut self, status: u16, headers: &HeaderLines, length: Option<usize>) {
         let framing = match length {
-            _ if self.request.is_head || matches!(status, 204 | 304) => Framing::NoBody,
+            _ if has_no_body(self.request.is_head, status) => Framing::NoBody,
             Some(_) => Framing::Length,
             None if self.request.is_http_11 => Framing::Chunked,
             None => Framing::UntilClose,
         };
         self.framing = Some(framing);
         self.request.keep_alive &= framing != Framing::UntilClose;
-        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
+        let status = status_code(status);
         let reason = status.canonical_reason().unwrap_or_default();
         let connection: &[u8] = match (self.is_reusable(), self.request.is_http_11) {
             (true, true) => b"",
@@ -88,11 +85,8 @@ impl Http1Connection {
             };
             if self.written == self.output.len() {
                 self.written = 0;
-                self.output.clear();
+                clear_output(&mut self.output);
             }
-        }
-        if self.output.capacity() > MAX_KEPT_OUTPUT {
-            self.output = Vec::new();
         }
         Ok(())
     }
