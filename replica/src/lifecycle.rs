@@ -83,8 +83,8 @@ fn load_and_run(settings: &ReplicaSettings, server: &ServerState) -> anyhow::Res
     });
     let (model, files) = (model?, files?);
     let ran = crate::engine::run(model, settings, &server.metrics, server.load.clone(), |engine| {
-        let model =
-            server.model.get_or_init(|| Arc::new(ServedModel::new(settings, files, engine)));
+        let model = ServedModel::new(settings, files, engine, server.draining.clone());
+        let model = server.model.get_or_init(|| Arc::new(model));
         // Reading a tokenizer frees tens of megabytes, which the allocator would otherwise keep.
         mimalloc::collect(true);
         let max_tokens = model.max_tokens();

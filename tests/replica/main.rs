@@ -11,3 +11,4 @@ mod limits;
 mod load;
 mod models;
 mod replica;
+mod resume;

@@ -49,7 +49,8 @@ impl DecodeContext {
     }
 
     /// Says that later events repeat the log-probabilities of earlier tokens. A replica that resumes
-    /// the stream then computes those again, where it would otherwise replay zeros.
+    /// the stream then computes those again, where it would otherwise replay zeros. The request
+    /// must have one choice.
     pub fn repeat_logprobs(&mut self) {
         self.repeats_logprobs = true;
     }

@@ -3,19 +3,17 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-use futures::{StreamExt, stream};
 use plimsoll_protocol::ApiError;
 
 use super::context::DecodeContext;
 use super::fields::BodyFields;
 use super::identity::ResponseIdentity;
-use super::{BodyBytes, Payload, read_body};
-use crate::inference::{Caller, EventStream, GenerationEvent, GenerationPlan, GenerationRequest};
-use crate::inference::{GenerationUsage, ServedModel};
+use super::resume::{PointWriter, RecordedStream, StateHeader, blame_replica, parse_state};
+use super::stream_writer::StreamWriter;
+use super::{BodyBytes, Payload, SMALL_BODY_BYTES, parse_body};
+use crate::inference::{Caller, GenerationEvent, GenerationPlan, GenerationRequest};
+use crate::inference::{GenerationUsage, RequestOrigin, ServedModel};
 
-/// Events that are ready together share a write, up to about this size.
-const WRITE_BYTES: usize = 16 << 10;
 /// Encoding more of a prompt's log-probabilities than this would delay the thread's other streams.
 const MAX_INLINE_LOGPROBS: usize = 64;
 
@@ -48,27 +46,46 @@ pub trait ResponseEncoder: Send + 'static {
     fn into_whole(self, usage: GenerationUsage) -> Payload;
 }
 
+/// How the response begins.
+enum ResponseStart {
+    /// It has resume points if there is a writer for them.
+    New(Option<PointWriter>),
+    Resumed {
+        recorded: RecordedStream,
+        repeats_logprobs: bool,
+    },
+}
+
+type Planned<E> = Result<(GenerationPlan, E, ResponseStart), ApiError>;
+
 pub async fn generate<E: ResponseEncoder>(
     model: &Arc<ServedModel>,
     body: impl BodyBytes,
     caller: Caller,
     decode: DecodeFn<E>,
 ) -> Result<Payload, ApiError> {
-    let planning = move |model: &ServedModel, fields: &BodyFields| {
-        // A model that cannot generate says so, whatever else is wrong with the request.
-        model.generator()?;
-        let mut context = DecodeContext::new(caller, ResponseIdentity::new(), None);
-        let (request, encoder) = decode(model, fields, &mut context)?;
-        Ok((GenerationPlan::new(model, request, caller)?, encoder))
+    let (shared, is_large) = (model.clone(), body.as_ref().len() > SMALL_BODY_BYTES);
+    let planning = move || match caller.state_bytes {
+        None => plan_new(&shared, body.as_ref(), caller, decode),
+        Some(length) => {
+            plan_resumed(&shared, body.as_ref(), length, caller, decode).map_err(blame_replica)
+        }
     };
-    let (plan, mut encoder) = read_body(model, body, planning).await?;
+    let (plan, mut encoder, start) = model.text_workers.run_if(is_large, planning).await?;
+    let points = match start {
+        ResponseStart::New(points) => points,
+        ResponseStart::Resumed { recorded, repeats_logprobs } => {
+            return Box::pin(recorded.resume(model, plan, encoder, repeats_logprobs)).await;
+        }
+    };
     let output = plan.output();
     let mut events = plan.start(model).await?;
     if output.stream {
-        return respond_streamed(events, encoder).await;
+        return StreamWriter::new(model, events, encoder, points).respond().await;
     }
     while !events.is_finished() {
-        if let Some(event) = events.next().await? {
+        let token = events.next_token().await?;
+        if let Some(event) = events.event(token) {
             encode(event, |event| encoder.accumulate(event));
         }
     }
@@ -76,51 +93,55 @@ pub async fn generate<E: ResponseEncoder>(
     Ok(model.text_workers.run_if(is_large, move || encoder.into_whole(usage)).await)
 }
 
-async fn respond_streamed(
-    mut events: EventStream,
-    mut encoder: impl ResponseEncoder,
-) -> Result<Payload, ApiError> {
-    // The head waits for the first token, so that until then a failure is an ordinary error response.
-    let first = next_write(&mut events, &mut encoder).await?;
-    // Boxed, so that each write moves a pointer through the stream's state.
-    let rest = stream::try_unfold(Some(Box::new((events, encoder))), |open| async move {
-        let Some(mut open) = open.filter(|open| !open.0.is_finished()) else { return Ok(None) };
-        let (events, encoder) = &mut *open;
-        match next_write(events, encoder).await {
-            Ok(bytes) => Ok(Some((bytes, Some(open)))),
-            // A broken connection makes the proxy continue the stream on another replica. That
-            // helps if this replica has failed, and not if the request is at fault.
-            Err(error) if error.status >= 500 => Err(error),
-            Err(error) => {
-                let mut out = Vec::new();
-                encoder.write_error(&error, &mut out);
-                Ok(Some((out.into(), None)))
-            }
-        }
+fn plan_new<E>(
+    model: &ServedModel,
+    body: &[u8],
+    caller: Caller,
+    decode: DecodeFn<E>,
+) -> Planned<E> {
+    let mut context = DecodeContext::new(caller, ResponseIdentity::new(), None);
+    let origin = RequestOrigin::here();
+    let (plan, encoder) = decode_and_plan(model, body, &mut context, &origin, decode)?;
+    let points = (caller.wants_points && plan.output().stream).then(|| {
+        let carried = context.carry.map(|carry| carry()).unwrap_or_default();
+        let (identity, prompt_digest) = (context.identity, plan.prompt_digest(model));
+        let header = StateHeader { identity, origin, prompt_digest, carried };
+        PointWriter::begin(model, &plan, header.to_log())
     });
-    Ok(Payload::Events(stream::iter([Ok(first)]).chain(rest).boxed()))
+    Ok((plan, encoder, ResponseStart::New(points)))
 }
 
-/// Waits until there is something to send, and adds the other events that are ready by then.
-async fn next_write(
-    events: &mut EventStream,
-    encoder: &mut impl ResponseEncoder,
-) -> Result<Bytes, ApiError> {
-    let mut out = Vec::with_capacity(512);
-    while out.is_empty() || out.len() < WRITE_BYTES && events.is_ready() {
-        if let Some(event) = events.next().await? {
-            encode(event, |event| encoder.write_event(event, &mut out));
-        }
-        if events.is_finished() {
-            encoder.write_end(events.usage(), &mut out);
-            break;
-        }
-    }
-    Ok(out.into())
+fn plan_resumed<E>(
+    model: &ServedModel,
+    body: &[u8],
+    state_bytes: usize,
+    caller: Caller,
+    decode: DecodeFn<E>,
+) -> Planned<E> {
+    let (header, recorded, body) = parse_state(body, state_bytes)?;
+    let mut context = DecodeContext::new(caller, header.identity, Some(header.carried));
+    let (plan, encoder) = decode_and_plan(model, body, &mut context, &header.origin, decode)?;
+    recorded.check(model, &plan)?;
+    let repeats_logprobs = context.repeats_logprobs && plan.output().logprobs.is_some();
+    Ok((plan, encoder, ResponseStart::Resumed { recorded, repeats_logprobs }))
+}
+
+fn decode_and_plan<E>(
+    model: &ServedModel,
+    body: &[u8],
+    context: &mut DecodeContext,
+    origin: &RequestOrigin,
+    decode: DecodeFn<E>,
+) -> Result<(GenerationPlan, E), ApiError> {
+    let fields = parse_body(model, body)?;
+    // A model that cannot generate says so, whatever else is wrong with the request.
+    model.generator()?;
+    let (request, encoder) = decode(model, &fields, context)?;
+    Ok((GenerationPlan::new(model, request, context.caller, origin)?, encoder))
 }
 
 /// Calls `encoder`, and first moves the thread's other tasks away if the event is a large one.
-fn encode(event: GenerationEvent, encoder: impl FnOnce(GenerationEvent)) {
+pub fn encode(event: GenerationEvent, encoder: impl FnOnce(GenerationEvent)) {
     let prompt_logprobs = event.start.as_ref().and_then(|start| start.prompt_logprobs.as_ref());
     if prompt_logprobs.is_some_and(|scores| scores.len() > MAX_INLINE_LOGPROBS) {
         tokio::task::block_in_place(|| encoder(event));

@@ -9,6 +9,8 @@ mod fields;
 mod generate;
 mod identity;
 mod openai;
+mod resume;
+mod stream_writer;
 
 use std::sync::Arc;
 

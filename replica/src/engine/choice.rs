@@ -1,16 +1,13 @@
-//! One choice on the engine thread: its tokens, how the next is sampled, and when it ends.
+//! One choice on the engine thread: what each step computes for it, and what it sends back.
 
-use std::sync::Arc;
 use std::time::Instant;
 
-use plimsoll_model::{
-    BLOCK_TOKENS, InputTokens, Logprobs, PromptLogprobs, Sampled, Sampling, SequenceInput,
-};
-use plimsoll_protocol::ApiError;
+use plimsoll_model::{InputTokens, Logprobs, PromptLogprobs, Sampled, SequenceInput};
 use plimsoll_scheduler::{BlockHash, Chunk, SequenceSpec};
 
+use super::choice_tokens::ChoiceTokens;
 use super::drafter::Drafter;
-use super::messages::{GenerationOptions, HashedPrompt, OutputToken, PrefillReport, SequenceEnd};
+use super::messages::{OutputToken, PrefillReport};
 use super::token_sender::TokenSender;
 use crate::metrics::Metrics;
 use crate::text::Grammar;
@@ -22,43 +19,30 @@ pub struct ChoiceState {
     pub queued_at: Option<Instant>,
     /// The choice's index in the latest step that it was part of.
     pub index_in_step: usize,
-    /// The prompt, and then each token that has been collected.
-    tokens: Vec<u32>,
+    /// It has each token that has been collected.
+    tokens: ChoiceTokens,
+    /// The tokens that the choice came with: its prompt, and what another replica generated.
+    prefill_tokens: usize,
     /// The guesses that the latest chunk with a draft verifies.
     draft: Vec<u32>,
-    prompt_tokens: usize,
-    max_tokens: usize,
-    salt: Option<BlockHash>,
-    block_hashes: Vec<BlockHash>,
-    options: Arc<GenerationOptions>,
-    seed: u64,
-    grammar: Option<Grammar>,
-    prompt_logprobs: Vec<Logprobs>,
+    /// The position of the first token that the prefill scores. `None` after the prefill.
+    scored_from: Option<usize>,
+    scores: Vec<Logprobs>,
     sender: TokenSender,
 }
 
 impl ChoiceState {
-    pub fn new(
-        key: u64,
-        prompt: HashedPrompt,
-        options: Arc<GenerationOptions>,
-        seed: u64,
-        sender: TokenSender,
-    ) -> Self {
+    pub fn new(key: u64, tokens: ChoiceTokens, sender: TokenSender) -> Self {
+        let scores_prompt = tokens.options.prompt_logprobs && tokens.generated().is_empty();
         Self {
             key,
             queued_at: Some(Instant::now()),
             index_in_step: 0,
-            prompt_tokens: prompt.tokens.len(),
-            tokens: prompt.tokens,
+            prefill_tokens: tokens.all.len(),
             draft: Vec::new(),
-            max_tokens: prompt.max_tokens,
-            salt: prompt.salt,
-            block_hashes: prompt.block_hashes,
-            grammar: options.grammar.clone(),
-            options,
-            seed,
-            prompt_logprobs: Vec::new(),
+            scored_from: scores_prompt.then_some(1).or(tokens.resend.map(|_| tokens.prompt_tokens)),
+            scores: Vec::new(),
+            tokens,
             sender,
         }
     }
@@ -66,33 +50,33 @@ impl ChoiceState {
     /// Describes the choice to the scheduler, which keeps its hashes from here on.
     pub fn take_spec(&mut self) -> SequenceSpec {
         SequenceSpec {
-            prompt_tokens: self.prompt_tokens,
-            max_new_tokens: self.max_tokens,
-            block_hashes: std::mem::take(&mut self.block_hashes),
-            reads_cache: !self.options.prompt_logprobs,
+            prompt_tokens: self.prefill_tokens,
+            max_new_tokens: self.tokens.max_tokens - self.tokens.generated().len(),
+            block_hashes: std::mem::take(&mut self.tokens.block_hashes),
+            reads_cache: self.scored_from != Some(1),
         }
     }
 
     pub fn prompt_tokens_in(&self, chunk: Chunk) -> usize {
-        self.prompt_tokens.saturating_sub(chunk.start).min(chunk.len)
+        self.prefill_tokens.saturating_sub(chunk.start).min(chunk.len)
     }
 
     /// Asks `drafter` for up to `most` guesses, of which the first is at the token that `chunk`
     /// samples. Returns how many there are.
     pub fn propose_draft(&mut self, drafter: &mut dyn Drafter, chunk: Chunk, most: usize) -> usize {
-        let end = chunk.start + chunk.len;
+        let (tokens, end) = (&self.tokens, chunk.start + chunk.len);
         // All of a draft's rows are sampled under one mask and one list of bans. A grammar's mask
         // changes with each token, and the bans end at `min_tokens`.
-        let banned_samples = self.options.min_tokens.saturating_sub(end - self.prompt_tokens);
+        let banned_samples = tokens.options.min_tokens.saturating_sub(end - tokens.prompt_tokens);
         let most = banned_samples.checked_sub(1).map_or(most, |guesses| guesses.min(most));
-        if most == 0 || self.grammar.is_some() {
+        if most == 0 || tokens.grammar.is_some() {
             return 0;
         }
         // The drafter cannot see a token that the step in flight is sampling, so it guesses that
         // too.
-        let unseen = end - self.tokens.len();
+        let unseen = end - tokens.all.len();
         self.draft.clear();
-        drafter.propose(&self.tokens, unseen + most, &mut self.draft);
+        drafter.propose(&tokens.all, unseen + most, &mut self.draft);
         self.draft.drain(..unseen.min(self.draft.len()));
         self.draft.len().min(most)
     }
@@ -104,52 +88,29 @@ impl ChoiceState {
         blocks: &'a [u32],
         vocabulary_size: usize,
     ) -> SequenceInput<'a> {
-        let end = chunk.start + chunk.len - chunk.draft;
-        let sampling = self.sampling(end.saturating_sub(self.prompt_tokens), vocabulary_size);
-        let scores_prompt = self.options.prompt_logprobs && self.tokens.len() == self.prompt_tokens;
-        let targets = self.tokens.get(chunk.start + 1..self.prompt_tokens.min(end + 1));
+        let (tokens, end) = (&self.tokens, chunk.start + chunk.len - chunk.draft);
+        let sampling = tokens.sampling(end.saturating_sub(tokens.prompt_tokens), vocabulary_size);
+        let targets = tokens.all.get(chunk.start + 1..self.prefill_tokens.min(end + 1));
         SequenceInput {
             // A token that the host lacks is the one that the step in flight is sampling.
-            input: self
-                .tokens
-                .get(chunk.start..end)
+            input: (tokens.all.get(chunk.start..end))
                 .map_or(InputTokens::Previous(self.index_in_step), InputTokens::Known),
             draft: &self.draft[..chunk.draft],
             position: chunk.start,
             blocks,
             sampling: chunk.samples.then_some(sampling),
             prompt_logprobs: targets
-                .filter(|_| scores_prompt)
+                .filter(|_| self.scored_from.is_some_and(|first| first <= end))
                 .map(|targets| PromptLogprobs { targets, top: sampling.logprobs.unwrap_or(0) }),
         }
     }
 
-    fn sampling(&self, generated: usize, vocabulary_size: usize) -> Sampling<'_> {
-        let options = &*self.options;
-        let (prompt, output) = self.tokens.split_at(self.prompt_tokens);
-        Sampling {
-            temperature: options.temperature,
-            top_k: options.top_k,
-            top_p: options.top_p,
-            min_p: options.min_p,
-            seed: self.seed,
-            repetition_penalty: options.repetition_penalty,
-            frequency_penalty: options.frequency_penalty,
-            presence_penalty: options.presence_penalty,
-            prompt,
-            output,
-            logit_bias: &options.logit_bias,
-            banned: if generated < options.min_tokens { &options.banned_at_first } else { &[] },
-            allowed: self.grammar.as_ref().map(Grammar::mask).or(options.allowed.as_deref()),
-            logprobs: options.logprobs.map(|top| top.min(vocabulary_size)),
-        }
-    }
-
-    /// A prompt that was preempted is scored again from its start.
-    pub fn record_prompt_logprobs(&mut self, start: usize, scores: Vec<Logprobs>) {
-        if !scores.is_empty() {
-            self.prompt_logprobs.truncate(start);
-            self.prompt_logprobs.extend(scores);
+    /// Takes the scores of the tokens after position `start`. A prefill that was preempted scores
+    /// them again.
+    pub fn record_scores(&mut self, start: usize, scores: Vec<Logprobs>) {
+        if let Some(first) = self.scored_from.filter(|_| !scores.is_empty()) {
+            self.scores.truncate((start + 1).saturating_sub(first));
+            self.scores.extend(scores.into_iter().skip(first.saturating_sub(start + 1)));
         }
     }
 
@@ -161,63 +122,50 @@ impl ChoiceState {
         now: Instant,
         metrics: &Metrics,
     ) -> bool {
-        let is_first = self.tokens.len() == self.prompt_tokens;
+        let ends_prefill = self.tokens.all.len() == self.prefill_tokens;
         let histogram =
-            if is_first { &metrics.first_token_time } else { &metrics.inter_token_time };
+            if ends_prefill { &metrics.first_token_time } else { &metrics.inter_token_time };
         histogram.record(self.sender.record_token_time(now));
-        self.tokens.push(sampled.token);
-        let finish = match self.check_end(sampled.token) {
+        let start = if ends_prefill { self.end_prefill(cached_tokens) } else { None };
+        let finish = match self.tokens.push(sampled.token) {
             Ok(finish) => finish,
             Err(error) => {
                 self.sender.send_error(error);
                 return true;
             }
         };
-        let prompt_logprobs = std::mem::take(&mut self.prompt_logprobs);
-        let token = OutputToken {
-            choice: self.sender.choice,
-            id: sampled.token,
-            logprobs: sampled.logprobs,
-            start: is_first.then_some(PrefillReport { cached_tokens, prompt_logprobs }),
-            finish,
-        };
-        self.sender.send(token, self.options.sends_each_token);
+        let (choice, id, logprobs) = (self.tokens.number, sampled.token, sampled.logprobs);
+        let token = OutputToken { choice, id, logprobs, start, finish };
+        self.sender.send(token, self.tokens.options.sends_each_token);
         finish.is_some()
     }
 
-    fn check_end(&mut self, token: u32) -> Result<Option<SequenceEnd>, ApiError> {
-        if self.options.stop_tokens.contains(&token) {
-            return Ok(Some(SequenceEnd::StopToken));
+    /// Returns the report for the next token, unless the choice has had its first token elsewhere.
+    fn end_prefill(&mut self, cached_tokens: usize) -> Option<PrefillReport> {
+        self.scored_from = None;
+        let scores = std::mem::take(&mut self.scores);
+        let Some(cached_tokens) = self.tokens.resend else {
+            let report = PrefillReport { cached_tokens, prompt_logprobs: scores };
+            return self.tokens.generated().is_empty().then_some(report);
+        };
+        let mut start = Some(PrefillReport { cached_tokens, prompt_logprobs: Vec::new() });
+        for (&id, scores) in self.tokens.generated().iter().zip(scores) {
+            let (choice, logprobs, start) = (self.tokens.number, Some(scores), start.take());
+            self.sender.send(OutputToken { choice, id, logprobs, start, finish: None }, false);
         }
-        let advanced = self.grammar.as_mut().map(|grammar| grammar.advance(token)).transpose();
-        if advanced.map_err(grammar_failed)? == Some(true) {
-            return Ok(Some(SequenceEnd::Complete));
-        }
-        Ok((self.tokens.len() - self.prompt_tokens == self.max_tokens)
-            .then_some(SequenceEnd::Length))
+        None
     }
 
     pub fn has_slow_grammar(&self) -> bool {
-        self.grammar.as_ref().is_some_and(Grammar::is_slow)
+        self.tokens.grammar.as_ref().is_some_and(Grammar::is_slow)
     }
 
     /// Must come between a token and the next step. Returns whether a failure ended the choice.
     pub fn update_mask(&mut self) -> bool {
-        let Some(Err(reason)) = self.grammar.as_mut().map(Grammar::update_mask) else {
-            return false;
-        };
-        self.sender.send_error(grammar_failed(reason));
-        true
+        self.tokens.update_mask().map_err(|error| self.sender.send_error(error)).is_err()
     }
 
-    /// Hashes the blocks that generated tokens have filled, so that a follow-up finds them cached.
     pub fn extend_hashes(&self, hashes: &mut Vec<BlockHash>) {
-        if let Some(salt) = self.salt {
-            salt.extend_chain(hashes, &self.tokens, BLOCK_TOKENS);
-        }
+        self.tokens.extend_hashes(hashes);
     }
-}
-
-fn grammar_failed(reason: anyhow::Error) -> ApiError {
-    ApiError::new(400, format!("The output's grammar could not be followed: {reason}"))
 }

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::Instant;
 
 use plimsoll_model::BLOCK_TOKENS;
@@ -13,6 +13,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::capacity::SequenceCapacity;
 use super::choice::ChoiceState;
+use super::choice_tokens::ChoiceTokens;
 use super::messages::{GenerationOptions, HashedPrompt, OutputToken, engine_failed};
 use super::token_sender::TokenSender;
 
@@ -58,26 +59,26 @@ impl Generator {
         arrived: Instant,
     ) -> Result<TokenStream, ApiError> {
         let choices = prompts.len() * n;
-        let permits = self.capacity.acquire(choices)?;
+        self.submit(choices, choices, ChoiceTokens::of_prompts(prompts, n, options), arrived)
+    }
+
+    /// Queues the `open` choices that a request has left, of its `choices` in all.
+    pub fn submit(
+        &self,
+        choices: usize,
+        open: usize,
+        open_choices: impl IntoIterator<Item = ChoiceTokens>,
+        arrived: Instant,
+    ) -> Result<TokenStream, ApiError> {
+        let permits = self.capacity.acquire(open)?;
         let first_key = self.next_key.fetch_add(choices as u64, Ordering::Relaxed);
         let (channel, tokens) = unbounded_channel();
-        let options = Arc::new(options);
-        let copies = prompts.into_iter().flat_map(|prompt| std::iter::repeat_n(prompt, n));
-        let states = copies.zip(permits).enumerate().map(|(choice, (prompt, permit))| {
-            // As in vLLM, each prompt's choices take consecutive seeds.
-            let seed = options.seed.map(|seed| seed.wrapping_add((choice % n) as u64));
-            let sender = TokenSender::new(channel.clone(), choice, permit, arrived);
-            let seed = seed.unwrap_or_else(rand::random);
-            ChoiceState::new(first_key + choice as u64, prompt, options.clone(), seed, sender)
+        let states = open_choices.into_iter().zip(permits).map(|(tokens, permit)| {
+            let sender = TokenSender::new(channel.clone(), permit, arrived);
+            ChoiceState::new(first_key + tokens.number as u64, tokens, sender)
         });
         self.commands.send(EngineCommand::Add(states.collect())).map_err(|_| engine_failed())?;
-        Ok(TokenStream {
-            tokens,
-            commands: self.commands.clone(),
-            first_key,
-            choices,
-            open: choices,
-        })
+        Ok(TokenStream { tokens, commands: self.commands.clone(), first_key, choices, open })
     }
 }
 
@@ -92,10 +93,6 @@ pub struct TokenStream {
 }
 
 impl TokenStream {
-    pub fn choices(&self) -> usize {
-        self.choices
-    }
-
     pub fn has_more_now(&self) -> bool {
         !self.tokens.is_empty()
     }

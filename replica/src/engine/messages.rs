@@ -18,6 +18,8 @@ pub struct GenerationOptions {
     pub presence_penalty: f32,
     pub logit_bias: Vec<(u32, f32)>,
     pub seed: Option<u64>,
+    /// Used without `seed`. Unlike that, it gives equal prompts different answers.
+    pub random_seed: u64,
     /// The tokens that may be sampled, as a mask with one bit for each.
     pub allowed: Option<Vec<u32>>,
     pub grammar: Option<Grammar>,

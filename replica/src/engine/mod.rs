@@ -5,6 +5,7 @@
 
 mod capacity;
 mod choice;
+mod choice_tokens;
 mod drafter;
 mod generator;
 mod messages;
@@ -21,8 +22,11 @@ use plimsoll_model::config::EncoderTask;
 use plimsoll_model::{LoadedModel, ModelLimits};
 
 use self::capacity::SequenceCapacity;
+pub use self::choice_tokens::ChoiceTokens;
 pub use self::generator::{Generator, TokenStream};
-pub use self::messages::{GenerationOptions, HashedPrompt, OutputToken, SequenceEnd};
+pub use self::messages::{
+    GenerationOptions, HashedPrompt, OutputToken, PrefillReport, SequenceEnd,
+};
 pub use self::pooler::Pooler;
 use crate::load::LoadCounter;
 use crate::metrics::Metrics;

@@ -170,7 +170,7 @@ impl Engine {
     fn deliver(&mut self, chunk: Chunk, output: SequenceOutput, now: Instant) {
         // The sequence may have ended or been cancelled since the step was submitted.
         let Some(sequence) = self.scheduler.get_mut(chunk.id) else { return };
-        sequence.data.record_prompt_logprobs(chunk.start, output.prompt_logprobs);
+        sequence.data.record_scores(chunk.start, output.prompt_logprobs);
         let Some(sampled) = output.sampled.filter(|_| chunk.samples) else { return };
         let (cached_tokens, accepted) = (sequence.cached_tokens(), output.accepted.len());
         let choice = &mut sequence.data;

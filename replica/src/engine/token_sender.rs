@@ -9,8 +9,6 @@ use super::capacity::SequencePermit;
 use super::messages::OutputToken;
 
 pub struct TokenSender {
-    /// The choice's number within its request.
-    pub choice: usize,
     channel: UnboundedSender<Result<OutputToken, ApiError>>,
     /// Tokens that wait for the choice to end, if the request does not want each at once.
     held: Vec<OutputToken>,
@@ -23,11 +21,10 @@ pub struct TokenSender {
 impl TokenSender {
     pub fn new(
         channel: UnboundedSender<Result<OutputToken, ApiError>>,
-        choice: usize,
         permit: SequencePermit,
         arrived: Instant,
     ) -> Self {
-        Self { channel, choice, held: Vec::new(), latest: arrived, permit: Some(permit) }
+        Self { channel, held: Vec::new(), latest: arrived, permit: Some(permit) }
     }
 
     /// Notes that a token arrived `now`, and returns how long the request has waited for it.

@@ -4,6 +4,7 @@ mod connection;
 mod listener;
 mod load_report;
 mod response;
+mod resume;
 mod routes;
 mod timeout;
 mod upload;

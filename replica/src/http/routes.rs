@@ -9,11 +9,12 @@ use hyper::body::Incoming;
 use hyper::header::{ACCEPT, AUTHORIZATION, EXPECT, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Request, Response};
+use plimsoll_protocol::resume::VERSION;
 use plimsoll_protocol::{ApiError, ErrorShape, Route, bearer_token, header, sse};
 
 use super::response::{ResponseBody, to_response};
 use super::timeout::ClientTimer;
-use super::{ServerState, load_report, upload};
+use super::{ServerState, load_report, resume, upload};
 use crate::dialect::{ApiRoute, Payload, list_models, retrieve_model};
 use crate::inference::{Caller, ServedModel};
 
@@ -37,7 +38,10 @@ pub async fn respond(
         allowed?;
         dispatch(server, route, &head, &mut body).await
     };
-    let response = to_response(work, ErrorShape::of_path(head.uri.path()), guard).await;
+    let mut response = to_response(work, ErrorShape::of_path(head.uri.path()), guard).await;
+    if resume::wants_points(&head.headers) {
+        response.headers_mut().insert(header::RESUMABLE, HeaderValue::from_static(VERSION));
+    }
     // A client that sent `Expect: 100-continue` is waiting, and a read would tell it to send its body.
     if !head.headers.contains_key(EXPECT) {
         upload::discard(body);
@@ -87,9 +91,15 @@ async fn dispatch(
         }
     };
     let presented = (presented_keys(head), head.headers.get(header::TENANT));
-    let caller = Caller { identity: server.hasher.hash_one(presented), arrived: Instant::now() };
+    let caller = Caller {
+        identity: server.hasher.hash_one(presented),
+        arrived: Instant::now(),
+        wants_points: resume::wants_points(&head.headers),
+        state_bytes: resume::state_bytes(&head.headers)?,
+    };
     let model = ready_model(server)?;
-    api_route.respond(model, upload::read(server, body).await?, caller).await
+    let body = upload::read(server, body, caller.state_bytes.unwrap_or(0)).await?;
+    api_route.respond(model, body, caller).await
 }
 
 fn loaded_model(server: &ServerState) -> Result<&Arc<ServedModel>, ApiError> {

@@ -30,11 +30,16 @@ impl AsRef<[u8]> for BufferedBody {
     }
 }
 
-pub async fn read(server: &ServerState, body: &mut Incoming) -> Result<BufferedBody, ApiError> {
+/// The first `state_bytes` are a resume state, which has a limit of its own.
+pub async fn read(
+    server: &ServerState,
+    body: &mut Incoming,
+    state_bytes: usize,
+) -> Result<BufferedBody, ApiError> {
     let mut upload = BufferedBody::default();
     loop {
         let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
-        if upload.bytes.len().saturating_add(announced) > MAX_BODY_BYTES {
+        if upload.bytes.len().saturating_add(announced) > state_bytes + MAX_BODY_BYTES {
             let limit = ByteSize(MAX_BODY_BYTES);
             return Err(ApiError::new(413, format!("The request's body is over {limit}.")));
         }

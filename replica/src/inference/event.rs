@@ -20,6 +20,8 @@ pub struct GenerationEvent<'a> {
     pub parts: Drain<'a, OutputPart>,
     /// Set in a choice's last event.
     pub end: Option<ChoiceEnd>,
+    /// The last choice ends with this event.
+    pub is_last: bool,
     /// The whole request's usage, up to and including this event.
     pub usage: GenerationUsage,
 }

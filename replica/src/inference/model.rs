@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use plimsoll_protocol::ApiError;
+use tokio_util::sync::CancellationToken;
 
 use super::errors::{Wording, abbreviate};
 use super::workers::BlockingWorkers;
@@ -20,6 +21,8 @@ pub struct ServedModel {
     /// In seconds since 1970.
     pub loaded_at: u64,
     pub vocabulary: Arc<Vocabulary>,
+    /// Cancelled when the replica starts to shut down.
+    pub draining: CancellationToken,
     /// For parsing, tokenising and writing large bodies.
     pub text_workers: BlockingWorkers,
     /// For compiling grammars. Separate from `text_workers`, so that slow schemas cannot hold up
@@ -37,7 +40,12 @@ pub struct ServedModel {
 }
 
 impl ServedModel {
-    pub fn new(settings: &ReplicaSettings, mut files: TextFiles, mut engine: EngineHandle) -> Self {
+    pub fn new(
+        settings: &ReplicaSettings,
+        mut files: TextFiles,
+        mut engine: EngineHandle,
+        draining: CancellationToken,
+    ) -> Self {
         let (tokenizer, vocabulary) = files.tokenizer.unzip();
         if tokenizer.is_none() {
             tracing::warn!("the model has no tokenizer.json, so prompts must be token ids");
@@ -53,6 +61,7 @@ impl ServedModel {
             checkpoint: settings.checkpoint.clone(),
             loaded_at: unix_seconds(),
             vocabulary: vocabulary.into(),
+            draining,
             text_workers: BlockingWorkers::new(),
             grammar_workers: BlockingWorkers::new(),
             engine,
@@ -68,6 +77,10 @@ impl ServedModel {
     /// The context length: the most tokens in a prompt and its answer.
     pub fn max_tokens(&self) -> usize {
         self.engine.max_tokens
+    }
+
+    pub fn vocabulary_size(&self) -> usize {
+        self.engine.vocabulary_size
     }
 
     /// An empty name stands for this model.

@@ -5,18 +5,22 @@ use std::time::Instant;
 
 use plimsoll_protocol::ApiError;
 use plimsoll_scheduler::BlockHash;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::constraint::OutputConstraint;
 use super::errors::{PromptLength, Wording, unsupported};
+use super::event_builder::{EventBuilder, OutputPlan, PromptEcho};
 use super::input::PreparedInput;
 use super::model::ServedModel;
+use super::origin::RequestOrigin;
 use super::prompt::PromptTokenizer;
+use super::replay::Replay;
 use super::request::{
     GenerationInput, GenerationRequest, MAX_SEQUENCES, OutputOptions, StopConditions,
 };
 use super::sampling::engine_options;
-use super::stream::{EventStream, OutputPlan, PromptEcho};
-use crate::engine::{GenerationOptions, HashedPrompt};
+use super::stream::EventStream;
+use crate::engine::{ChoiceTokens, GenerationOptions, HashedPrompt};
 use crate::output::{Detokenizer, OutputParser};
 use crate::text::ReasoningStart;
 
@@ -29,6 +33,10 @@ pub struct Caller {
     /// A hash of the credentials. Requests share cached prefixes only if theirs are equal.
     pub identity: u64,
     pub arrived: Instant,
+    /// A stream is to have resume points.
+    pub wants_points: bool,
+    /// Set if the request resumes a stream. Its body starts with this many bytes of state.
+    pub state_bytes: Option<usize>,
 }
 
 /// A request that has been checked and tokenised, and is ready to be queued.
@@ -47,6 +55,7 @@ impl GenerationPlan {
         model: &ServedModel,
         request: GenerationRequest,
         caller: Caller,
+        origin: &RequestOrigin,
     ) -> Result<Self, ApiError> {
         let generator = model.generator()?;
         let GenerationRequest { tokenization, choices_per_prompt, stop, output, wording, .. } =
@@ -56,7 +65,8 @@ impl GenerationPlan {
             GenerationInput::Prompts(prompts) => {
                 PreparedInput::from_prompts(prompts, tokenization, output.echo)
             }
-            GenerationInput::Chat(chat, tools) => {
+            GenerationInput::Chat(mut chat, tools) => {
+                chat.conversation.time = Some(origin.time.clone());
                 let has_shape = request.shape.is_some();
                 PreparedInput::from_chat(model, chat, tools, tokenization, has_shape, &wording)?
             }
@@ -72,7 +82,8 @@ impl GenerationPlan {
             ));
         }
         let mut limits = OutputLimits::new(inputs.len(), choices_per_prompt, output, &wording)?;
-        let options = engine_options(model, request.sampling, &stop, output, &wording)?;
+        let options =
+            engine_options(model, request.sampling, &stop, output, origin.random_seed, &wording)?;
 
         let tokenizer = PromptTokenizer::new(model, tokenization, stop.reserved_tokens(), &wording);
         let salt = BlockHash::salt([&caller.identity.to_le_bytes(), request.cache_salt.as_bytes()]);
@@ -87,6 +98,8 @@ impl GenerationPlan {
 
         let output = OutputPlan {
             options: output,
+            prompts: prompts.len(),
+            prompt_tokens: prompts.iter().map(|prompt| prompt.tokens().len()).sum(),
             choices_per_prompt,
             min_tokens: stop.min_tokens,
             prompt_only: stop.max_tokens == Some(0),
@@ -101,16 +114,48 @@ impl GenerationPlan {
         self.output.options
     }
 
+    pub fn choices(&self) -> usize {
+        self.output.choices()
+    }
+
+    /// Equal on two replicas if they give the same name to their model, and the same tokens to it.
+    pub fn prompt_digest(&self, model: &ServedModel) -> u64 {
+        let start = xxh3_64_with_seed(model.names[0].as_bytes(), model.vocabulary_size() as u64);
+        self.prompts.iter().fold(start, |digest, prompt| {
+            let tokens = Vec::from_iter(prompt.tokens().iter().map(|token| token.to_le_bytes()));
+            xxh3_64_with_seed(tokens.as_flattened(), digest)
+        })
+    }
+
     /// Compiles the grammar, if there is one, and queues every choice on the engine.
     pub async fn start(mut self, model: &Arc<ServedModel>) -> Result<EventStream, ApiError> {
-        if let Some(constraint) = self.constraint {
-            self.options.grammar = Some(constraint.compile(model, self.reasoning).await?);
-        }
-        let prompt_tokens = self.prompts.iter().map(|prompt| prompt.tokens().len()).sum();
+        self.compile_grammar(model).await?;
         let choices = self.output.choices_per_prompt;
         let tokens =
             model.generator()?.generate(self.prompts, choices, self.options, self.arrived)?;
-        Ok(EventStream::new(model.clone(), tokens, self.output, prompt_tokens))
+        Ok(EventStream::new(tokens, EventBuilder::new(model.clone(), self.output)))
+    }
+
+    /// Compiles the grammar, if there is one, and runs `job` on a worker thread.
+    pub async fn replay<T: Send + 'static>(
+        mut self,
+        model: &Arc<ServedModel>,
+        job: impl FnOnce(Replay) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        self.compile_grammar(model).await?;
+        let has_grammar = self.options.grammar.is_some();
+        let workers = if has_grammar { &model.grammar_workers } else { &model.text_workers };
+        let choices =
+            ChoiceTokens::of_prompts(self.prompts, self.output.choices_per_prompt, self.options);
+        let (model, builder) = (model.clone(), EventBuilder::new(model.clone(), self.output));
+        workers.run(move || job(Replay::new(model, choices, builder, self.arrived))).await
+    }
+
+    async fn compile_grammar(&mut self, model: &Arc<ServedModel>) -> Result<(), ApiError> {
+        if let Some(constraint) = self.constraint.take() {
+            self.options.grammar = Some(constraint.compile(model, self.reasoning).await?);
+        }
+        Ok(())
     }
 }
 

@@ -17,6 +17,7 @@ pub fn engine_options(
     sampling: SamplingParams,
     stop: &StopConditions,
     output: OutputOptions,
+    random_seed: u64,
     wording: &Wording,
 ) -> Result<GenerationOptions, ApiError> {
     if stop.strings.iter().any(|string| !(1..=MAX_STOP_BYTES).contains(&string.len())) {
@@ -43,6 +44,7 @@ pub fn engine_options(
         presence_penalty: sampling.presence_penalty,
         logit_bias: clamped_biases(model, sampling.logit_bias, wording.logit_bias)?,
         seed: sampling.seed,
+        random_seed,
         allowed: sampling.allowed_tokens.map(mask).transpose()?,
         grammar: None,
         stop_tokens: if stop.ignore_eos { stop.tokens.clone() } else { with_eos() },

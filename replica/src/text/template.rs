@@ -9,7 +9,7 @@ use minijinja::value::Serde;
 use serde_json::{Map, Value as Json};
 
 use super::call_style::CallStyle;
-use super::jinja::Jinja;
+use super::jinja::{Jinja, strftime_now};
 use super::system_role::SystemRole;
 use super::tokenizer_files::content;
 use super::{THINK_CLOSE, THINK_OPEN};
@@ -58,6 +58,8 @@ pub struct TemplateInput {
     pub add_generation_prompt: bool,
     /// End the prompt inside the last message, so that the model goes on with it.
     pub continue_final_message: bool,
+    /// What the template takes for the present. Planning sets it.
+    pub time: Option<jiff::ZonedDateTime>,
 }
 
 #[derive(Debug)]
@@ -128,6 +130,7 @@ impl ChatTemplate {
         let mut context: BTreeMap<&str, Value> =
             variables.map(|(name, value)| (name.as_str(), Serde(value).into())).collect();
         context.entry("documents").or_insert(().into());
+        context.insert("strftime_now", strftime_now(conversation.time));
         context.insert("messages", Serde(&conversation.messages).into());
         context.insert("tools", Serde(&conversation.tools).into());
         context.insert("add_generation_prompt", conversation.add_generation_prompt.into());

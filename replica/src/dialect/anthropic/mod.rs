@@ -118,6 +118,7 @@ fn chat_input(
         variables: fields.get("chat_template_kwargs")?.unwrap_or_default(),
         add_generation_prompt: !has_prefill,
         continue_final_message: has_prefill,
+        time: None,
     };
     let reasoning_effort = effort.or(config.effort).filter(|_| thinking.is_on());
     let chat = ChatInput { conversation, thinking: Some(thinking.is_on()), reasoning_effort };

@@ -7,6 +7,7 @@ mod repr;
 
 use std::sync::{Arc, LazyLock};
 
+use jiff::ZonedDateTime;
 use minijinja::formatting::{FormatStyle, format};
 use minijinja::machinery::{self, CompiledTemplate, Instruction, TemplateConfig};
 use minijinja::syntax::SyntaxConfig;
@@ -32,9 +33,6 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
         [python_str(left), python_str(right)].concat()
     });
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-    environment.add_function("strftime_now", |format: String| {
-        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
-    });
     environment
 });
 
@@ -75,6 +73,14 @@ impl Jinja {
         drop(output);
         Ok(text)
     }
+}
+
+/// The function `strftime_now`, for a clock that stands at `time`. Without one it reads the system's.
+pub fn strftime_now(time: Option<ZonedDateTime>) -> Value {
+    Value::from_function(move |format: String| {
+        let time = time.clone().unwrap_or_else(ZonedDateTime::now);
+        jiff::fmt::strtime::format(format, &time).map_err(invalid)
+    })
 }
 
 /// Removes what minijinja would read differently: CRLF, which Jinja reads as `\n`, and the

@@ -28,8 +28,14 @@ pub fn chat_input(fields: &BodyFields) -> Result<ChatInput, ApiError> {
     if let Some(documents) = fields.get::<Vec<Value>>("documents")? {
         variables.insert("documents".to_owned(), documents.into());
     }
-    let conversation =
-        TemplateInput { messages, tools, variables, add_generation_prompt, continue_final_message };
+    let conversation = TemplateInput {
+        messages,
+        tools,
+        variables,
+        add_generation_prompt,
+        continue_final_message,
+        time: None,
+    };
     let reasoning_effort = fields.get::<String>("reasoning_effort")?;
     let thinking = reasoning_effort.as_ref().map(|effort| effort != "none");
     Ok(ChatInput { conversation, thinking, reasoning_effort })

@@ -1,0 +1,87 @@
+//! A stream that is cut and resumed has the bytes of the undisturbed one, its ids included.
+
+use super::kinds::{self, by_choice};
+use super::*;
+
+async fn cut_everywhere(kinds: Vec<StreamKind>) {
+    // The second computes a prompt in several steps, and finds none of it cached.
+    let flags = ["--max-step-tokens", "24", "--max-running", "8", "--no-prefix-cache"];
+    let (first, second) = tokio::join!(start(&[]), start(&flags));
+    for kind in &kinds {
+        // This leaves the prompt cached, which the usage must go on saying.
+        read_groups(resumable(&first, kind)).await;
+        let whole = read_groups(resumable(&first, kind)).await;
+        let expected = shown(&whole);
+        kind.check(&expected);
+        for cut in 1..whole.len() {
+            let once = finish(&second, kind, &whole[..cut]).await;
+            assert_eq!(by_choice(&shown(&once)), by_choice(&expected), "{cut}: {}", kind.body);
+            let again = (cut + 1 + cut % 3).min(once.len() - 1);
+            let twice = finish(&first, kind, &once[..again]).await;
+            assert_eq!(by_choice(&shown(&twice)), by_choice(&expected), "{again}: {}", kind.body);
+        }
+    }
+    first.wait_until_idle().await;
+    second.wait_until_idle().await;
+}
+
+#[tokio::test]
+async fn chats_go_on_from_every_point() {
+    cut_everywhere(kinds::chats()).await;
+}
+
+#[tokio::test]
+async fn completions_go_on_from_every_point() {
+    cut_everywhere(kinds::completions()).await;
+}
+
+#[tokio::test]
+async fn the_template_keeps_its_clock_in_another_time_zone() {
+    let folder = checkpoint::write(&checkpoint::tokenizer(), checkpoint::TEMPLATE);
+    let mut command = checkpoint::command(&folder);
+    let far = TestReplica::spawn(command.env("TZ", "FAR-13:17"), folder).await.ready().await;
+    let (near, kind) = (start(&[]).await, kinds::chat(json!({"logprobs": true}), ""));
+    let whole = read_groups(resumable(&far, &kind)).await;
+    assert_eq!(shown(&finish(&near, &kind, &whole[..5]).await), shown(&whole));
+}
+
+#[tokio::test]
+async fn a_long_answer_under_a_grammar_goes_on_and_its_state_is_small() {
+    let (first, second) = tokio::join!(start(&[]), start(&[]));
+    // Each token takes this pattern's automaton to a state that it has yet to build.
+    let shape = json!({"regex": "[ab]*a[ab]{200}c[ab]{9000}"});
+    let more = json!({"structured_outputs": shape, "logit_bias": {"99": -100}, "max_tokens": 3000});
+    let kind = kinds::completion(more, "");
+    let whole = read_groups(resumable(&first, &kind)).await;
+    assert_eq!(shown(&finish(&second, &kind, &whole[..2990]).await), shown(&whole));
+    assert_eq!(second.metric("generation_tokens_total").await, 10.0);
+    assert!(state_of(&whole).len() < 2 * 3000 + 100);
+}
+
+#[tokio::test]
+async fn points_are_all_that_the_header_adds_and_unseeded_answers_differ() {
+    let replica = start(&[]).await;
+    let seeded = kinds::completion(json!({"seed": 1}), "");
+    let plain = replica.post(seeded.path).json(&seeded.body).send().await.unwrap();
+    assert!(!plain.headers().contains_key(header::RESUMABLE));
+    let choices = |stream: &str| -> Vec<String> {
+        stream.lines().map(|line| line.rsplit("\"model\"").next().unwrap().to_owned()).collect()
+    };
+    let answer = async |kind| choices(&shown(&read_groups(resumable(&replica, kind)).await));
+    assert_eq!(choices(&plain.text().await.unwrap()), answer(&seeded).await);
+    let unseeded = kinds::completion(json!({}), "");
+    assert_ne!(answer(&unseeded).await, answer(&unseeded).await);
+}
+
+#[tokio::test]
+async fn the_head_does_not_wait_for_the_prefill() {
+    let (first, busy) = tokio::join!(start(&[]), start(&["--max-running", "1"]));
+    let kind = kinds::chat(json!({}), "");
+    let whole = read_groups(resumable(&first, &kind)).await;
+    let endless = endless();
+    let running = resumable(&busy, &endless).send().await.unwrap();
+    let response = resuming(&busy, &kind, &state_of(&whole[..3])).send().await.unwrap();
+    busy.wait_for("waiting", 1).await;
+    drop(running);
+    assert_eq!(shown(&groups_of(&response.text().await.unwrap())), shown(&whole[3..]));
+}
