@@ -41,7 +41,7 @@ pub trait Dialect: Sync {
     }
 
     /// An error as an event that this API's clients raise.
-    fn error_event(&self, error: &ApiError) -> Bytes {
+    fn error_event(&self, error: &ApiError, _stream: &StreamState) -> Bytes {
         error.event()
     }
 

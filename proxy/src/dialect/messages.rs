@@ -46,7 +46,7 @@ impl Dialect for MessagesDialect {
         Ok(EventMatch::Noted)
     }
 
-    fn error_event(&self, error: &ApiError) -> Bytes {
+    fn error_event(&self, error: &ApiError, _: &StreamState) -> Bytes {
         error.event_in(ErrorShape::Anthropic)
     }
 

@@ -1,7 +1,9 @@
 //! OpenAI's Responses API: `/v1/responses`, and the routes of the responses that it stores.
 
+use bytes::Bytes;
 use plimsoll_protocol::json;
 use plimsoll_protocol::{ApiError, Route};
+use serde_json::Value;
 
 use super::interface::Dialect;
 use super::request::{RawRequest, RequestSummary};
@@ -51,6 +53,7 @@ impl Dialect for ResponsesDialect {
             return Ok(EventMatch::Foreign);
         };
         let of_response = |key| json::member(event.field("response"), key);
+        let mut matched = EventMatch::Noted;
         match kind {
             b"created" | b"in_progress" | b"queued" => {
                 stream.needs_closing_event = true;
@@ -65,10 +68,23 @@ impl Dialect for ResponsesDialect {
             }
             b"failed" => return Err(Interruption::of_error(of_response("error").unwrap_or(b"{}"))),
             b"output_item.added" | b"content_part.added" => {}
-            _ if kind.ends_with(b".delta") => return Ok(stream.note_delta(event.field("delta"))),
+            _ if kind.ends_with(b".delta") => matched = stream.note_delta(event.field("delta")),
             _ => stream.outputs += 1,
         }
-        Ok(EventMatch::Noted)
+        let number = json::parse::<u32>(event.field("sequence_number"));
+        stream.next_sequence_number = number.map_or(stream.next_sequence_number, u64::from) + 1;
+        Ok(matched)
+    }
+
+    /// The API's `error` event. OpenAI's clients raise only an event that also has an `error` in it.
+    fn error_event(&self, error: &ApiError, stream: &StreamState) -> Bytes {
+        let mut event: Value = json::parse(&error.body()).unwrap_or_default();
+        for field in ["code", "message", "param"] {
+            event[field] = event["error"][field].clone();
+        }
+        event["type"] = "error".into();
+        event["sequence_number"] = stream.next_sequence_number.into();
+        format!("event: error\ndata: {event}\n\n").into()
     }
 }
 

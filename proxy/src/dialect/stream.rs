@@ -115,6 +115,8 @@ pub struct StreamState {
 
     /// The id of the stored response, in the Responses API.
     pub response_id: Option<String>,
+    /// The `sequence_number` that the next event must have, in the Responses API.
+    pub next_sequence_number: u64,
     /// An event has said why the message ended, in the Messages API.
     pub has_stop_reason: bool,
 }

@@ -59,6 +59,11 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         Self { lease, config, memory, has_other_holder, client, proxy_id }
     }
 
+    /// The same request on another upstream.
+    pub fn with_lease<'l>(&'l self, lease: &'l Lease<Upstream>) -> UpstreamAttempt<'l, 'm> {
+        UpstreamAttempt { lease, ..*self }
+    }
+
     pub fn engine(&self) -> &'static EngineProfile {
         self.lease.upstream().engine().profile()
     }
@@ -72,19 +77,6 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
     /// Whether the upstream gets the client's own credentials.
     pub fn passes_credentials(&self, request: &ClientRequest) -> bool {
         !request.identity.is_authenticated && self.lease.upstream().authorization.is_none()
-    }
-
-    /// Sends the client's request, and reads the head of the response.
-    pub async fn send(
-        &self,
-        request: &ClientRequest<'_>,
-        responder: &mut Responder<'_>,
-    ) -> Result<(UpstreamResponse, Preparation), AttemptError> {
-        let (head, edited, preparation) = self.prepare(request, &responder.record.id);
-        let body = edited.as_deref().unwrap_or(request.body());
-        let deadline = Deadline::after(self.response_timeout(request));
-        let sending = pin!(self.exchange(&head, body));
-        Ok((self.wait(responder, Some(deadline), sending).await?, preparation))
     }
 
     /// The client's request for this upstream: its head, its body where that differs from the
@@ -163,7 +155,7 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         let evicted = pin!(self.lease.evicted());
         match keep_alive::wait(responder, deadline, select(step, evicted)).await? {
             Either::Left((result, _)) => result.map_err(E::into),
-            Either::Right(_) => Err(Failure::new(Fault::Frozen, "it froze").into()),
+            Either::Right(_) => Err(frozen()),
         }
     }
 
@@ -185,8 +177,18 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         }
     }
 
+    /// Runs the `writing` of a response's end, until which the request counts as load. An upstream
+    /// that is being emptied does not wait for a slow client, who gets the rest later.
+    pub async fn finish_writing(&self, writing: impl Future + Unpin) {
+        select(writing, pin!(self.lease.signal())).await;
+    }
+
     /// Pools the connection of a response that has been read to its end.
     pub fn release(&self, response: UpstreamResponse) -> impl Future<Output = ()> {
         self.client.release(self.lease.upstream(), response)
     }
+}
+
+pub fn frozen() -> AttemptError {
+    Failure::new(Fault::Frozen, "it froze").into()
 }

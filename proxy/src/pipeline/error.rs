@@ -3,6 +3,7 @@
 use plimsoll_protocol::ApiError;
 use plimsoll_routing::{Failure, Fault};
 
+use super::relay::Handover;
 use crate::dialect::ContinuationError;
 use crate::transport::{ClientGone, ReadError, UpstreamError, UpstreamErrorKind};
 
@@ -47,6 +48,8 @@ pub enum AttemptError {
     Failed(Failure),
     /// This upstream does not hold the stored response that the request names, and another may.
     NotHeld,
+    /// Another upstream has taken the request over, on purpose.
+    Moved(Box<Handover>),
 }
 
 impl From<ClientGone> for AttemptError {

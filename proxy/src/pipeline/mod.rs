@@ -2,7 +2,8 @@
 //!
 //! Each stage is a module of that name, and `Pipeline::run` calls them in order. A stage is given
 //! what it needs and returns a value. The only way back is `retry`, which turns a failed attempt
-//! into a new ticket for admission. What differs between APIs is asked of the request's dialect,
+//! into a new ticket for admission, and a move into the next attempt.
+//! What differs between APIs is asked of the request's dialect,
 //! and what differs between engines of the upstream's profile.
 
 mod admit;
@@ -79,24 +80,29 @@ impl Pipeline {
         }
         let mut request = read::body(config, memory, route, head, identity, responder).await?;
         let mut target = resolve::target(fleet, stored, &request).await?;
-        let mut ticket = admit::enqueue(fleet, &request, &target);
+        let mut next = NextStep::Admit(admit::enqueue(fleet, &request, &target));
         let mut state = RetryState::default();
         loop {
-            let lease = match admit::wait(fleet, ticket, &request, &target, responder).await? {
-                Ok(lease) => lease,
-                Err(refusal) => return state.give_up(refusal, &request, responder).await,
+            let (lease, accepted) = match next {
+                NextStep::Done => return Ok(()),
+                NextStep::Admit(ticket) => {
+                    match admit::wait(fleet, ticket, &request, &target, responder).await? {
+                        Ok(lease) => (lease, None),
+                        Err(refusal) => return state.give_up(refusal, &request, responder).await,
+                    }
+                }
+                NextStep::Move(handover) => (handover.lease, Some(handover.accepted)),
+                NextStep::AskNextHolder => {
+                    target.skip_holder();
+                    next = NextStep::Admit(admit::enqueue(fleet, &request, &target));
+                    continue;
+                }
             };
             let attempt = UpstreamAttempt::new(&lease, &target, fleet, client, memory, config);
             let stream = &mut state.stream;
-            let result = relay::run(&attempt, stored, &mut request, stream, responder).await;
-            ticket = match state.settle(lease, result, &request, responder)? {
-                NextStep::Done => return Ok(()),
-                NextStep::Retry(ticket) => ticket,
-                NextStep::AskNextHolder => {
-                    target.skip_holder();
-                    admit::enqueue(fleet, &request, &target)
-                }
-            };
+            let result =
+                relay::run(&attempt, accepted, stored, &mut request, stream, responder).await;
+            next = state.settle(lease, result, &request, responder)?;
         }
     }
 

@@ -7,7 +7,7 @@ use plimsoll_protocol::ApiError;
 use plimsoll_routing::{Failure, Fault, Lease, Outcome, Refusal, Ticket};
 
 use super::error::{AttemptError, RequestError};
-use super::relay::ClientStream;
+use super::relay::{ClientStream, Handover};
 use super::request::ClientRequest;
 use super::responder::Responder;
 use crate::fleet::Upstream;
@@ -26,7 +26,8 @@ pub struct RetryState {
 
 pub enum NextStep {
     Done,
-    Retry(Ticket<Upstream>),
+    Admit(Ticket<Upstream>),
+    Move(Box<Handover>),
     /// Admit the request again, for the next upstream that may hold its stored response.
     AskNextHolder,
 }
@@ -49,6 +50,11 @@ impl RetryState {
             Err(AttemptError::NotHeld) => {
                 lease.finish(Outcome::Rejected);
                 Ok(NextStep::AskNextHolder)
+            }
+            Err(AttemptError::Moved(handover)) => {
+                lease.finish(Outcome::Moved);
+                responder.record.moved(&handover.lease);
+                Ok(NextStep::Move(handover))
             }
             Err(AttemptError::Failed(failure)) => {
                 Ok(self.after_failure(lease, failure, request, responder))
@@ -75,11 +81,11 @@ impl RetryState {
             if failure.fault != Fault::Unsupported {
                 responder.saved_error.take_if(|saved| saved.lacks_route());
             }
-            return NextStep::Retry(lease.retry(failure));
+            return NextStep::Admit(lease.retry(failure));
         }
         let stream = self.stream.as_ref().ok_or("It is not an event stream.");
         match stream.and_then(|stream| stream.continuation_spec(request)) {
-            Ok(spec) => NextStep::Retry(lease.continue_stream(failure, spec)),
+            Ok(spec) => NextStep::Admit(lease.continue_stream(failure, spec)),
             Err(why) => {
                 self.end_response(why, request, responder);
                 lease.finish(Outcome::Failed(failure));
@@ -127,7 +133,7 @@ impl RetryState {
             responder.record.ending = ResponseEnding::Failed;
             let message = format!("The stream broke off: {}. {why}", self.cause());
             let error = ApiError::new(502, message).with_code("stream_broken");
-            responder.exchange.queue_body(&request.dialect.error_event(&error));
+            responder.exchange.queue_body(&stream.tracker.error_event(&error));
         }
         responder.exchange.end_body();
     }

@@ -4,7 +4,8 @@ mod template;
 
 use std::borrow::Cow;
 
-use plimsoll_protocol::sse;
+use bytes::Bytes;
+use plimsoll_protocol::{ApiError, sse};
 use plimsoll_routing::{Failure, Fault, TokenUsage};
 
 use super::EVENT_FORMATS;
@@ -41,6 +42,7 @@ impl StreamTracker {
     pub fn follow<'e>(&mut self, event: &'e [u8]) -> Result<Option<&'e [u8]>, Interruption> {
         if let Some(text) = self.template.match_text(event) {
             self.state.outputs += 1;
+            self.state.next_sequence_number += 1;
             return Ok(Some(text));
         }
         self.template.clear();
@@ -140,6 +142,11 @@ impl StreamTracker {
     /// The event that ends the stream well, if the client already has all of its output.
     pub fn closing_event(&self, request: &RequestSummary) -> Option<&'static [u8]> {
         self.dialect.closing_event(request, &self.state)
+    }
+
+    /// `error` as the next event of this stream.
+    pub fn error_event(&self, error: &ApiError) -> Bytes {
+        self.dialect.error_event(error, &self.state)
     }
 
     /// Whether the client has all that it asked for, but for the closing event.

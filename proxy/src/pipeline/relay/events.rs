@@ -103,9 +103,11 @@ async fn copy_events(
             match if is_batching { futures::poll!(&mut reading) } else { Poll::Pending } {
                 Poll::Ready(piece) => piece?,
                 Poll::Pending => {
-                    attempt.flush(forwarder.responder).await?;
+                    let (movable, responder) = forwarder.movable();
+                    movable.flush(responder).await?;
                     let deadline = forwarder.deadline();
-                    attempt.wait(forwarder.responder, Some(deadline), reading).await?
+                    let (movable, responder) = forwarder.movable();
+                    movable.wait(responder, deadline, reading).await?
                 }
             }
         };

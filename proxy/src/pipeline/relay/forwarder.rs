@@ -4,6 +4,7 @@
 use plimsoll_protocol::resume::{DRAINING_EVENT, ResumePoint};
 use plimsoll_protocol::sse;
 
+use super::moves::Movable;
 use super::opening::HeldOpening;
 use super::stream::ClientStream;
 use super::verdict;
@@ -18,7 +19,7 @@ use crate::pipeline::stored::StoredResponses;
 /// Passes on one upstream's part of a client's stream.
 pub struct EventForwarder<'r, 'a> {
     pub attempt: &'r UpstreamAttempt<'r, 'a>,
-    pub request: &'r mut ClientRequest<'a>,
+    request: &'r mut ClientRequest<'a>,
     pub stream: &'r mut ClientStream,
     pub responder: &'r mut Responder<'a>,
     stored: &'r StoredResponses,
@@ -62,6 +63,11 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
         }
     }
 
+    pub fn movable(&mut self) -> (Movable<'_, 'a>, &mut Responder<'a>) {
+        let Self { attempt, request, stream, responder, .. } = self;
+        (Movable { attempt, request, stream: Some(stream) }, responder)
+    }
+
     pub fn deadline(&mut self) -> Deadline {
         let timeouts = &self.attempt.config.timeouts;
         let timeout = if self.has_output { timeouts.idle } else { timeouts.first_byte };
@@ -102,6 +108,7 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
         if is_keep_alive(event) {
             let has_points = self.stream.has_resume_points();
             if has_points && event == DRAINING_EVENT {
+                self.attempt.lease.upstream_is_stopping();
                 return Ok(());
             }
             if !has_points || ResumePoint::parse(event).is_none() {

@@ -6,17 +6,21 @@
 mod continuation;
 mod events;
 mod forwarder;
+mod moves;
 mod opening;
 mod side;
 mod stream;
 mod verdict;
 mod whole;
 
+use std::convert::Infallible;
 use std::pin::pin;
 
+use futures::FutureExt;
 use plimsoll_routing::Outcome;
 
 use super::attempt::UpstreamAttempt;
+use super::deadline::Deadline;
 use super::error::AttemptError;
 use super::headers;
 use super::request::ClientRequest;
@@ -27,6 +31,8 @@ use crate::transport::UpstreamResponse;
 use continuation::CaughtUp;
 use events::EventSource;
 use forwarder::EventForwarder;
+pub use moves::Handover;
+use moves::{Accepted, Movable};
 use opening::HeldOpening;
 use side::SideChannel;
 pub use stream::ClientStream;
@@ -38,21 +44,18 @@ enum Started {
     Continuation(Box<CaughtUp>),
 }
 
-/// Has the upstream of `attempt` answer `request`, or finish `stream` if that has begun.
+/// Has the upstream of `attempt` answer `request`, or finish `stream` if that has begun. After a
+/// move, the upstream has already `accepted`.
 pub async fn run<'a>(
     attempt: &UpstreamAttempt<'_, 'a>,
+    accepted: Option<Accepted>,
     stored: &StoredResponses,
     request: &mut ClientRequest<'a>,
     stream: &mut Option<ClientStream>,
     responder: &mut Responder<'a>,
 ) -> Result<Outcome, AttemptError> {
-    let started = match stream.as_ref().filter(|stream| stream.has_begun) {
-        Some(stream) => Box::pin(continue_stream(attempt, request, stream, responder)).await?,
-        None => {
-            let (response, preparation) = attempt.send(request, responder).await?;
-            Started::Response(response, preparation)
-        }
-    };
+    let started =
+        start(Movable { attempt, request, stream: stream.as_ref() }, accepted, responder).await?;
     let outcome = 'relayed: {
         let (source, stream, held) = match started {
             Started::Response(response, preparation) if response.is_event_stream() => {
@@ -77,9 +80,32 @@ pub async fn run<'a>(
         let mut forwarder = EventForwarder::new(attempt, stored, request, stream, responder, held);
         events::relay(source, &mut forwarder).await?
     };
-    // The request counts as load until its last byte is written.
-    let _ = attempt.flush(responder).await;
+    attempt.finish_writing(pin!(attempt.flush(responder))).await;
     Ok(outcome)
+}
+
+async fn start(
+    movable: Movable<'_, '_>,
+    accepted: Option<Accepted>,
+    responder: &mut Responder<'_>,
+) -> Result<Started, AttemptError> {
+    let Movable { attempt, request, stream } = movable;
+    let deadline = Deadline::after(attempt.response_timeout(request));
+    match (accepted, stream.filter(|stream| stream.has_begun)) {
+        (None, None) => {
+            let (head, edited, preparation) = attempt.prepare(request, &responder.record.id);
+            let sending =
+                pin!(attempt.exchange(&head, edited.as_deref().unwrap_or(request.body())));
+            Ok(Started::Response(movable.wait(responder, deadline, sending).await?, preparation))
+        }
+        (None, Some(stream)) => {
+            Box::pin(continue_stream(attempt, request, stream, responder)).await
+        }
+        (Some(Accepted::Request(sending, preparation)), _) => {
+            Ok(Started::Response(movable.wait(responder, deadline, sending).await?, preparation))
+        }
+        (Some(Accepted::Continuation(caught_up)), _) => Ok(Started::Continuation(caught_up)),
+    }
 }
 
 fn new_stream(
@@ -105,11 +131,12 @@ async fn continue_stream(
     stream: &ClientStream,
     responder: &mut Responder<'_>,
 ) -> Result<Started, AttemptError> {
-    responder.record.continuations += 1;
     let upstream =
         SideChannel::new(attempt, request, responder, attempt.config.timeouts.first_byte);
     let starting = pin!(continuation::start(&upstream, stream));
-    Ok(Started::Continuation(attempt.wait(responder, None, starting).await?))
+    let caught_up = attempt.wait(responder, None, starting).await?;
+    responder.record.continuations += 1;
+    Ok(Started::Continuation(caught_up))
 }
 
 /// Judges a `response` that is no stream, when a keep-alive has given the client the head of one.
@@ -120,8 +147,7 @@ async fn refusal(
     responder: &mut Responder<'_>,
 ) -> AttemptError {
     let upstream = SideChannel::new(attempt, request, responder, attempt.config.timeouts.idle);
-    let judging =
-        pin!(async { Err::<std::convert::Infallible, _>(upstream.refusal(response).await) });
+    let judging = pin!(upstream.refusal(response).map(Err::<Infallible, _>));
     let Err(error) = attempt.wait(responder, None, judging).await;
     error
 }

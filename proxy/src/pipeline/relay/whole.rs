@@ -53,7 +53,7 @@ pub async fn relay<'a>(
     match verdict {
         Ok(_) if buffered.status == 404 && attempt.has_other_holder => Err(AttemptError::NotHeld),
         Ok(outcome) => {
-            responder.send(buffered).await;
+            attempt.finish_writing(pin!(responder.send(buffered))).await;
             Ok(outcome)
         }
         Err(failure) => {

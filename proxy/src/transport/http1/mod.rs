@@ -32,6 +32,8 @@ pub struct Http1Connection {
     output: Vec<u8>,
     /// How much of `output` the stream has taken.
     written: usize,
+    /// When the client must have taken more of it. An interrupted flush does not put that off.
+    write_deadline: Option<Instant>,
     /// The timer of `Exchange::wait`.
     pub timer: Pin<Box<Sleep>>,
     request: RequestState,
@@ -69,6 +71,7 @@ impl Http1Connection {
             input: BytesMut::new(),
             output: Vec::new(),
             written: 0,
+            write_deadline: None,
             timer: Box::pin(sleep_until(Instant::now())),
             request: RequestState::default(),
             framing: None,

@@ -8,6 +8,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
+use tokio::time::{Instant, timeout_at};
 
 use super::{Framing, Http1Connection};
 use crate::transport::headers::HeaderLines;
@@ -70,6 +71,7 @@ impl Http1Connection {
     /// If the future is dropped, the next flush goes on where this one stopped.
     pub async fn flush(&mut self, timeout: Duration) -> Result<(), ClientGone> {
         while !self.output.is_empty() {
+            let deadline = *self.write_deadline.get_or_insert_with(|| Instant::now() + timeout);
             let step = async {
                 if self.written < self.output.len() {
                     match self.stream.write(&self.output[self.written..]).await? {
@@ -79,10 +81,11 @@ impl Http1Connection {
                 }
                 self.stream.flush().await
             };
-            let Ok(Ok(())) = tokio::time::timeout(timeout, step).await else {
+            let Ok(Ok(())) = timeout_at(deadline, step).await else {
                 self.disable_keep_alive();
                 return Err(ClientGone);
             };
+            self.write_deadline = None;
             if self.written == self.output.len() {
                 self.written = 0;
                 clear_output(&mut self.output);
