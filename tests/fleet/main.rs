@@ -14,6 +14,7 @@ mod access;
 mod activity;
 mod commands;
 mod configuration;
+mod cors;
 mod dashboard;
 mod dns;
 mod engines;

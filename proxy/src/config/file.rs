@@ -1,6 +1,6 @@
 //! Reads the TOML configuration file.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, str::FromStr, sync::Arc, time::Duration};
 
 use plimsoll_protocol::ApiKeys;
 use plimsoll_routing::PolicyKind;
@@ -32,10 +32,8 @@ pub fn read_settings(root: &mut Table, config: &mut ProxyConfig) {
     set(&mut config.threads, threads);
     set(&mut config.api_keys, keys(root, "api_keys"));
     set(&mut config.continue_streams, root.get("continue_streams"));
-    let routes = root.check("routes", |routes: Vec<String>| {
-        routes.iter().map(|route| route.parse()).collect::<Result<_, String>>()
-    });
-    set(&mut config.routes, routes);
+    set(&mut config.routes, parsed_list(root, "routes"));
+    root.table("cors", |cors| set(&mut config.cors_origins, parsed_list(cors, "origins")));
     let attempts = root.check("max_attempts", |attempts: u32| match attempts {
         1..=10 => Ok(attempts),
         _ => Err("must be from 1 to 10"),
@@ -105,6 +103,10 @@ fn keys(table: &mut Table, key: &'static str) -> Option<ApiKeys> {
 
 pub fn key_set(secrets: &[Secret]) -> ApiKeys {
     ApiKeys::new(secrets.iter().map(Secret::expose))
+}
+
+fn parsed_list<T: FromStr<Err = String>>(table: &mut Table, key: &'static str) -> Option<Vec<T>> {
+    table.check(key, |texts: Vec<String>| texts.iter().map(|text| text.parse()).collect())
 }
 
 fn timeout(table: &mut Table, key: &'static str) -> Option<Duration> {

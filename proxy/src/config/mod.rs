@@ -1,6 +1,7 @@
 //! The proxy's settings: their types, their defaults and where they come from.
 
 mod base_url;
+mod cors;
 mod file;
 mod route;
 mod source;
@@ -15,6 +16,7 @@ use plimsoll_protocol::ApiKeys;
 use plimsoll_routing::RouterSettings;
 
 pub use base_url::BaseUrl;
+pub use cors::AllowedOrigin;
 pub use plimsoll_routing::PolicyKind;
 pub use route::CustomRoute;
 pub use source::{ConfigSource, policy_parser};
@@ -34,6 +36,7 @@ pub struct ProxyConfig {
     /// Whether a broken stream is continued on another upstream, where that is sound.
     pub continue_streams: bool,
     pub routes: Vec<CustomRoute>,
+    pub cors_origins: Vec<AllowedOrigin>,
     pub admin: AdminConfig,
     /// The policy and the queue.
     pub routing: RouterSettings,
@@ -87,6 +90,7 @@ impl Default for ProxyConfig {
             api_keys: ApiKeys::default(),
             continue_streams: true,
             routes: Vec::new(),
+            cors_origins: Vec::new(),
             admin: AdminConfig {
                 listen: DEFAULT_ADMIN.parse().expect("a valid address"),
                 token: ApiKeys::default(),

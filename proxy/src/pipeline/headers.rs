@@ -30,7 +30,8 @@ pub struct ForwardedHeaders {
 }
 
 impl ForwardedHeaders {
-    pub fn of(headers: &HeaderMap) -> Self {
+    /// `is_consumed` names the headers that the proxy has acted on, and that go no further.
+    pub fn of(headers: &HeaderMap, is_consumed: impl Fn(&str) -> bool) -> Self {
         let mut always = HeaderLines::with_capacity(USUAL_BYTES);
         let mut credentials = HeaderLines::default();
         for (name, value) in end_to_end(headers) {
@@ -40,6 +41,7 @@ impl ForwardedHeaders {
                 // The response must come uncompressed for the proxy to read it.
                 "accept-encoding" => {}
                 "authorization" | API_KEY | header::TENANT => credentials.push(name, value),
+                _ if is_consumed(name) => {}
                 _ => always.push(name, value),
             }
         }
@@ -54,6 +56,8 @@ pub fn relayed(headers: &HeaderMap) -> HeaderLines {
         match name {
             header::REQUEST_ID | header::ANTHROPIC_REQUEST_ID => {}
             header::UPSTREAM | header::RESUMABLE | ACCEL_BUFFERING => {}
+            // vLLM lets any web page read its answers. Only `[cors]` may do that here.
+            _ if name.starts_with("access-control-") => {}
             _ => lines.push(name, value),
         }
     }

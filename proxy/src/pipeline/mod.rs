@@ -10,6 +10,7 @@ mod admit;
 mod attempt;
 mod authorise;
 mod buffered;
+mod cors;
 mod deadline;
 mod error;
 mod headers;
@@ -73,6 +74,9 @@ impl Pipeline {
     ) -> Result<(), RequestError> {
         let Self { fleet, client, memory, stored, .. } = self;
         let (head, route) = read::head(config, responder).await?;
+        if cors::respond(config, &head, responder)? {
+            return Ok(());
+        }
         let identity = authorise::identify(config, route, &head.headers)?;
         let route = route.ok_or_else(|| read::unknown_route(config, &head))?;
         if local::respond(fleet, route, &head, responder)? {

@@ -4,6 +4,7 @@ use http::header::CONTENT_TYPE;
 use plimsoll_protocol::{ApiError, ErrorShape, Route};
 
 use super::authorise::ClientIdentity;
+use super::cors;
 use super::error::RequestError;
 use super::headers::{self, ForwardedHeaders};
 use super::request::ClientRequest;
@@ -57,6 +58,9 @@ pub async fn body<'m>(
     })?;
     responder.record.model = summary.model.clone();
     responder.record.streamed = summary.streamed;
+    // Ollama would judge an allowed origin again, by a list of its own.
+    let is_consumed =
+        |name: &str| name == "origin" && cors::allowed_origin(config, &head).is_some();
     Ok(ClientRequest {
         route,
         dialect,
@@ -64,7 +68,7 @@ pub async fn body<'m>(
         identity,
         method: head.method.clone(),
         path_and_query: head.uri.path_and_query().map_or("/", |it| it.as_str()).to_owned(),
-        headers: ForwardedHeaders::of(&head.headers),
+        headers: ForwardedHeaders::of(&head.headers, is_consumed),
         body: Some(body),
     })
 }

@@ -18,6 +18,8 @@ pub struct Responder<'a> {
     /// A failed attempt's own response, which the client gets if no better one comes.
     pub saved_error: Option<Box<BufferedResponse<'a>>>,
     pub error_shape: ErrorShape,
+    /// Headers that the response gets, whatever it turns out to be.
+    pub added_headers: HeaderLines,
     pub keep_alive: Option<KeepAlive>,
     write_timeout: Duration,
 }
@@ -25,7 +27,15 @@ pub struct Responder<'a> {
 impl<'a> Responder<'a> {
     pub fn new(exchange: Exchange<'a>, record: RequestRecorder<'a>, config: &ProxyConfig) -> Self {
         let (error_shape, write_timeout) = (ErrorShape::default(), config.timeouts.client_write);
-        Self { exchange, record, saved_error: None, keep_alive: None, error_shape, write_timeout }
+        Self {
+            exchange,
+            record,
+            added_headers: HeaderLines::default(),
+            saved_error: None,
+            keep_alive: None,
+            error_shape,
+            write_timeout,
+        }
     }
 
     /// Queues a head, with the headers that every response carries.
@@ -40,6 +50,7 @@ impl<'a> Responder<'a> {
         if let Some(upstream) = &self.record.upstream {
             headers.push(header::UPSTREAM, upstream.name_header.as_bytes());
         }
+        headers.append(&std::mem::take(&mut self.added_headers));
         self.record.status = Some(status);
         self.saved_error = None;
         self.exchange.queue_head(status, &headers, length);
