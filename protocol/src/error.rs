@@ -79,18 +79,20 @@ impl ApiError {
         }
     }
 
-    /// The JSON body of an error response. Anthropic's API has no `param` or `code`, but its
-    /// clients ignore them, and the proxy recognises a failed engine by the code.
+    /// The JSON body of an error response.
     pub fn body_in(&self, shape: ErrorShape) -> Bytes {
         let Self { message, param, code, .. } = self;
-        let error = |kind| json!({"message": message, "type": kind, "param": param, "code": code});
-        let body = match shape {
-            ErrorShape::OpenAi => json!({"error": error(self.kind())}),
-            ErrorShape::Anthropic => {
-                json!({"type": "error", "error": error(self.anthropic_kind())})
-            }
-        };
-        body.to_string().into()
+        let mut error =
+            json!({"message": message, "type": self.kind(), "param": param, "code": code});
+        if shape == ErrorShape::OpenAi {
+            return json!({"error": error}).to_string().into();
+        }
+        // Anthropic's clients look for a code in `details`, and the proxy looks in `code`.
+        error["type"] = self.anthropic_kind().into();
+        if code.is_some() {
+            error["details"] = json!({"error_code": code});
+        }
+        json!({"type": "error", "error": error}).to_string().into()
     }
 
     /// The error as an event, for a stream whose 200 has been sent. The API's clients raise it.
@@ -138,7 +140,7 @@ mod tests {
         assert_eq!(ErrorShape::of_path("/v1/messagesx"), ErrorShape::OpenAi);
         let shape = ErrorShape::of_path("/v1/messages/count_tokens");
         let event = ApiError::new(503, "Down").with_code("engine_failed").event_in(shape);
-        let expected = r#"{"type":"error","error":{"message":"Down","type":"overloaded_error","param":null,"code":"engine_failed"}}"#;
+        let expected = r#"{"type":"error","error":{"message":"Down","type":"overloaded_error","param":null,"code":"engine_failed","details":{"error_code":"engine_failed"}}}"#;
         assert_eq!(event, format!("event: error\ndata: {expected}\n\n"));
     }
 }

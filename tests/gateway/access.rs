@@ -40,6 +40,24 @@ async fn only_inference_routes_pass() {
 }
 
 #[tokio::test]
+async fn the_proxys_errors_on_the_messages_routes_have_anthropics_shape() {
+    let mock = Mock::start().await;
+    let proxy = Proxy::start(KEYS, &[&mock]).await;
+    let too_deep = "[".repeat(200);
+    for (path, key, kind) in [
+        ("/v1/messages?beta=true", "wrong", "authentication_error"),
+        ("/v1/messages/count_tokens", "sk-bob-secret", "invalid_request_error"),
+        ("/v1/messages/batches", "sk-bob-secret", "not_found_error"),
+    ] {
+        let request = proxy.post(path).header("x-api-key", key).body(too_deep.clone());
+        let refused = request.send().await.unwrap();
+        assert_eq!(refused.headers()["request-id"], refused.headers()["x-request-id"]);
+        let body: serde_json::Value = refused.json().await.unwrap();
+        assert_eq!([&body["type"], &body["error"]["type"]], ["error", kind]);
+    }
+}
+
+#[tokio::test]
 async fn without_a_key_only_the_probes_are_answered() {
     let mock = Mock::start().await;
     let proxy = Proxy::start(KEYS, &[&mock]).await;

@@ -1,7 +1,7 @@
 //! API keys, and what clients with different keys can learn of each other.
 
 use plimsoll_protocol::header;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::replica::{TestReplica, answer, command, completion, model_folder, refusal};
 
@@ -31,6 +31,11 @@ async fn only_health_ready_and_load_are_open_without_the_key() {
     let request = || replica.complete(&completion(1, false));
     assert!(!refusal(request().bearer_auth("sk-wrong-key"), 401).await.contains("sk-"));
     answer(request().bearer_auth(KEY)).await;
+    answer(request().header("x-api-key", KEY)).await;
+    answer(request().header("x-api-key", KEY).bearer_auth("other")).await;
+    let refused = replica.post("/v1/messages").header("x-api-key", "sk-wrong-key").send().await;
+    let body: Value = refused.unwrap().json().await.unwrap();
+    assert_eq!([&body["type"], &body["error"]["type"]], ["error", "authentication_error"]);
     assert!(!replica.process.log().contains("sk-"));
 }
 

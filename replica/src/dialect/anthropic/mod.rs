@@ -40,7 +40,7 @@ const OUTPUT_CONFIG: &str = "output_config";
 
 /// Fields that change what the model reads, and that the replica does not honour.
 const UNSUPPORTED_INPUT: &[(&str, &str)] =
-    &[("chat_template", ""), ("container", ""), ("mcp_servers", ""), ("thread", "")];
+    &[("chat_template", ""), ("container", ""), ("mcp_servers", "")];
 /// The same for what it writes, each with its neutral value. A message has no place for the last four.
 const UNSUPPORTED_OUTPUT: &[(&str, &str)] =
     &[("compaction", ""), ("echo", ""), ("logprobs", ""), ("n", "1"), ("return_token_ids", "")];
@@ -63,6 +63,8 @@ pub fn decode(
     fields: &BodyFields,
     context: &mut DecodeContext,
 ) -> Result<(GenerationRequest, MessageEncoder), ApiError> {
+    // On this code, Anthropic's tool runners stop asking the server to hold their conversation.
+    fields.refuse(&[("thread", "")]).map_err(|it| it.with_code("thread_unsupported_request"))?;
     fields.refuse(UNSUPPORTED_OUTPUT)?;
     if fields.get::<Value>("resumption")?.is_some_and(|it| it["type"] != "disabled") {
         return Err(unsupported("resumption", "`resumption`"));
