@@ -9,15 +9,15 @@ use crate::common::*;
 use crate::replica::{ENDLESS, TestReplica, answer, completion};
 use crate::support::{Mock, Process, Proxy, client, eventually};
 
-struct LlamaServer {
-    url: String,
+pub struct LlamaServer {
+    pub url: String,
     _process: Process,
     _folder: TempDir,
 }
 
 impl LlamaServer {
     /// Starts llama-server in a folder that holds `tiny.gguf`.
-    async fn start(flags: &str) -> Option<Self> {
+    pub async fn start(flags: &str) -> Option<Self> {
         if !installed(&["llama-server", "gguf-dump"]) {
             return None;
         }
@@ -37,7 +37,7 @@ impl LlamaServer {
         format!("[[upstream]]\nurl = '{}'\nname = 'llama'\n", self.url)
     }
 
-    fn get(&self, path: &str) -> reqwest::RequestBuilder {
+    pub fn get(&self, path: &str) -> reqwest::RequestBuilder {
         client().get(format!("{}{path}", self.url))
     }
 

@@ -21,6 +21,7 @@ mod engines;
 mod kubernetes;
 mod listening;
 mod llama;
+mod llama_replay;
 mod models;
 mod monitoring;
 mod probes;

@@ -16,6 +16,7 @@ mod limits;
 mod passing;
 mod queue;
 mod real_replicas;
+mod replay;
 mod responses;
 mod routes;
 mod streams;

@@ -56,6 +56,6 @@ impl Dialect for MessagesDialect {
 }
 
 /// Whether a message, or its `delta`, says why it ended. One that vLLM aborted does not.
-fn has_stop_reason(message: &[u8]) -> bool {
+pub fn has_stop_reason(message: &[u8]) -> bool {
     json::member(message, "stop_reason").is_some_and(json::is_set)
 }

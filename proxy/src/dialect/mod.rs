@@ -22,7 +22,7 @@ mod usage;
 use plimsoll_protocol::Route;
 
 pub use continuation::{
-    ContinuationError, Obstacle, Pending, Preparation, SideRequests, StreamRequest, Way,
+    ContinuationError, Obstacle, Pending, Preparation, RenamedIds, SideRequests, StreamRequest, Way,
 };
 pub use interface::Dialect;
 pub use request::{RawRequest, RequestSummary};

@@ -8,6 +8,7 @@ use plimsoll_protocol::ApiError;
 use plimsoll_protocol::json;
 use plimsoll_protocol::json::{MAX_DEPTH, ScanError};
 
+use super::continuation::Determinism;
 use super::stored_id::StoredIds;
 
 /// The parts of a request that a dialect may read.
@@ -33,6 +34,7 @@ pub struct RequestSummary {
     pub(super) choices: usize,
     /// The client asked for its stream to end with the usage.
     pub(super) wants_usage: bool,
+    pub(super) determinism: Determinism,
 }
 
 impl RequestSummary {
@@ -72,6 +74,7 @@ impl RequestSummary {
             b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => {
                 summary.max_tokens = json::parse(value).or(summary.max_tokens);
             }
+            b"temperature" | b"top_k" | b"seed" => summary.determinism.note(key, value),
             _ => other_field(key, value),
         });
         summary.model.take_if(|model| model.is_empty());

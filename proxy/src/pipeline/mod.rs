@@ -19,6 +19,7 @@ mod local;
 mod read;
 mod record;
 mod relay;
+mod replayed;
 mod request;
 mod resolve;
 mod responder;
@@ -84,6 +85,7 @@ impl Pipeline {
         }
         let mut request = read::body(config, memory, route, head, identity, responder).await?;
         let mut target = resolve::target(fleet, stored, &request).await?;
+        stored.replayed.rename_ids(&mut request)?;
         let mut next = NextStep::Admit(admit::enqueue(fleet, &request, &target));
         let mut state = RetryState::default();
         loop {

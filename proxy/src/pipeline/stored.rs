@@ -11,6 +11,7 @@ use plimsoll_protocol::stable_hash;
 use plimsoll_routing::UpstreamId;
 use serde::{Deserialize, Serialize};
 
+use super::replayed::ReplayedResponses;
 use super::request::ClientRequest;
 
 /// At least this many of the ids last used are remembered, and at most twice as many.
@@ -30,11 +31,12 @@ pub struct SavedResponse(u64, Option<String>, u64);
 pub struct StoredResponses<U = UpstreamId> {
     /// Ids are kept as hashes, so that their length costs nothing.
     newer_and_older: Mutex<[HashMap<u64, ResponseHolder<U>>; 2]>,
+    pub replayed: ReplayedResponses,
 }
 
 impl<U: Copy + Eq + Hash> StoredResponses<U> {
     pub fn new() -> Self {
-        Self { newer_and_older: Mutex::default() }
+        Self { newer_and_older: Mutex::default(), replayed: ReplayedResponses::default() }
     }
 
     /// All entries, oldest first.

@@ -2,12 +2,14 @@
 //!
 //! `resume` is for Plimsoll's replicas, `tokens` for vLLM, and `replay` for any engine.
 
+mod replay;
 mod resume;
 mod way;
 
 use plimsoll_protocol::Route;
 
 use crate::engine::EngineKind;
+pub use replay::{Determinism, RenamedIds};
 pub use way::{
     Continuation, ContinuationError, Obstacle, Pending, SideRequests, StreamRequest, Way,
 };
@@ -43,7 +45,7 @@ impl Preparation {
             None if self.asks_for_resume_points && has_resume_points => {
                 Ok(Box::new(resume::Resume::new(engine)))
             }
-            None => Err("Its engine gives no way to continue it on another replica."),
+            None => Ok(Box::new(replay::Replay::new(request)?)),
         }
     }
 }

@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 use plimsoll_protocol::Route;
 use plimsoll_routing::Failure;
 
-use crate::dialect::RequestSummary;
+use crate::dialect::{RenamedIds, RequestSummary};
 use crate::engine::EngineKind;
 
 /// Why a stream cannot be continued on any upstream, as a sentence for the client.
@@ -101,6 +101,11 @@ pub trait Way: Send + Sync {
     /// Whether the next upstream generates the output so far again, and does not prefill it.
     fn regenerates_output(&self) -> bool {
         false
+    }
+
+    /// The ids that this way's upstream has chosen in place of those that the client was told.
+    fn renamed_ids(&self) -> RenamedIds {
+        RenamedIds::default()
     }
 
     /// Whether the upstream must answer with resume points.

@@ -52,5 +52,10 @@ impl ClientStream {
     ) {
         let id = || self.tracker.response_id().map(str::to_owned);
         stored.note_response(request, attempt.lease.id(), id);
+        if let (Ok(way), Some(id)) = (&self.way, self.tracker.response_id())
+            && request.summary.stored_ids.may_store
+        {
+            stored.replayed.note(request, id, way.renamed_ids());
+        }
     }
 }
