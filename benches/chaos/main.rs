@@ -1,5 +1,6 @@
 //! Kills, freezes and restarts replicas and reloads the proxy under traffic, and checks every word
-//! of every answer. The replicas are modelled; the proxy is real, with default settings.
+//! of every answer. The replicas are modelled; the proxy is real, with default settings. One
+//! run has replicas that resume streams, and the other has replicas on which streams are replayed.
 //!
 //! The short form runs with the tests. In full:
 //! `CHAOS_REQUESTS=20000 cargo test --test chaos -- --nocapture`
@@ -7,74 +8,33 @@
 #[path = "../../tests/support/mod.rs"]
 pub mod support;
 
+mod fleet;
+
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use fleet::{FAULTS, REPLICAS, Replica, Way, config, disturb};
 use futures::future::join_all;
-use nix::sys::signal::Signal;
 use plimsoll_tools::bench::{BenchClient, PromptFormat, RequestOptions};
 use plimsoll_tools::modelled::sampled_length;
 use plimsoll_tools::workload::{ScriptedConversation, Speaker, TokenRun, Turn};
+use rand::SeedableRng;
 use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
 use serde_json::json;
-use support::{Process, Proxy, eventually};
-use tokio::net::TcpSocket;
+use support::{Proxy, eventually};
 use tokio::time::{sleep, sleep_until};
 
-const REPLICAS: usize = 4;
 const CLIENTS: usize = 32;
 const PROMPTS: u64 = 64;
 const SHORT_FORM_REQUESTS: usize = 1500;
 /// Further clients, whose answers take seconds and so can meet several deaths.
 const SLOW_CLIENTS: usize = 12;
 const SLOW_ANSWER_TOKENS: usize = 1200;
-const FAULTS: [&str; 8] = [
-    "kill",
-    "reload",
-    "kills 2 s apart",
-    "freeze",
-    "two kills at once",
-    "broken reload",
-    "freeze, then kill",
-    "reload",
-];
 /// Deaths closer than this, and not together, are what a request that kills replicas looks like.
 const LEAST_BETWEEN_DEATHS: Duration = Duration::from_secs(1);
 /// Long enough for a frozen replica to be noticed.
 const TIMEOUT: Duration = Duration::from_secs(300);
-
-struct Replica {
-    address: SocketAddr,
-    /// Bound and not listening, so that nothing takes the port while the replica is down.
-    _port: TcpSocket,
-    process: Option<Process>,
-}
-
-impl Replica {
-    async fn new() -> Self {
-        let port = TcpSocket::new_v4().unwrap();
-        port.set_reuseaddr(true).unwrap();
-        port.bind(([127, 0, 0, 1], 0).into()).unwrap();
-        let mut replica = Self { address: port.local_addr().unwrap(), _port: port, process: None };
-        replica.start().await;
-        replica
-    }
-
-    async fn start(&mut self) {
-        let flags = ["modelled-replica", "--speed", "3", "--listen", &self.address.to_string()];
-        self.process
-            .insert(Process::spawn(Process::command().args(flags)))
-            .word_after("listening on ")
-            .await;
-    }
-}
-
-fn config<'a>(replicas: impl Iterator<Item = &'a Replica>) -> String {
-    replicas.map(|replica| format!("[[upstream]]\nurl = '{}'\n", replica.address)).collect()
-}
 
 /// A prompt's four spellings, and what an undisturbed replica answers.
 struct Case {
@@ -113,7 +73,7 @@ async fn cases(undisturbed: &BenchClient) -> Vec<Case> {
 }
 
 /// Asks for a long sampled answer, and checks that each token could follow from those before it.
-async fn sample(client: &BenchClient, number: usize) -> Result<(), String> {
+async fn sample(client: &BenchClient, number: usize, way: Way) -> Result<(), String> {
     let (api, field, prompt) = match number % 2 {
         0 => (
             PromptFormat::Chat,
@@ -123,6 +83,9 @@ async fn sample(client: &BenchClient, number: usize) -> Result<(), String> {
         _ => (PromptFormat::Completions, "prompt", json!(number.to_string())),
     };
     let mut body = json!({field: prompt, "temperature": 1, "max_tokens": SLOW_ANSWER_TOKENS});
+    if way == Way::Replay {
+        body["seed"] = number.into();
+    }
     if number % 4 < 2 {
         body["stream"] = true.into();
         body["stream_options"] = json!({"include_usage": true});
@@ -136,57 +99,20 @@ async fn sample(client: &BenchClient, number: usize) -> Result<(), String> {
     }
 }
 
-/// One fault, and its repair. Faults follow each other, so some of the fleet is always alive.
-async fn disturb(fault: &str, proxy: &Proxy, replicas: &mut [Replica], random: &mut StdRng) {
-    let victim = random.random_range(0..replicas.len());
-    let outage = Duration::from_millis(random.random_range(50..1000));
-    let reload = |text: String| {
-        std::fs::write(&proxy.config_path, text).unwrap();
-        proxy.process.signal(Signal::SIGHUP);
-    };
-    match fault {
-        "kill" | "freeze, then kill" => {
-            if fault != "kill" {
-                replicas[victim].process.as_ref().unwrap().signal(Signal::SIGSTOP);
-                sleep(outage).await;
-            }
-            replicas[victim].process = None;
-            sleep(outage).await;
-            replicas[victim].start().await;
-        }
-        "kills 2 s apart" | "two kills at once" => {
-            let (count, gap) = if fault == "two kills at once" { (2, 0) } else { (3, 2) };
-            for victim in victim..victim + count {
-                replicas[victim % REPLICAS].process = None;
-                sleep(Duration::from_secs(gap)).await;
-            }
-            sleep(outage).await;
-            for victim in victim..victim + count {
-                replicas[victim % REPLICAS].start().await;
-            }
-        }
-        "freeze" => {
-            let process = replicas[victim].process.as_ref().unwrap();
-            process.signal(Signal::SIGSTOP);
-            sleep(outage * 2).await;
-            process.signal(Signal::SIGCONT);
-        }
-        _ => {
-            let others =
-                replicas.iter().filter(|replica| replica.address != replicas[victim].address);
-            reload(if fault == "reload" { config(others) } else { "[[upstream".into() });
-            sleep(outage).await;
-            reload(config(replicas.iter()));
-        }
-    }
-    proxy.wait_for_upstreams(2).await;
+#[tokio::test]
+async fn no_request_is_lost_where_streams_are_resumed() {
+    run(Way::Resume).await;
 }
 
 #[tokio::test]
-async fn no_request_is_lost() {
+async fn no_request_is_lost_where_streams_are_replayed() {
+    run(Way::Replay).await;
+}
+
+async fn run(way: Way) {
     let total =
         std::env::var("CHAOS_REQUESTS").map_or(SHORT_FORM_REQUESTS, |count| count.parse().unwrap());
-    let mut replicas = join_all((0..REPLICAS).map(|_| Replica::new())).await;
+    let mut replicas = join_all((0..REPLICAS).map(|_| Replica::new(way))).await;
     let proxy = Proxy::with_config(&config(replicas.iter())).await;
     proxy.wait_for_upstreams(REPLICAS).await;
     let cases = cases(
@@ -201,7 +127,7 @@ async fn no_request_is_lost() {
     let goes_on = || sent.get() < total || faults.get() < FAULTS.len();
     let slow_traffic = join_all((0..SLOW_CLIENTS).map(async |_| {
         while goes_on() {
-            if let Err(failure) = sample(&client, sampled.replace(sampled.get() + 1)).await {
+            if let Err(failure) = sample(&client, sampled.replace(sampled.get() + 1), way).await {
                 *failures.borrow_mut().entry(failure).or_default() += 1;
             }
         }
@@ -249,14 +175,16 @@ async fn no_request_is_lost() {
     let (total, sampled, faults) = (sent.get(), sampled.get(), faults.get());
     let (halfway, end) = (halfway_memory.get() >> 20, proxy.process.peak_memory_bytes() >> 20);
     println!(
-        "{total} short requests and {sampled} long ones, {faults} faults; the proxy's peak memory: {halfway} MB halfway, {end} MB at the end"
+        "{way:?}: {total} short requests and {sampled} long ones, {faults} faults; the proxy's peak memory: {halfway} MB halfway, {end} MB at the end"
     );
     let metrics = proxy.admin_text("/metrics").await;
     metrics
         .lines()
         .filter(|line| line.contains("retries") || line.contains("continu"))
-        .for_each(|line| println!("{line}"));
+        .for_each(|line| println!("{way:?}: {line}"));
     assert_eq!(failures.into_inner(), BTreeMap::new());
+    let is_continuation = |line: &&str| line.starts_with("plimsoll_continuations_total");
+    assert!(metrics.lines().filter(is_continuation).any(|line| !line.ends_with(" 0")));
     proxy.wait_for_load(0).await;
     for field in ["in_flight", "reported_load"] {
         eventually(&format!("each {field} is 0"), async || {

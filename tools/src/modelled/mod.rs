@@ -4,6 +4,7 @@ mod cost;
 mod realtime;
 mod replica;
 mod response;
+mod resume;
 mod server;
 mod text;
 

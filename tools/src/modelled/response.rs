@@ -6,14 +6,17 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use axum::Json;
 use axum::body::Body;
+use axum::http::HeaderValue;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use plimsoll_protocol::sse;
+use plimsoll_protocol::resume::VERSION;
+use plimsoll_protocol::{header, sse};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::realtime::GeneratedToken;
-use super::text;
+use super::resume;
+use super::text::{self, OutputToken};
 
 pub const MODEL: &str = "modelled";
 
@@ -22,24 +25,26 @@ pub struct ModelledResponse {
     tokens: UnboundedReceiver<GeneratedToken>,
     id: String,
     is_chat: bool,
-    words: Vec<&'static str>,
+    output: Vec<OutputToken>,
     produced: usize,
     prompt_tokens: usize,
     cached_tokens: usize,
 }
 
 impl ModelledResponse {
-    /// `tokens` paces the response, whose text is `words`. It adds 1 to `load` until it is dropped.
+    /// `tokens` paces the response, of whose `output` another replica has `produced` the start. It
+    /// adds 1 to `load` until it is dropped.
     pub fn new(
         id: String,
         is_chat: bool,
         prompt_tokens: usize,
-        words: Vec<&'static str>,
+        output: Vec<OutputToken>,
+        produced: usize,
         tokens: UnboundedReceiver<GeneratedToken>,
         load: Arc<AtomicI64>,
     ) -> Self {
         load.fetch_add(1, Relaxed);
-        Self { load, tokens, id, is_chat, words, produced: 0, prompt_tokens, cached_tokens: 0 }
+        Self { load, tokens, id, is_chat, output, produced, prompt_tokens, cached_tokens: 0 }
     }
 
     pub async fn into_whole(mut self) -> Response {
@@ -50,7 +55,7 @@ impl ModelledResponse {
         Json(self.object(false, Some(&text), true)).into_response()
     }
 
-    pub fn into_stream(self, with_usage: bool) -> Response {
+    pub fn into_stream(self, with_usage: bool, with_resume_points: bool) -> Response {
         let events = futures::stream::unfold(self, move |mut this| async move {
             let word = this.next_word().await?;
             let mut events =
@@ -62,19 +67,28 @@ impl ModelledResponse {
                 }
                 events.extend(sse::DONE_EVENT);
             }
+            if with_resume_points {
+                let id = (this.produced == 1).then_some(&*this.id);
+                resume::write_point(this.output[this.produced - 1], id, &mut events);
+            }
             Some((Ok::<_, Infallible>(events), this))
         });
-        ([(CONTENT_TYPE, sse::CONTENT_TYPE)], Body::from_stream(events)).into_response()
+        let mut response =
+            ([(CONTENT_TYPE, sse::CONTENT_TYPE)], Body::from_stream(events)).into_response();
+        if with_resume_points {
+            response.headers_mut().insert(header::RESUMABLE, HeaderValue::from_static(VERSION));
+        }
+        response
     }
 
     async fn next_word(&mut self) -> Option<String> {
-        self.cached_tokens = self.tokens.recv().await?.cached_prompt_tokens;
+        self.cached_tokens = self.tokens.recv().await?.cached_prompt_tokens.min(self.prompt_tokens);
         self.produced += 1;
-        Some(text::spell(self.words[self.produced - 1]))
+        Some(text::spell(self.output[self.produced - 1].piece))
     }
 
     fn is_finished(&self) -> bool {
-        self.produced == self.words.len()
+        self.produced == self.output.len()
     }
 
     fn object(&self, is_chunk: bool, text: Option<&str>, with_usage: bool) -> Value {

@@ -7,17 +7,18 @@ use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use anyhow::Context;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{StatusCode, header::CONTENT_TYPE};
+use axum::http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use plimsoll_protocol::{ApiError, LoadReport};
 use plimsoll_scheduler::{BlockHash, SchedulerConfig, SequenceSpec};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::realtime::RealTimeReplica;
 use super::response::{MODEL, ModelledResponse};
+use super::resume;
 use super::text::{self, GenerateRequest};
 use super::{CostModel, H100_8B_KV_TOKENS, ModelledReplica, limits};
 use crate::flags::positive;
@@ -39,6 +40,9 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = H100_8B_KV_TOKENS as u32)]
     #[arg(value_parser = clap::value_parser!(u32).range(BLOCK_TOKENS as i64..=100_000_000))]
     kv_cache_tokens: u32,
+    /// Write no resume points, like an engine other than Plimsoll's
+    #[arg(long)]
+    no_resume_points: bool,
 }
 
 struct ModelledServer {
@@ -46,6 +50,7 @@ struct ModelledServer {
     limits: SchedulerConfig,
     load: Arc<AtomicI64>,
     requests: AtomicU64,
+    writes_resume_points: bool,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -62,14 +67,16 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let routes = Router::new()
         .route(
             "/v1/chat/completions",
-            post(|server, body| async { respond(generate(server, body, true).await) }),
+            post(|server, headers, body| async {
+                respond(generate(server, headers, body, true).await)
+            }),
         )
         .route(
             "/v1/completions",
-            post(|server, body| async { respond(generate(server, body, false).await) }),
+            post(|server, headers, body| async {
+                respond(generate(server, headers, body, false).await)
+            }),
         )
-        .route("/tokenize", post(|body| async { respond(tokenize(body)) }))
-        .route("/detokenize", post(detokenize))
         .route("/v1/models", get(Json(models)))
         .route("/health", get(()))
         .route("/ready", get(()))
@@ -83,6 +90,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             limits,
             load: Arc::default(),
             requests: 0.into(),
+            writes_resume_points: !args.no_resume_points,
         }));
     let listener = tokio::net::TcpListener::bind(args.listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {}", args.listen))?;
@@ -98,24 +106,6 @@ fn respond(result: Result<Response, ApiError>) -> Response {
         (StatusCode::BAD_REQUEST, [(CONTENT_TYPE, "application/json")], error.body())
     };
     result.map_err(refuse).into_response()
-}
-
-fn parse(body: &[u8]) -> Result<GenerateRequest, ApiError> {
-    serde_json::from_slice(body).map_err(|error| ApiError::new(400, error.to_string()))
-}
-
-fn tokenize(body: Bytes) -> Result<Response, ApiError> {
-    let tokens = parse(&body)?.tokens();
-    Ok(Json(json!({"count": tokens.len(), "tokens": tokens})).into_response())
-}
-
-#[derive(serde::Deserialize)]
-struct DetokenizeRequest {
-    tokens: Vec<u32>,
-}
-
-async fn detokenize(Json(DetokenizeRequest { tokens }): Json<DetokenizeRequest>) -> Json<Value> {
-    Json(json!({"prompt": text::decode(&tokens)}))
 }
 
 async fn load(State(server): State<Arc<ModelledServer>>) -> Json<LoadReport> {
@@ -147,34 +137,45 @@ async fn metrics(State(server): State<Arc<ModelledServer>>) -> String {
 
 async fn generate(
     State(server): State<Arc<ModelledServer>>,
+    headers: HeaderMap,
     body: Bytes,
     is_chat: bool,
 ) -> Result<Response, ApiError> {
-    let body = parse(&body)?;
+    let (written, body) = resume::split_body(&headers, &body)?;
+    let body: GenerateRequest =
+        serde_json::from_slice(body).map_err(|error| ApiError::new(400, error.to_string()))?;
     let mut tokens = body.tokens();
     let prompt_tokens = tokens.len();
     let max_new_tokens =
         body.max_completion_tokens.or(body.max_tokens).unwrap_or(DEFAULT_MAX_TOKENS);
-    let capacity = server.limits.kv_tokens();
+    let (produced, capacity) = (written.ranks.len(), server.limits.kv_tokens());
     if prompt_tokens == 0
-        || max_new_tokens == 0
+        || max_new_tokens <= produced
         || prompt_tokens.saturating_add(max_new_tokens) > capacity
     {
         let message =
             format!("the prompt and the answer each need a token, and at most {capacity} together");
         return Err(ApiError::new(400, message));
     }
-    let samples = body.temperature.is_some_and(|temperature| temperature > 0.0);
-    let words = text::extend(&mut tokens, max_new_tokens, samples);
+    let output = text::extend(&mut tokens, max_new_tokens, &written.ranks, body.sampling_seed());
     let mut block_hashes = Vec::new();
     BlockHash::default().extend_chain(&mut block_hashes, &tokens, BLOCK_TOKENS);
-    let spec = SequenceSpec { prompt_tokens, max_new_tokens, block_hashes, reads_cache: true };
-    let id = format!("modelled-{}-{}", std::process::id(), server.requests.fetch_add(1, Relaxed));
+    let spec = SequenceSpec {
+        prompt_tokens: prompt_tokens + produced,
+        max_new_tokens: max_new_tokens - produced,
+        block_hashes,
+        reads_cache: true,
+    };
+    let id = written.id.unwrap_or_else(|| {
+        format!("modelled-{}-{}", std::process::id(), server.requests.fetch_add(1, Relaxed))
+    });
     let (generated, load) = (server.replica.submit(spec), server.load.clone());
-    let response = ModelledResponse::new(id, is_chat, prompt_tokens, words, generated, load);
+    let response =
+        ModelledResponse::new(id, is_chat, prompt_tokens, output, produced, generated, load);
     if body.stream != Some(true) {
         return Ok(response.into_whole().await);
     }
     let with_usage = body.stream_options.and_then(|options| options.include_usage) == Some(true);
-    Ok(response.into_stream(with_usage))
+    Ok(response
+        .into_stream(with_usage, server.writes_resume_points && resume::is_asked_for(&headers)))
 }

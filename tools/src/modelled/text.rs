@@ -2,9 +2,6 @@
 //! follows from a hash of all those before it, so a stream that was continued elsewhere can be
 //! checked.
 
-use std::collections::HashMap;
-use std::sync::LazyLock;
-
 use serde::Deserialize;
 use serde_json::Value;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -12,6 +9,8 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use crate::workload::words::word;
 
 const LINE_BREAK: &str = "\n";
+/// How many tokens may come next, at any point.
+pub const CHOICES: u8 = 4;
 
 #[derive(Deserialize)]
 pub struct GenerateRequest {
@@ -22,6 +21,7 @@ pub struct GenerateRequest {
     pub max_tokens: Option<usize>,
     pub max_completion_tokens: Option<usize>,
     pub temperature: Option<f64>,
+    pub seed: Option<i64>,
     pub stream: Option<bool>,
     pub stream_options: Option<UsageOption>,
 }
@@ -44,6 +44,12 @@ impl GenerateRequest {
             push_tokens(content, &mut tokens);
         }
         tokens
+    }
+
+    /// `None` for greedy decoding.
+    pub fn sampling_seed(&self) -> Option<u64> {
+        let samples = self.temperature.is_some_and(|temperature| temperature > 0.0);
+        samples.then(|| self.seed.map_or_else(rand::random, i64::cast_unsigned))
     }
 }
 
@@ -72,17 +78,6 @@ pub fn spell(piece: &str) -> String {
     if piece == LINE_BREAK { piece.to_owned() } else { format!(" {piece}") }
 }
 
-/// A token that is not in the vocabulary is written as its number.
-pub fn decode(tokens: &[u32]) -> String {
-    static PIECES: LazyLock<HashMap<u32, &str>> = LazyLock::new(|| {
-        (0..=u8::MAX).map(word).chain([LINE_BREAK]).map(|piece| (token(piece), piece)).collect()
-    });
-    tokens
-        .iter()
-        .map(|id| PIECES.get(id).map_or_else(|| format!(" {id}"), |it| spell(it)))
-        .collect()
-}
-
 /// A hash of all the tokens so far.
 #[derive(Clone, Copy)]
 struct ContextHash(u64);
@@ -97,23 +92,36 @@ impl ContextHash {
     }
 
     /// The tokens that may come next. Greedy decoding takes the first.
-    fn choices(self) -> [&'static str; 4] {
+    fn choices(self) -> [&'static str; CHOICES as usize] {
         let [first, second, third, ..] = self.0.to_le_bytes();
         [word(first), word(second), word(third), LINE_BREAK]
     }
 }
 
-/// Appends `count` tokens to `tokens`, and returns their pieces.
-pub fn extend(tokens: &mut Vec<u32>, count: usize, samples: bool) -> Vec<&'static str> {
+#[derive(Clone, Copy)]
+pub struct OutputToken {
+    pub piece: &'static str,
+    /// Which of the tokens that could have come here it is, below [`CHOICES`].
+    pub rank: u8,
+}
+
+/// Appends `count` tokens to `tokens`, and returns them. The first have the `given` ranks.
+pub fn extend(
+    tokens: &mut Vec<u32>,
+    count: usize,
+    given: &[u8],
+    seed: Option<u64>,
+) -> Vec<OutputToken> {
     let mut context = ContextHash::of(tokens);
-    let next_piece = || {
-        let choices = context.choices();
-        let piece = choices[if samples { rand::random_range(0..choices.len()) } else { 0 }];
+    let next_token = |position| {
+        let draw = |seed| xxh3_64_with_seed(&context.0.to_le_bytes(), seed) as u8 % CHOICES;
+        let rank = given.get(position).copied().or(seed.map(draw)).unwrap_or(0);
+        let piece = context.choices()[usize::from(rank)];
         tokens.push(token(piece));
         context = context.with(token(piece));
-        piece
+        OutputToken { piece, rank }
     };
-    std::iter::repeat_with(next_piece).take(count).collect()
+    (0..count).map(next_token).collect()
 }
 
 /// The number of tokens in `text`, if a modelled replica could sample it in answer to `request`.
@@ -136,8 +144,8 @@ mod tests {
     fn only_text_that_follows_from_its_prompt_passes_for_sampled() {
         let request = br#"{"prompt":"one two"}"#;
         let mut tokens = vec![token("one"), token("two")];
-        let text: String = extend(&mut tokens, 200, true).into_iter().map(spell).collect();
-        assert_eq!(decode(&tokens), format!(" one two{text}"));
+        let output = extend(&mut tokens, 200, &[], Some(1));
+        let text: String = output.iter().map(|token| spell(token.piece)).collect();
         assert_eq!(sampled_length(request, &text), Some(200));
         for altered in [format!("\n{text}"), text.replacen(' ', "  ", 1), format!("{text} ")] {
             assert_eq!(sampled_length(request, &altered), None);
