@@ -13,6 +13,7 @@ mod load;
 pub mod resume;
 mod route;
 pub mod sse;
+pub mod stored;
 
 pub use billing::is_billing_header;
 pub use error::{ApiError, ErrorShape};

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
+const INPUT_ITEMS: &str = "/input_items";
+
 /// A route that clients may call. Paths match exactly: no other spelling reaches a replica.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
@@ -67,12 +69,23 @@ impl Route {
     pub fn stored_response_id<'a>(method: &str, path: &'a str) -> Option<&'a str> {
         let rest = path.strip_prefix("/v1/responses/")?;
         let id = match method {
-            "GET" | "DELETE" => rest,
+            "GET" => rest.strip_suffix(INPUT_ITEMS).unwrap_or(rest),
+            "DELETE" => rest,
             "POST" => rest.strip_suffix("/cancel")?,
             _ => return None,
         };
+        Self::is_response_id(id).then_some(id)
+    }
+
+    /// Whether `id` can stand in the path of a [`Route::StoredResponse`].
+    pub fn is_response_id(id: &str) -> bool {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
-        (!id.is_empty() && id.bytes().all(is_plain)).then_some(id)
+        !id.is_empty() && id.bytes().all(is_plain)
+    }
+
+    /// Whether the path of a [`Route::StoredResponse`] asks for the response's input.
+    pub fn lists_input_items(path: &str) -> bool {
+        path.ends_with(INPUT_ITEMS)
     }
 
     /// Whether a request on the route runs the model.

@@ -3,7 +3,7 @@
 //! A request passes through `http` (connections and keys), `dialect` (its API's JSON), `inference`
 //! (planning, with the tokenizer, template and grammars of `text`) and `engine` (the model's thread).
 //! Its tokens come back through `inference`, which parses them with `output`, as events that
-//! `dialect` encodes.
+//! `dialect` encodes. `store` keeps the responses that later requests may build on.
 
 mod dialect;
 mod engine;
@@ -14,6 +14,7 @@ mod load;
 mod metrics;
 mod output;
 mod settings;
+mod store;
 mod text;
 
 use std::num::NonZero;

@@ -28,6 +28,7 @@ pub struct Metrics {
     waiting: Gauge,
     kv_used: Gauge,
     kv_capacity: Gauge,
+    store_bytes: Gauge,
     exporter: PrometheusHandle,
 }
 
@@ -51,11 +52,12 @@ impl Metrics {
             waiting: gauge("waiting", "Sequences waiting to join the batch."),
             kv_used: gauge("kv_tokens_used", "Tokens of KV cache that sequences hold."),
             kv_capacity: gauge("kv_tokens_capacity", "Tokens that the KV cache can hold."),
+            store_bytes: gauge("response_store_bytes", "Memory that stored responses take."),
             exporter: recorder.handle(),
         })
     }
 
-    pub fn render(&self, load: Option<u64>) -> String {
+    pub fn render(&self, load: Option<u64>, store_bytes: usize) -> String {
         let stats = *self.stats.lock();
         self.cached_tokens.absolute(stats.cached_tokens_total);
         self.preemptions.absolute(stats.preemptions_total);
@@ -63,6 +65,7 @@ impl Metrics {
         self.waiting.set(stats.waiting as f64);
         self.kv_used.set(stats.kv_tokens_used as f64);
         self.kv_capacity.set(stats.kv_tokens_total as f64);
+        self.store_bytes.set(store_bytes as f64);
         if let Some((gauge, load)) = self.load.as_ref().zip(load) {
             gauge.set(load as f64);
         }

@@ -102,6 +102,43 @@ async fn through_another_proxy_a_response_is_its_owners_alone() {
 }
 
 #[tokio::test]
+async fn another_proxy_asks_the_named_replica_first_and_then_the_others() {
+    let fleet = storing_replicas().await;
+    let [first, second] =
+        [Proxy::start("", &fleet.each_ref()).await, Proxy::start("", &fleet.each_ref()).await];
+    second.wait_for_upstreams(3).await;
+    let id = create(&first, "any", false).await;
+    assert_eq!(fetch(follow_up(&second, "any", &id)).await.0, 200);
+    assert_eq!(posts(&fleet), 2);
+
+    // As after a continuation, only a replica that the id does not name has the response.
+    let path = format!("/v1/responses/{id}");
+    for holder in fleet.iter().filter(|mock| mock.posts().is_empty()) {
+        fleet.iter().for_each(|mock| mock.set(&path, 404, "{}"));
+        assert_eq!(fetch(second.get(&path).bearer_auth("any")).await.0, 404);
+        holder.set(&path, 200, "{}");
+        assert_eq!(fetch(second.get(&path).bearer_auth("any")).await.0, 200);
+    }
+}
+
+#[tokio::test]
+async fn a_reference_to_an_item_goes_to_the_holder_of_its_response() {
+    let fleet = storing_replicas().await;
+    let proxy = Proxy::start("", &fleet.each_ref()).await;
+    let id = format!("msg_{}_0", create(&proxy, "any", false).await);
+    let send = |key, item: &Value| {
+        let input = json!([item, {"role": "user", "content": "Hi"}]);
+        fetch(proxy.post("/v1/responses").bearer_auth(key).json(&json!({"input": input})))
+    };
+    for reference in [json!({"type": "item_reference", "id": id}), json!({"id": id})] {
+        assert_eq!(send("any", &reference).await.0, 200);
+        assert_eq!(send("other", &reference).await.0, 404);
+    }
+    assert!(fleet.iter().any(|mock| mock.posts().len() == 3));
+    assert_eq!(send("other", &json!({"id": id, "role": "assistant", "content": ""})).await.0, 200);
+}
+
+#[tokio::test]
 async fn stacked_proxies_agree_on_the_owner() {
     let fleet = storing_replicas().await;
     let inner = Proxy::start("", &fleet.each_ref()).await;

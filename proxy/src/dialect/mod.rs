@@ -27,7 +27,7 @@ pub use continuation::{
 pub use interface::Dialect;
 pub use request::{RawRequest, RequestSummary};
 pub use response::{BodyRule, ResponseFields, UsageTail};
-pub use stored_id::{ResponseId, ResponseOwner, StoredIds};
+pub use stored_id::{ResponseId, ResponseOwner};
 pub use stream::{Interruption, engine_stopped, is_keep_alive};
 pub use tracker::StreamTracker;
 

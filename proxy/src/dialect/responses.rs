@@ -27,6 +27,8 @@ impl Dialect for ResponsesDialect {
         // Python would read a body in UTF-16, and a response id in it would go unchecked.
         let mut summary =
             summary.ok_or_else(|| ApiError::new(400, "The body is not a JSON object in UTF-8."))?;
+        let [.., input] = summary.prompt_parts(request.body);
+        ids.previous = ids.previous.or_else(|| StoredIds::referenced_by(input));
         summary.stored_ids = ids;
         Ok(summary)
     }

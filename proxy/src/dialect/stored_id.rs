@@ -3,13 +3,15 @@
 //! Some engines let a request choose its id. The proxy chooses one that holds a random part, a hint
 //! of the upstream, and a digest of both with the owner. No other owner can make that digest fit.
 
-use plimsoll_protocol::{ApiError, stable_hash};
+use plimsoll_protocol::{ApiError, json, stable_hash, stored};
 
 const PREFIX: &str = "resp_pl";
 /// The lengths of an id's parts after the prefix, in hexadecimal digits.
 const HINT: usize = 8;
 const RANDOM: usize = 24;
 const DIGEST: usize = 16;
+/// A longer item is not worth reading to see whether it is a reference.
+const MAX_REFERENCE_BYTES: usize = 256;
 
 /// What a request says of stored responses. The default is a request that has nothing to do with them.
 #[derive(Debug, Default)]
@@ -48,11 +50,17 @@ impl StoredIds {
         self.may_store && self.chosen.is_none()
     }
 
-    /// The refusal of a `previous` id that is unknown or is another owner's.
-    pub fn not_found() -> ApiError {
-        ApiError::new(404, "There is no response with this id.")
-            .with_param("previous_response_id")
-            .with_code("response_not_found")
+    /// The response of the last item that a request's `input` refers to by id alone, if a proxy
+    /// chose that response's id. Its holder has the items before it too.
+    pub(super) fn referenced_by(input: &[u8]) -> Option<String> {
+        memchr::memmem::find(input, PREFIX.as_bytes())?;
+        let short = json::elements(input).filter(|item| item.len() <= MAX_REFERENCE_BYTES);
+        let references = short.filter(|item| {
+            let kind = json::member(item, "type").and_then(json::text);
+            kind.map_or(json::member(item, "role").is_none(), |kind| *kind == *b"item_reference")
+        });
+        let item: String = json::parse(json::member(references.last()?, "id")?)?;
+        stored::response_of_item(&item).filter(|id| id.starts_with(PREFIX)).map(str::to_owned)
     }
 }
 

@@ -20,5 +20,6 @@ pub const PROFILE: EngineProfile = EngineProfile {
     sets_no_delay: true,
     streams_every_choice: true,
     writes_resume_points: true,
+    accepts_response_id: true,
     ..EngineProfile::UNKNOWN
 };

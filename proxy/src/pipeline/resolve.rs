@@ -2,13 +2,14 @@
 //! that it names. Choosing among them is the balancer's job.
 
 use plimsoll_protocol::ApiError;
-use plimsoll_routing::{UpstreamId, UpstreamState};
+use plimsoll_protocol::stored::not_found;
+use plimsoll_routing::{ANY_MODEL, UpstreamId, UpstreamState};
 
 use super::request::ClientRequest;
 use super::stored::{ResponseHolder, StoredResponses};
-use crate::dialect::{ResponseId, ResponseOwner, StoredIds};
+use crate::dialect::{ResponseId, ResponseOwner};
 use crate::engine::{self, EngineKind};
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Upstream};
 
 /// The most upstreams that are asked for a stored response whose holder is unknown.
 const MAX_HOLDERS: usize = 16;
@@ -50,7 +51,7 @@ pub async fn target(
     let (ids, owner) = (&request.summary.stored_ids, request.identity.owner());
     ids.check_chosen(owner)?;
     if let Some(id) = &ids.previous {
-        return Ok(RoutingTarget { holders: possible_holders(fleet, stored, id, owner)? });
+        return Ok(RoutingTarget { holders: possible_holders(fleet, stored, id, owner, model)? });
     }
     if model.is_none() {
         check_any_model_will_do(fleet, request)?;
@@ -78,11 +79,14 @@ fn check_any_model_will_do(fleet: &Fleet, request: &ClientRequest) -> Result<(),
     Err(ApiError::invalid("model", message).with_code("model_required"))
 }
 
+/// The upstream that this proxy saw finish the response. Failing that, the one that the id names,
+/// and after it others, since the stream may have been continued on any of them.
 fn possible_holders(
     fleet: &Fleet,
     stored: &StoredResponses,
     id: &str,
     owner: ResponseOwner,
+    model: Option<&str>,
 ) -> Result<Vec<UpstreamId>, ApiError> {
     let known = stored.holder(id).filter(|holder| holder.owner == owner.tenant);
     if let Some(ResponseHolder { upstream: Some(upstream), .. }) = known {
@@ -90,13 +94,22 @@ fn possible_holders(
     }
     let parsed = ResponseId::parse_owned(id, owner);
     if known.is_none() && parsed.is_none() {
-        return Err(StoredIds::not_found());
+        return Err(not_found());
     }
+    let is_named = |it: &Upstream| parsed.as_ref().is_some_and(|id| id.points_to(&it.url));
+    let has_model = |it: &Upstream| {
+        let serves = |(model, names): (&str, Vec<String>)| {
+            names.iter().any(|name| name == model || name == ANY_MODEL)
+        };
+        model.zip(it.models()).is_none_or(serves)
+    };
     let mut upstreams = fleet.balancer().snapshot().upstreams;
-    let is_named = |url| parsed.as_ref().is_some_and(|id| id.points_to(url));
-    if let Some(named) = upstreams.iter().find(|it| is_named(&it.upstream.url)) {
-        return Ok(vec![named.id]);
-    }
-    upstreams.retain(|it| it.state.can_serve() || it.state == UpstreamState::Draining);
-    Ok(upstreams.iter().map(|it| it.id).take(MAX_HOLDERS).collect())
+    upstreams.retain(|it| is_named(&it.upstream) || has_model(&it.upstream));
+    // A drained upstream still answers. One that is down or stopping would only refuse.
+    upstreams.retain(|it| {
+        let state = it.undrained.as_ref().map_or(it.state, |(state, _)| *state);
+        state.can_serve() || state == UpstreamState::Draining
+    });
+    upstreams.sort_by_cached_key(|it| !is_named(&it.upstream));
+    Ok(upstreams.iter().take(MAX_HOLDERS).rev().map(|it| it.id).collect())
 }

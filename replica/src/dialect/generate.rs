@@ -28,6 +28,9 @@ pub type DecodeFn<E> =
 /// same events, and refuses if that writes other bytes. Only [`Self::write_end`] and
 /// [`Self::into_whole`] may act on anything outside the encoder, since they are never replayed.
 pub trait ResponseEncoder: Send + 'static {
+    /// A short body may name a long stored conversation, which takes as long to plan as a long body.
+    const READS_STORE: bool = false;
+
     /// Appends the server-sent events that tell of `event`, if any.
     fn write_event(&mut self, event: GenerationEvent, out: &mut Vec<u8>);
 
@@ -64,7 +67,8 @@ pub async fn generate<E: ResponseEncoder>(
     caller: Caller,
     decode: DecodeFn<E>,
 ) -> Result<Payload, ApiError> {
-    let (shared, is_large) = (model.clone(), body.as_ref().len() > SMALL_BODY_BYTES);
+    let is_large = E::READS_STORE || body.as_ref().len() > SMALL_BODY_BYTES;
+    let shared = model.clone();
     let planning = move || match caller.state_bytes {
         None => plan_new(&shared, body.as_ref(), caller, decode),
         Some(length) => {

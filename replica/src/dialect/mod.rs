@@ -20,11 +20,12 @@ use plimsoll_protocol::{ApiError, Route};
 use serde::Serialize;
 
 pub use openai::models::{list_models, retrieve_model};
+pub use openai::responses::serve_stored;
 
 use crate::inference::{Caller, ServedModel};
 use fields::BodyFields;
 use generate::generate;
-use openai::{chat, completions, embeddings, rerank, tokenize};
+use openai::{chat, completions, embeddings, rerank, responses, tokenize};
 
 /// A body up to this size is decoded where it arrives: another thread would only add a delay.
 const SMALL_BODY_BYTES: usize = 8 << 10;
@@ -36,6 +37,7 @@ pub enum ApiRoute {
     Completions,
     Messages,
     CountTokens,
+    Responses,
     Embeddings,
     Rerank,
     Tokenize,
@@ -49,6 +51,7 @@ impl ApiRoute {
             (Route::Completions, _) => Self::Completions,
             (Route::Messages, _) => Self::Messages,
             (Route::Tokenize, "/v1/messages/count_tokens") => Self::CountTokens,
+            (Route::Responses, _) => Self::Responses,
             (Route::Embeddings, _) => Self::Embeddings,
             (Route::Rerank, _) => Self::Rerank,
             (Route::Tokenize, "/tokenize") => Self::Tokenize,
@@ -68,6 +71,7 @@ impl ApiRoute {
             Self::Completions => generate(model, body, caller, completions::decode).await,
             Self::Messages => generate(model, body, caller, anthropic::decode).await,
             Self::CountTokens => read_body(model, body, anthropic::count_tokens).await,
+            Self::Responses => generate(model, body, caller, responses::decode).await,
             Self::Embeddings => embeddings::respond(model, body).await,
             Self::Rerank => rerank::respond(model, body).await,
             Self::Tokenize => read_body(model, body, tokenize::tokenize).await,

@@ -15,7 +15,7 @@ use plimsoll_protocol::{ApiError, ErrorShape, Route, bearer_token, header, sse};
 use super::response::{ResponseBody, to_response};
 use super::timeout::ClientTimer;
 use super::{ServerState, load_report, resume, upload};
-use crate::dialect::{ApiRoute, Payload, list_models, retrieve_model};
+use crate::dialect::{ApiRoute, Payload, list_models, retrieve_model, serve_stored};
 use crate::inference::{Caller, ServedModel};
 
 /// The header in which Anthropic's clients send their key.
@@ -84,15 +84,19 @@ async fn dispatch(
         }
         None if path == "/metrics" && head.method == "GET" => {
             let load = server.load.as_ref().map(|load| load.read(None).0);
-            return Ok(Payload::Metrics(server.metrics.render(load)));
+            let store_bytes = server.model.get().map_or(0, |model| model.responses.used_bytes());
+            return Ok(Payload::Metrics(server.metrics.render(load, store_bytes)));
+        }
+        Some(Route::StoredResponse) => {
+            let owner = identity(server, head);
+            return serve_stored(loaded_model(server)?, &head.method, &head.uri, owner);
         }
         _ => {
             route.and_then(|route| ApiRoute::of(route, path)).ok_or_else(|| no_such_route(head))?
         }
     };
-    let presented = (presented_keys(head), head.headers.get(header::TENANT));
     let caller = Caller {
-        identity: server.hasher.hash_one(presented),
+        identity: identity(server, head),
         arrived: Instant::now(),
         wants_points: resume::wants_points(&head.headers),
         state_bytes: resume::state_bytes(&head.headers)?,
@@ -128,6 +132,16 @@ fn presented_keys(head: &Parts) -> [Option<&[u8]>; 2] {
     let authorization = head.headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
     let api_key = head.headers.get(API_KEY_HEADER).map(HeaderValue::as_bytes);
     [authorization.map(|value| bearer_token(value).unwrap_or(value)), api_key]
+}
+
+/// Stands for the caller. A key gives the same identity in either header, or in both.
+fn identity(server: &ServerState, head: &Parts) -> u64 {
+    let keys = match presented_keys(head) {
+        [None, key] => [key, None],
+        [key, again] if key == again => [key, None],
+        keys => keys,
+    };
+    server.hasher.hash_one((keys, head.headers.get(header::TENANT)))
 }
 
 fn proxy_id(server: &ServerState, head: &Parts) -> Option<u64> {

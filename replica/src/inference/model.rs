@@ -10,6 +10,7 @@ use super::errors::{Wording, abbreviate};
 use super::workers::BlockingWorkers;
 use crate::engine::{EngineHandle, Generator, Pooler, Service};
 use crate::settings::ReplicaSettings;
+use crate::store::ResponseStore;
 use crate::text::{ChatTemplate, GenerationDefaults, GrammarCompiler, TextFiles, Tokenizer};
 use crate::text::{THINK_CLOSE, THINK_OPEN, Vocabulary};
 
@@ -23,6 +24,7 @@ pub struct ServedModel {
     pub vocabulary: Arc<Vocabulary>,
     /// Cancelled when the replica starts to shut down.
     pub draining: CancellationToken,
+    pub responses: Arc<ResponseStore>,
     /// For parsing, tokenising and writing large bodies.
     pub text_workers: BlockingWorkers,
     /// For compiling grammars. Separate from `text_workers`, so that slow schemas cannot hold up
@@ -62,6 +64,7 @@ impl ServedModel {
             loaded_at: unix_seconds(),
             vocabulary: vocabulary.into(),
             draining,
+            responses: ResponseStore::new(settings.response_store_bytes.0).into(),
             text_workers: BlockingWorkers::new(),
             grammar_workers: BlockingWorkers::new(),
             engine,
@@ -112,7 +115,9 @@ impl ServedModel {
 
     fn wrong_task(&self) -> ApiError {
         let routes = match self.engine.service {
-            Service::Generate(_) => "/v1/chat/completions and /v1/completions",
+            Service::Generate(_) => {
+                "/v1/chat/completions, /v1/completions, /v1/responses and /v1/messages"
+            }
             Service::Embed(_) => "/v1/embeddings",
             Service::Rerank(_) => "/v1/rerank",
         };

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use plimsoll_model::Device;
-use plimsoll_settings::{Secret, Table, listen_address};
+use plimsoll_settings::{ByteSize, Secret, Table, listen_address};
 
 use super::values::{count, existing_path, fraction, queue_length, switch, timeout};
 
@@ -89,6 +89,9 @@ options! {
     /// Sequences that may wait beyond --max-running before requests get 429
     #[arg(value_name = "N", value_parser = queue_length::from_flag(), default_value = "4096")]
     max_queue: usize = queue_length::from_file,
+    /// The memory for stored responses of the Responses API; 0 stores none
+    #[arg(value_name = "SIZE", default_value = "256MiB")]
+    response_store_bytes: ByteSize = |table, key| table.get::<ByteSize>(key),
     /// How long a client may idle, or stall in sending or reading
     #[arg(value_name = "TIME", value_parser = timeout::from_flag, default_value = "30s")]
     client_timeout: Duration = timeout::from_file,

@@ -15,6 +15,7 @@ pub use files::{GenerationDefaults, TextFiles};
 pub use grammar::{GRAMMAR_STACK_BYTES, Grammar, GrammarCompiler};
 pub use grammar::{OutputShape, ToolGrammar, ToolSchema};
 pub use jinja::python_json;
+pub use schema::MAX_PATTERN_BYTES;
 pub use system_role::SystemRole;
 pub use template::{ChatTemplate, RenderError, TemplateInput, TemplateMessage, template_message};
 pub use tokenizer::{Encoded, Tokenizer, Truncation};

@@ -70,20 +70,24 @@ impl ChatLogprobs {
     pub fn extend(&mut self, more: Self) {
         self.positions.extend(more.positions);
     }
-}
 
-impl Serialize for ChatLogprobs {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+    /// The list of positions.
+    pub fn content(&self) -> impl Serialize {
         let scored = |(id, logprob): (u32, f32)| ScoredToken {
             token: self.formatter.format(id),
             logprob: logprob.max(MIN_LOGPROB),
             bytes: self.formatter.vocabulary.bytes(id),
         };
-        let content = self.positions.iter().map(|(token, scores)| ChatPosition {
+        JsonList(self.positions.iter().map(move |(token, scores)| ChatPosition {
             chosen: scored((*token, scores.logprob)),
             top_logprobs: JsonList(scores.top.iter().copied().map(scored)),
-        });
-        out.collect_map([("content", JsonList(content))])
+        }))
+    }
+}
+
+impl Serialize for ChatLogprobs {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_map([("content", self.content())])
     }
 }
 

@@ -10,6 +10,7 @@ mod pooling;
 mod prompts;
 pub mod request;
 pub mod rerank;
+pub mod responses;
 mod structured;
 pub mod tokenize;
 

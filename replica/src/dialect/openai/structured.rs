@@ -12,11 +12,11 @@ const FORMAT: &str = super::WORDING.shape;
 const STRUCTURED: &str = "structured_outputs";
 
 #[derive(Deserialize)]
-struct ResponseFormat {
+pub struct ResponseFormat {
     #[serde(rename = "type")]
     kind: String,
     json_schema: Option<NamedSchema>,
-    /// llama.cpp's clients put the schema here.
+    /// The Responses API and llama.cpp's clients put the schema here.
     schema: Option<Value>,
 }
 
@@ -52,16 +52,23 @@ pub fn output_shape(fields: &BodyFields) -> Result<Option<(&'static str, OutputS
 
 fn response_format(fields: &BodyFields) -> Result<Option<OutputShape>, ApiError> {
     check_size(fields, FORMAT)?;
-    let Some(format) = fields.get::<ResponseFormat>(FORMAT)? else { return Ok(None) };
-    match (format.kind.as_str(), format.json_schema.map(|named| named.schema).or(format.schema)) {
-        ("text", _) => Ok(None),
-        ("json_object", None) => Ok(Some(any_object())),
-        ("json_object", Some(schema)) if schema == json!({}) => Ok(Some(any_object())),
-        ("json_object" | "json_schema", Some(schema)) => Ok(Some(OutputShape::Json(schema))),
-        ("json_schema", None) => {
-            Err(ApiError::invalid(FORMAT, format!("`{FORMAT}.json_schema` is required.")))
+    let format = fields.get::<ResponseFormat>(FORMAT)?;
+    format.map_or(Ok(None), |format| format.shape(FORMAT, "json_schema"))
+}
+
+impl ResponseFormat {
+    /// Errors name the format as `field`, and the place for its schema as `schema_key`.
+    pub fn shape(self, field: &str, schema_key: &str) -> Result<Option<OutputShape>, ApiError> {
+        match (self.kind.as_str(), self.json_schema.map(|named| named.schema).or(self.schema)) {
+            ("text", _) => Ok(None),
+            ("json_object", None) => Ok(Some(any_object())),
+            ("json_object", Some(schema)) if schema == json!({}) => Ok(Some(any_object())),
+            ("json_object" | "json_schema", Some(schema)) => Ok(Some(OutputShape::Json(schema))),
+            ("json_schema", None) => {
+                Err(ApiError::invalid(field, format!("`{field}.{schema_key}` is required.")))
+            }
+            (other, _) => Err(unsupported(field, &format!("a `{field}` of type `{other}`"))),
         }
-        (other, _) => Err(unsupported(FORMAT, &format!("a `{FORMAT}` of type `{other}`"))),
     }
 }
 
@@ -95,7 +102,7 @@ fn any_object() -> OutputShape {
     OutputShape::Json(json!({"type": "object"}))
 }
 
-fn check_size(fields: &BodyFields, name: &str) -> Result<(), ApiError> {
+pub fn check_size(fields: &BodyFields, name: &str) -> Result<(), ApiError> {
     match fields.raw(name) {
         Some(raw) if raw.len() > MAX_GRAMMAR_SOURCE_BYTES => Err(grammar_too_large(name)),
         _ => Ok(()),

@@ -8,15 +8,26 @@ use crate::inference::{ChatInput, MAX_MESSAGES, MAX_TOOLS, unsupported};
 use crate::text::{TemplateInput, TemplateMessage};
 
 pub fn chat_input(fields: &BodyFields) -> Result<ChatInput, ApiError> {
-    fields.refuse(&[("chat_template", "")])?;
-    let mut messages: Vec<TemplateMessage> = fields.list("messages", MAX_MESSAGES)?;
+    let messages: Vec<TemplateMessage> = fields.list("messages", MAX_MESSAGES)?;
     if messages.is_empty() {
         return Err(ApiError::invalid("messages", "`messages` must have at least one message."));
     }
+    let tools = fields.list("tools", MAX_TOOLS)?;
+    chat_input_of(fields, messages, tools, fields.get("reasoning_effort")?)
+}
+
+/// Takes messages and tools in the chat API's form, and reads vLLM's template options from `fields`.
+pub fn chat_input_of(
+    fields: &BodyFields,
+    mut messages: Vec<TemplateMessage>,
+    tools: Vec<Value>,
+    reasoning_effort: Option<String>,
+) -> Result<ChatInput, ApiError> {
+    fields.refuse(&[("chat_template", "")])?;
     for (index, message) in messages.iter_mut().enumerate() {
         normalize(message, index)?;
     }
-    let tools = Some(fields.list("tools", MAX_TOOLS)?).filter(|tools| !tools.is_empty());
+    let tools = Some(tools).filter(|tools| !tools.is_empty());
 
     let continue_final_message = fields.flag("continue_final_message", false)?;
     let add_generation_prompt = fields.flag("add_generation_prompt", !continue_final_message)?;
@@ -36,7 +47,6 @@ pub fn chat_input(fields: &BodyFields) -> Result<ChatInput, ApiError> {
         continue_final_message,
         time: None,
     };
-    let reasoning_effort = fields.get::<String>("reasoning_effort")?;
     let thinking = reasoning_effort.as_ref().map(|effort| effort != "none");
     Ok(ChatInput { conversation, thinking, reasoning_effort })
 }

@@ -7,7 +7,7 @@ use plimsoll_protocol::ApiError;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-pub use messages::chat_input;
+pub use messages::{chat_input, chat_input_of};
 
 use super::envelope::EnvelopeEncoder;
 use super::logprobs::TokenFormatter;

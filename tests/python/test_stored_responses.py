@@ -1,0 +1,82 @@
+"""Stored responses: building on them, reading and deleting them, and whose they are."""
+
+import re
+
+import openai
+import pytest
+from calls import refusal, user
+from openai.types.responses import ResponseItemList
+from responses_calls import COUNT, TOOLS, create, create_streamed, results
+
+
+def is_missing(call, *arguments, **fields):
+    with pytest.raises(openai.NotFoundError) as caught:
+        call(*arguments, **fields)
+    return caught.value.code in ("response_not_found", "item_not_found")
+
+
+def references(response):
+    return [{"type": "item_reference", "id": item.id} for item in response.output]
+
+
+@pytest.mark.parametrize("send", [create, create_streamed])
+def test_a_follow_up_has_the_conversation_but_not_its_instructions(agent, send):
+    first = send(agent, input="Hi", instructions="Only for this turn.", tools=TOOLS)
+    whole = send(agent, input=[*user("Hi"), *first.output, *results(first)], tools=TOOLS)
+    for fields in [
+        {"input": results(first), "previous_response_id": first.id},
+        {"input": [*user("Hi"), *references(first), *results(first)]},
+    ]:
+        second = send(agent, tools=TOOLS, **fields)
+        assert (second.output_text, second.usage.input_tokens) == (COUNT, whole.usage.input_tokens)
+        assert second.usage.input_tokens_details.cached_tokens > whole.usage.input_tokens - 17
+
+
+def test_read_cancel_and_delete(agent):
+    first = create_streamed(agent, input="Hi")
+    second = create(agent, input="Again", previous_response_id=first.id)
+    assert agent.responses.retrieve(first.id).to_dict() == first.to_dict()
+    assert "has ended" in refusal(agent.responses.cancel, first.id).message
+    assert refusal(agent.responses.retrieve, first.id, stream=True).param == "stream"
+    agent.responses.delete(first.id)
+    for call in [agent.responses.retrieve, agent.responses.delete, agent.responses.cancel]:
+        assert is_missing(call, first.id)
+    third = create(agent, input="Again", previous_response_id=second.id)
+    assert third.usage.input_tokens == 2 * second.usage.input_tokens - first.usage.input_tokens
+    assert is_missing(agent.responses.retrieve, create(agent, input="Hi", store=False).id)
+
+
+def test_input_items(agent):
+    first = create(agent, input="Hi", tools=TOOLS)
+    second = create(agent, input=results(first), previous_response_id=first.id)
+    raw = agent.responses.input_items.with_raw_response.list(second.id).http_response.read()
+    newest_first = ResponseItemList.model_validate_json(raw, strict=True).data
+    paged = list(agent.responses.input_items.list(second.id, order="asc", limit=2))
+    assert [item.id for item in paged] == [item.id for item in reversed(newest_first)]
+    assert [item.id for item in paged[1:-2]] == [item.id for item in first.output]
+    assert (paged[0].content[0].text, paged[-1].output) == ("Hi", '"time"')
+    assert refusal(agent.responses.input_items.list, second.id, limit=0).param == "limit"
+
+
+def test_a_response_is_its_keys_alone_in_either_header(agent):
+    alice, bob = agent.with_options(api_key="alice"), agent.with_options(api_key="bob")
+    first = create(alice, input="Hi")
+    assert is_missing(bob.responses.retrieve, first.id)
+    assert is_missing(bob.responses.delete, first.id)
+    assert is_missing(create, bob, input="Hi", previous_response_id=first.id)
+    assert is_missing(create, bob, input=references(first))
+    http = openai.DefaultHttpxClient(trust_env=False, headers={"x-api-key": "alice"})
+    for headers in [{}, {"authorization": "Bearer alice"}]:
+        assert http.get(f"{agent.root}/v1/responses/{first.id}", headers=headers).status_code == 200
+
+
+def test_the_store_keeps_to_its_size(fleet):
+    client = fleet("direct", "agent", "--response-store-bytes", "8KiB")
+    ids = [create(client, input="Hi").id for _ in range(10)]
+    assert is_missing(client.responses.retrieve, ids[0])
+    assert create(client, input="Hi", metadata={"large": "a" * 9000}).store is False
+    assert client.responses.retrieve(ids[-1]).store is True
+    metrics = client.get(f"{client.root}/metrics", cast_to=str)
+    assert (
+        4096 < float(re.search(r"\nplimsoll_replica_response_store_bytes (.+)", metrics)[1]) <= 8192
+    )
