@@ -10,6 +10,8 @@ pub const UPSTREAM: &str = "x-plimsoll-upstream";
 pub const PROXY: &str = "x-plimsoll-proxy";
 /// On a request: a hash of the client key that the proxy removed. It keeps prefix caches apart.
 pub const TENANT: &str = "x-plimsoll-tenant";
+/// On a request: the name of its key's [`Priority`](crate::Priority), which wins over the body's.
+pub const PRIORITY: &str = "x-plimsoll-priority";
 /// On a request: the [version](crate::resume::VERSION) of the resume points that the proxy wants.
 /// On a response: the replica speaks that version, and a stream has resume points.
 pub const RESUMABLE: &str = "x-plimsoll-resumable";

@@ -10,6 +10,7 @@ pub mod json;
 mod keys;
 pub mod lax;
 mod load;
+mod priority;
 pub mod resume;
 mod route;
 pub mod sse;
@@ -19,6 +20,7 @@ pub use billing::is_billing_header;
 pub use error::{ApiError, ErrorShape};
 pub use keys::{ApiKeys, bearer_token, stable_hash};
 pub use load::LoadReport;
+pub use priority::Priority;
 pub use route::Route;
 
 /// `bytes` without a leading UTF-8 byte order mark, which Python's JSON parser also ignores.

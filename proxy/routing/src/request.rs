@@ -1,5 +1,7 @@
 //! What the router is told about a request.
 
+use plimsoll_protocol::Priority;
+
 use crate::{Fingerprint, UpstreamId};
 
 #[derive(Debug, Clone)]
@@ -8,6 +10,7 @@ pub struct RoutingRequest {
     pub model: Option<String>,
     /// A hash of the client's API key. The queue is shared fairly between keys.
     pub key: u64,
+    pub priority: Priority,
     pub prompt: Option<Fingerprint>,
     /// The upstream that holds state that this request needs. It is ignored once that upstream is
     /// down or gone, or has disconnected or frozen under the request, and for a continuation.
@@ -26,6 +29,7 @@ impl Default for RoutingRequest {
         Self {
             model: None,
             key: 0,
+            priority: Priority::Normal,
             prompt: None,
             pin: None,
             streamed: false,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use plimsoll_protocol::Priority;
+
 use crate::PolicyKind;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -14,6 +16,8 @@ pub struct RouterSettings {
     pub max_attempts: u32,
     /// How long an upstream may hold requests with no sign of work before they are moved.
     pub frozen_after: Duration,
+    /// The highest priority that any key has. Upstreams keep room for it even while it sends nothing.
+    pub top_priority: Priority,
 }
 
 impl Default for RouterSettings {
@@ -24,6 +28,7 @@ impl Default for RouterSettings {
             queue_timeout: Duration::from_secs(60),
             max_attempts: 3,
             frozen_after: Duration::from_secs(20),
+            top_priority: Priority::Normal,
         }
     }
 }

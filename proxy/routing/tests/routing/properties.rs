@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use plimsoll_protocol::Priority;
 use plimsoll_routing::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -32,6 +33,7 @@ fn settings(policy: usize) -> RouterSettings {
         queue_timeout,
         frozen_after,
         max_attempts: 3,
+        top_priority: Priority::High,
     }
 }
 
@@ -93,6 +95,7 @@ impl RandomRun {
         let request = RoutingRequest {
             model: MODELS.get(bits % 5).map(|&name| name.into()),
             key: if bits % 5 < MODELS.len() { bits as u64 % 3 } else { 2 + self.arrivals },
+            priority: Priority::High,
             prompt: (!bits.is_multiple_of(4)).then(|| Fingerprint::new(0, &[text.as_bytes()])),
             pin: self.harness.ids.get(bits % 23).copied(),
             streamed: !bits.is_multiple_of(17),
