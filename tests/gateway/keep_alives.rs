@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::engine_samples::*;
 use crate::helpers::*;
 use crate::resuming_mock::*;
-use crate::support::{Mock, Proxy};
+use crate::support::{Mock, Proxy, eventually};
 
 const PING: &str = "event: ping\ndata: {\"type\": \"ping\"}\n\n";
 const MESSAGES: &str = "/v1/messages";
@@ -36,6 +36,19 @@ async fn a_keep_alive_is_relayed_and_ends_no_silence() {
         ping_after(&mock, &[MESSAGE_START], keep_alive);
         assert_eq!(fetch(request()).await.0, 504);
     }
+}
+
+#[tokio::test]
+async fn the_point_after_a_keep_alive_ends_no_silence_either() {
+    let [mock] = replicas().await;
+    let texts = hold_after_first_group(&mock);
+    let proxy =
+        Proxy::start("[timeouts]\nidle = \"1s\"\n[queue]\ntimeout = \"100ms\"", &[&mock]).await;
+    let response = proxy.post(MESSAGES).json(&json!({"stream": true})).send().await.unwrap();
+    eventually("the proxy gives up", async || texts.send(format!("{PING}{EMPTY_POINT}")).is_err())
+        .await;
+    let stream = response.text().await.unwrap();
+    assert!(stream.contains("sent nothing for 1s") && !stream.contains(":r"), "{stream}");
 }
 
 /// Each case takes over ten seconds, so they run together.

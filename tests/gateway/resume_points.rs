@@ -15,14 +15,6 @@ fn cut(proxy: &Proxy, path: &str, lifetimes: &str) -> RequestBuilder {
     proxy.post(path).header("x-lifetimes", lifetimes).body(BODY)
 }
 
-/// A proxy whose first choice dies after the first group, and whose other choice is `next`.
-async fn before(next: &Mock) -> (Proxy, Mock) {
-    let fleet = replicas::<1>().await;
-    die_as_asked(&fleet);
-    let [first] = fleet;
-    (proxy_preferring("[queue]\ntimeout = \"200ms\"", &first, next).await, first)
-}
-
 #[tokio::test]
 async fn a_stream_is_the_same_to_the_byte_wherever_it_is_cut() {
     for path in [CHAT, "/v1/responses", "/v1/messages"] {
@@ -113,46 +105,41 @@ async fn replicas_that_do_not_fit_are_passed_over_and_not_blamed() {
 
 #[tokio::test]
 async fn the_error_gives_the_reason_of_a_replica_that_does_not_fit() {
-    let [unfit] = replicas().await;
-    unfit.on_post(|_, reply| refuse(reply, 409, "Another tokenizer."));
-    let (proxy, _first) = before(&unfit).await;
+    let fleet = replicas::<2>().await;
+    die_as_asked(&fleet);
+    fleet[1].on_post(|_, reply| refuse(reply, 409, "Another tokenizer."));
+    let proxy = proxy_preferring("[queue]\ntimeout = \"200ms\"", &fleet[0], &fleet[1]).await;
     let (_, stream) = fetch(cut(&proxy, CHAT, "3,0,0,0,0")).await;
     assert_broken(&stream);
     assert!(text_of(&stream) == "One" && stream.contains("Another tokenizer."), "{stream}");
 }
 
 #[tokio::test]
-async fn an_error_event_needs_no_point_and_drops_its_group() {
-    let failed = r#"{"error":{"message":"Bad grammar.","type":"invalid_request_error"}}"#;
-    for (error, is_continued) in [(ENGINE_STOPPED[3].1, true), (failed, false)] {
-        let [next] = replicas().await;
-        next.on_post(finish);
-        let (proxy, first) = before(&next).await;
-        first.on_post(move |_, mut reply| async move {
-            start_events(&mut reply).await;
-            reply.chunk(&(with_point(&groups(CHAT)[0]) + &groups(CHAT)[1])).await;
-            reply.event(error).await;
-            reply.end_chunks().await
-        });
-        let rest =
-            if is_continued { groups(CHAT)[1..].concat() } else { format!("data: {error}\n\n") };
-        assert_eq!(fetch(proxy.chat(true)).await.1, groups(CHAT)[0].clone() + &rest);
-    }
+async fn an_error_that_blames_the_request_ends_the_stream() {
+    let error = "data: {\"error\":{\"message\":\"Bad grammar.\",\"code\":400}}\n\n";
+    let [first, next] = replicas().await;
+    let texts = hold_after_first_group(&first);
+    let proxy = proxy_preferring("", &first, &next).await;
+    let stream = proxy.chat(true).send().await.unwrap();
+    texts.send(format!("{error}{EMPTY_POINT}")).unwrap();
+    texts.send(String::new()).unwrap();
+    assert_eq!(stream.text().await.unwrap(), groups(CHAT)[0].clone() + error);
+    assert!(next.posts().is_empty());
 }
 
 #[tokio::test]
-async fn a_state_past_its_limit_is_dropped_and_the_stream_goes_on() {
-    let [next] = replicas().await;
-    let (proxy, first) = before(&next).await;
-    first.on_post(|_, mut reply| async move {
-        start_events(&mut reply).await;
-        reply.chunk(&format!(":r {} \n\n", "g".repeat(1 << 20)).repeat(17)).await;
-        reply.chunk(&with_point(&groups(CHAT)[0])).await;
-        reply.end_chunks().await
-    });
-    let (_, stream) = fetch(proxy.chat(true)).await;
-    assert!(text_of(&stream) == "One" && stream.contains("too long"), "{stream}");
-    assert!(next.posts().is_empty());
+async fn a_state_that_does_not_fit_in_memory_is_dropped_and_the_stream_goes_on() {
+    let [first, next] = replicas().await;
+    let texts = hold_after_first_group(&first);
+    let settings = "[limits]\nmax_body_bytes = 1000000\nmax_buffered_bytes = 1000000";
+    let proxy = proxy_preferring(settings, &first, &next).await;
+    let stream = proxy.chat(true).send().await.unwrap();
+    texts.send(format!(":r {} \n\n", "g".repeat(1 << 20))).unwrap();
+    texts.send(with_point(&groups(CHAT)[1])).unwrap();
+    texts.send(String::new()).unwrap();
+    let stream = stream.text().await.unwrap();
+    assert_eq!(text_of(&stream), "One two three");
+    assert!(stream.contains("max_buffered_bytes") && next.posts().is_empty(), "{stream}");
 }
 
 #[tokio::test]

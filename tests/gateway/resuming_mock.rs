@@ -14,6 +14,8 @@ use crate::support::wire::{Answered, chat_chunk};
 use crate::support::{Mock, Reply, Request};
 
 const ECHO: &str = "x-plimsoll-resumable: 1";
+/// It follows a keep-alive or an error.
+pub const EMPTY_POINT: &str = ":r  \n\n";
 pub const CHAT: &str = "/v1/chat/completions";
 
 pub fn name_engine(mock: &Mock, engine: &str) {

@@ -121,11 +121,10 @@ async fn a_cut_stream_never_looks_whole() {
                 format!("HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n{rest}"),
             );
             let proxy = Proxy::start("", &[&mock]).await;
-            let (_, stream) =
-                fetch(proxy.post(path).json(&json!({"stream": true, "seed": 1}))).await;
+            let (_, stream) = fetch(proxy.post(path).json(&json!({"stream": true}))).await;
             assert_broken(&stream);
             assert!(stream.starts_with(sent), "{stream}");
-            assert_eq!(stream.contains("event: error\n"), path == "/v1/messages");
+            assert_eq!(stream.contains("event: error\n"), path != "/v1/chat/completions");
         }
     }
 }

@@ -70,7 +70,7 @@ impl RetryState {
         responder: &mut Responder,
     ) -> NextStep {
         responder.record.attempt_failed(&failure.detail);
-        if failure.fault == Fault::Unfit {
+        if failure.fault == Fault::Unfit && self.last_failure.is_some() {
             self.unfit_reason = Some(failure.detail.clone());
         } else {
             self.last_failure = Some(failure.clone());

@@ -38,7 +38,14 @@ impl std::ops::Deref for RequestHead {
 /// A whole request body, which counts against the memory limit until it is dropped.
 pub struct RequestBody<'m> {
     pub bytes: Bytes,
-    pub(super) _reservation: Reservation<'m>,
+    pub(super) reservation: Reservation<'m>,
+}
+
+impl RequestBody<'_> {
+    /// Makes room for `bytes` in all that are kept for as long as the body is, if there is room.
+    pub fn reserve_beside(&mut self, bytes: usize) -> bool {
+        self.reservation.grow_to(self.bytes.len() + bytes, 0)
+    }
 }
 
 pub struct UploadLimits {

@@ -36,7 +36,7 @@ impl<'m, 'l> UploadMeter<'m, 'l> {
 
     pub fn finish(mut self, bytes: Bytes) -> Result<RequestBody<'m>, ReadError> {
         self.reserve(bytes.len())?;
-        Ok(RequestBody { bytes, _reservation: self.reservation })
+        Ok(RequestBody { bytes, reservation: self.reservation })
     }
 
     pub fn reserve(&mut self, bytes: usize) -> Result<(), ReadError> {

@@ -1,21 +1,19 @@
 //! Continuation on Plimsoll's own replicas, by their [resume points](plimsoll_protocol::resume).
 
 use futures::FutureExt;
+use plimsoll_protocol::header;
 use plimsoll_protocol::resume::{self, ResumePoint, ResumeState};
-use plimsoll_protocol::{header, sse};
 use plimsoll_routing::{Failure, Fault};
 
+use super::way::OUT_OF_MEMORY;
 use super::{Continuation, ContinuationError, Obstacle, Pending, SideRequests, StreamRequest, Way};
-use crate::dialect::stream::Interruption;
 use crate::engine::EngineKind;
 
-/// Room for about four million tokens.
-const MAX_LOG_BYTES: usize = 16 << 20;
 const MAX_GROUP_BYTES: usize = 64 << 20;
 
 pub struct Resume {
     engine: EngineKind,
-    /// `None` once it has outgrown its limit.
+    /// `None` once the proxy has had no room for it.
     state: Option<ResumeState>,
     /// The events since the last point. The client must not have them before the state covers them.
     group: Vec<u8>,
@@ -38,8 +36,6 @@ impl Way for Resume {
             self.group.extend_from_slice(event);
             return Ok(());
         };
-        let added = point.log.len() + point.digest.len();
-        self.state.take_if(|state| state.log_bytes() + added > MAX_LOG_BYTES);
         if let Some(state) = &mut self.state {
             state.push(point);
         }
@@ -47,15 +43,16 @@ impl Way for Resume {
         Ok(())
     }
 
-    /// An error has no point after it. The rest of its group is left for the next replica to write.
-    fn end(&mut self, out: &mut Vec<u8>) {
-        let group = std::mem::take(&mut self.group);
-        let error = sse::events(&group).find(|event| Interruption::of_event(event).is_some());
-        out.extend_from_slice(error.unwrap_or_default());
+    fn kept_bytes(&self) -> usize {
+        self.state.as_ref().map_or(0, ResumeState::log_bytes)
+    }
+
+    fn forget(&mut self) {
+        self.state = None;
     }
 
     fn obstacle(&self) -> Option<Obstacle> {
-        self.state.is_none().then_some("It is too long to be continued on another replica.")
+        self.state.is_none().then_some(OUT_OF_MEMORY)
     }
 
     fn required_engine(&self) -> Option<EngineKind> {

@@ -14,6 +14,9 @@ use crate::engine::EngineKind;
 /// Why a stream cannot be continued on any upstream, as a sentence for the client.
 pub type Obstacle = &'static str;
 
+pub const OUT_OF_MEMORY: Obstacle =
+    "What it takes to continue it did not fit in the proxy's `max_buffered_bytes`.";
+
 /// A streamed request on one of the four routes that generate text.
 #[derive(Clone, Copy)]
 pub struct StreamRequest<'a> {
@@ -74,6 +77,14 @@ pub trait Way: Send + Sync {
     /// `text` is given if the event differs from the one before only in that JSON string and in its
     /// sequence number, so that most events need no parsing.
     fn record(&mut self, _event: &[u8], _text: Option<&[u8]>) {}
+
+    /// The size of what has been recorded, which counts against `max_buffered_bytes`.
+    fn kept_bytes(&self) -> usize {
+        0
+    }
+
+    /// Frees what [`Self::kept_bytes`] counts, for want of room. That is an obstacle from then on.
+    fn forget(&mut self) {}
 
     /// Why the stream can no longer be continued. The request's body is then dropped for good.
     fn obstacle(&self) -> Option<Obstacle> {

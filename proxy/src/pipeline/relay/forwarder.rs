@@ -105,19 +105,21 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
     }
 
     fn translate(&mut self, event: &[u8], batch: &mut EventBatch) -> Result<(), AttemptError> {
-        if is_keep_alive(event) {
-            let has_points = self.stream.has_resume_points();
-            if has_points && event == DRAINING_EVENT {
+        let has_points = self.stream.has_resume_points();
+        match ResumePoint::parse(event).filter(|_| has_points) {
+            // A point with no token follows a keep-alive.
+            Some(point) if point.log.is_empty() => {}
+            None if has_points && event == DRAINING_EVENT => {
                 self.attempt.lease.upstream_is_stopping();
                 return Ok(());
             }
-            if !has_points || ResumePoint::parse(event).is_none() {
+            None if is_keep_alive(event) => {
                 batch.bytes.extend_from_slice(event);
                 batch.accepted = batch.bytes.len();
                 return Ok(());
             }
+            _ => self.note_progress(),
         }
-        self.note_progress();
         match &mut self.stream.way {
             Ok(way) => way.translate(event, &mut batch.bytes)?,
             Err(_) => batch.bytes.extend_from_slice(event),
@@ -127,7 +129,7 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
 
     /// Has the tracker judge each new event of the batch, and the way record it.
     fn accept(&mut self, batch: &mut EventBatch) -> Result<(), AttemptError> {
-        let can_go_elsewhere = self.held.is_some() || self.stream.needs_body();
+        let can_go_elsewhere = self.held.is_some() || self.stream.has_way();
         let ClientStream { tracker, way, .. } = self.stream;
         for event in sse::events(&batch.bytes[batch.accepted..]) {
             let outputs = tracker.outputs();
@@ -161,10 +163,13 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
         batch: EventBatch,
         result: Result<(), AttemptError>,
     ) -> Result<(), AttemptError> {
-        if batch.accepted == 0 || (result.is_err() && self.held.is_some()) {
+        if result.is_err() && self.held.is_some() {
             return result;
         }
-        self.queue_or_hold(&batch.bytes[..batch.accepted], batch.has_events);
+        if batch.accepted > 0 {
+            self.queue_or_hold(&batch.bytes[..batch.accepted], batch.has_events);
+        }
+        self.stream.limit_memory(self.request);
         if batch.output_events > 0 {
             if !std::mem::replace(&mut self.has_output, true) {
                 self.attempt.lease.first_token();
@@ -178,7 +183,8 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
 
     fn queue_or_hold(&mut self, events: &[u8], has_events: bool) {
         if let Some(held) = &mut self.held {
-            let must_keep_alive = !has_events && self.responder.exchange.has_responded();
+            let must_keep_alive =
+                !has_events && HeldOpening::is_client_owed_keep_alives(self.responder);
             if self.stream.tracker.is_empty() && held.can_hold(events) && !must_keep_alive {
                 return held.events.extend_from_slice(events);
             }
@@ -191,8 +197,5 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
             self.stream.note_holder(self.attempt, self.stored, self.request);
         }
         self.responder.exchange.queue_body(events);
-        if self.stream.has_begun && !self.stream.needs_body() {
-            self.request.body = None;
-        }
     }
 }

@@ -22,11 +22,10 @@ use plimsoll_routing::Outcome;
 use super::attempt::UpstreamAttempt;
 use super::deadline::Deadline;
 use super::error::AttemptError;
-use super::headers;
 use super::request::ClientRequest;
 use super::responder::Responder;
 use super::stored::StoredResponses;
-use crate::dialect::{Preparation, StreamTracker};
+use crate::dialect::Preparation;
 use crate::transport::UpstreamResponse;
 use continuation::CaughtUp;
 use events::EventSource;
@@ -59,7 +58,8 @@ pub async fn run<'a>(
     let outcome = 'relayed: {
         let (source, stream, held) = match started {
             Started::Response(response, preparation) if response.is_event_stream() => {
-                let stream = stream.insert(new_stream(attempt, request, &response, preparation));
+                let stream =
+                    stream.insert(ClientStream::new(attempt, request, &response, preparation));
                 let held = HeldOpening::new(&response);
                 (EventSource::new(response), stream, Some(held))
             }
@@ -106,23 +106,6 @@ async fn start(
         }
         (Some(Accepted::Continuation(caught_up)), _) => Ok(Started::Continuation(caught_up)),
     }
-}
-
-fn new_stream(
-    attempt: &UpstreamAttempt,
-    request: &ClientRequest,
-    response: &UpstreamResponse,
-    preparation: Preparation,
-) -> ClientStream {
-    let way = if attempt.config.continue_streams {
-        let engine = attempt.lease.upstream().engine();
-        let has_points = headers::has_resume_points(response.headers());
-        preparation.into_way(request.with_body(request.body()), engine, has_points)
-    } else {
-        Err("The proxy is set not to continue streams.")
-    };
-    let tracker = StreamTracker::new(request.dialect, &request.summary, attempt.engine());
-    ClientStream { tracker, way, has_begun: false }
 }
 
 async fn continue_stream(

@@ -33,6 +33,11 @@ impl HeldOpening {
         self.events.len() + events.len() <= MAX_HELD_BYTES && self.since.elapsed() <= MAX_HELD_TIME
     }
 
+    /// An upstream's first keep-alive may come with its head, long after the client asked.
+    pub fn is_client_owed_keep_alives(responder: &Responder) -> bool {
+        responder.record.arrived.elapsed() >= MAX_HELD_TIME
+    }
+
     /// Queues the head, unless a keep-alive has already needed one.
     pub fn queue_head(&mut self, dialect: &dyn Dialect, responder: &mut Responder) {
         if !responder.exchange.has_responded() {

@@ -2,19 +2,43 @@
 
 use plimsoll_routing::ContinuationSpec;
 
-use crate::dialect::{Obstacle, StreamTracker, Way};
+use crate::dialect::{Obstacle, Preparation, StreamTracker, Way};
 use crate::pipeline::attempt::UpstreamAttempt;
+use crate::pipeline::headers;
 use crate::pipeline::request::ClientRequest;
 use crate::pipeline::stored::StoredResponses;
+use crate::transport::UpstreamResponse;
+
+/// A way's memory is reserved in steps of this size. Less costs no more than a connection does.
+const RESERVATION_STEP: usize = 64 << 10;
 
 pub struct ClientStream {
     pub tracker: StreamTracker,
     pub way: Result<Box<dyn Way>, Obstacle>,
     /// The client has had more than keep-alives, so the request cannot simply be sent again.
     pub has_begun: bool,
+    reserved_bytes: usize,
 }
 
 impl ClientStream {
+    /// The stream that `response` opens, which the upstream of `attempt` gave to `request`.
+    pub fn new(
+        attempt: &UpstreamAttempt,
+        request: &ClientRequest,
+        response: &UpstreamResponse,
+        preparation: Preparation,
+    ) -> Self {
+        let way = if attempt.config.continue_streams {
+            let engine = attempt.lease.upstream().engine();
+            let has_points = headers::has_resume_points(response.headers());
+            preparation.into_way(request.with_body(request.body()), engine, has_points)
+        } else {
+            Err("The proxy is set not to continue streams.")
+        };
+        let tracker = StreamTracker::new(request.dialect, &request.summary, attempt.engine());
+        Self { tracker, way, has_begun: false, reserved_bytes: 0 }
+    }
+
     /// The way in which another upstream can go on from here, if there is anything left to write.
     pub fn continuable_way(&self, request: &ClientRequest) -> Result<&dyn Way, Obstacle> {
         let way = self.way.as_deref().map_err(|obstacle| *obstacle)?;
@@ -34,9 +58,24 @@ impl ClientStream {
         })
     }
 
-    /// Whether the request's body may be needed again.
-    pub fn needs_body(&self) -> bool {
+    pub fn has_way(&self) -> bool {
         self.way.as_ref().is_ok_and(|way| way.obstacle().is_none())
+    }
+
+    /// Counts what the way keeps as part of the request's body, and drops a body that is of no more use.
+    pub fn limit_memory(&mut self, request: &mut ClientRequest) {
+        if let (Ok(way), Some(body)) = (&mut self.way, &mut request.body) {
+            let kept = way.kept_bytes();
+            if kept >= self.reserved_bytes + RESERVATION_STEP {
+                self.reserved_bytes = kept;
+                if !body.reserve_beside(kept) {
+                    way.forget();
+                }
+            }
+        }
+        if self.has_begun && !self.has_way() {
+            request.body = None;
+        }
     }
 
     pub fn has_resume_points(&self) -> bool {
