@@ -175,10 +175,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(agent):
     call = {"type": "tool_use", "id": "a", "name": "time", "input": {}}
     shape = {"format": {"type": "json_schema", "schema": {}}}
     for fields, words in [
-        ({"messages": user([image])}, "`image` blocks, as in `messages[0].content[0]`"),
-        ({"messages": user([result])}, "`image` blocks, as in `messages[0].content[0].content[1]`"),
-        ({"system": [{"type": "document"}]}, "`document` blocks, as in `system[0]`"),
-        ({"tools": [{"type": "web_search_20250305"}]}, "`web_search_20250305`, as in `tools[0]`"),
+        ({"messages": user([image])}, "messages.0.content.0.image: This replica does not"),
+        ({"messages": user([result])}, "messages.0.content.0.tool_result.content.1.image: "),
+        ({"system": [{"type": "document"}]}, "blocks of type `document`"),
+        ({"tools": [{"type": "web_search_20250305"}]}, "tools of type `web_search_20250305`"),
         ({"mcp_servers": [{"name": "a"}]}, "`mcp_servers`"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "`compact_20260112`"),
         ({"n": 2}, "`n`"),
@@ -186,11 +186,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(agent):
         ({"max_tokens": None}, "`max_tokens` is required"),
         ({"messages": []}, "`messages` must have"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "`messages[0].role` is not valid"),
-        ({"messages": [{"role": "user"}]}, "`messages[0]` needs a `content`"),
-        ({"messages": user([{"type": "text"}])}, "content[0]` is not valid: missing field `text`"),
+        ({"messages": [{"role": "user"}]}, "`messages.0` needs a `content`"),
+        ({"messages": user([{"type": "text"}])}, "content.0` is not valid: missing field `text`"),
         ({"messages": user([call])}, "that the user cannot send"),
         ({"messages": [{"role": "assistant", "content": [call]}]}, "no `tool_result`"),
-        ({"tools": [TIME, TIME]}, "`tools[1]` has the `name` of an earlier tool"),
+        ({"tools": [TIME, TIME]}, "`tools.1` has the `name` of an earlier tool"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "x"}}, "`tool_choice` names `x`"),
         ({"stop_sequences": [""]}, "`stop_sequences`"),
     ]:

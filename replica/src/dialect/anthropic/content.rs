@@ -57,19 +57,19 @@ pub enum ResultStatus {
     Failed,
 }
 
-/// A place in the request, such as `messages[2].content[0]`, for errors to name.
+/// A place in the request, for errors to name. It is written as Anthropic does: `messages.2.content.0`.
 #[derive(Clone, Copy)]
 pub enum BodyPath<'a> {
     Field(&'static str),
     Index(&'a BodyPath<'a>, usize),
-    Content(&'a BodyPath<'a>),
+    Key(&'a BodyPath<'a>, &'a str),
 }
 
 impl BodyPath<'_> {
     fn field(&self) -> &'static str {
         match self {
             Self::Field(field) => field,
-            Self::Index(parent, _) | Self::Content(parent) => parent.field(),
+            Self::Index(parent, _) | Self::Key(parent, _) => parent.field(),
         }
     }
 
@@ -78,8 +78,11 @@ impl BodyPath<'_> {
         ApiError::invalid(self.field(), abbreviate(format!("`{self}` {what}.")))
     }
 
-    pub fn unsupported(&self, what: impl Display) -> ApiError {
-        unsupported(self.field(), &format!("{what}, as in `{self}`"))
+    /// The message starts with this place and the `type` found there. On that, Claude Code takes a
+    /// refused image out of its history, where it would otherwise fail every later turn.
+    pub fn unsupported(&self, things: &str, kind: &str) -> ApiError {
+        let error = unsupported(self.field(), &format!("{things} of type `{kind}`"));
+        ApiError { message: abbreviate(format!("{self}.{kind}: {error}")), ..error }
     }
 }
 
@@ -87,8 +90,8 @@ impl Display for BodyPath<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Field(field) => f.write_str(field),
-            Self::Index(parent, index) => write!(f, "{parent}[{index}]"),
-            Self::Content(parent) => write!(f, "{parent}.content"),
+            Self::Index(parent, index) => write!(f, "{parent}.{index}"),
+            Self::Key(parent, key) => write!(f, "{parent}.{key}"),
         }
     }
 }
@@ -109,7 +112,7 @@ pub fn for_each_block(
         let path = BodyPath::Index(path, index);
         let kind = block["type"].as_str().ok_or_else(|| path.invalid("needs a `type`"))?.to_owned();
         match serde_json::from_value(block) {
-            Ok(InputBlock::Unsupported) => return Err(path.unsupported(format!("`{kind}` blocks"))),
+            Ok(InputBlock::Unsupported) => return Err(path.unsupported("blocks", &kind)),
             Ok(block) => visit(block, &path)?,
             Err(error) => return Err(path.invalid(format!("is not valid: {error}"))),
         }

@@ -79,7 +79,7 @@ impl Conversation {
             if role != Role::System && content.as_array().is_some_and(Vec::is_empty) {
                 conversation.turn(role);
             }
-            for_each_block(content, &BodyPath::Content(&path), |block, path| {
+            for_each_block(content, &BodyPath::Key(&path, "content"), |block, path| {
                 conversation.push(role, block, path, toolbox)
             })?;
         }
@@ -184,7 +184,7 @@ fn result_message(
     toolbox: &mut Toolbox,
 ) -> Result<TemplateMessage, ApiError> {
     let mut message = template_message("tool", "");
-    for_each_block(result.content, &BodyPath::Content(path), |block, path| {
+    for_each_block(result.content, &BodyPath::Key(path, "tool_result.content"), |block, path| {
         let text = match block {
             InputBlock::Text { text } => text,
             InputBlock::ToolReference { tool_name } => toolbox.load(&tool_name, path)?,

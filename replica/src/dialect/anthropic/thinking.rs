@@ -101,7 +101,7 @@ pub fn clear_old(fields: &BodyFields, messages: &mut [TemplateMessage]) -> Resul
     let (path, mut kept) = (BodyPath::Field(FIELD), u64::MAX);
     for ContextEdit { kind, keep } in edits {
         if !kind.starts_with("clear_thinking_") {
-            return Err(path.unsupported(format!("edits of type `{kind}`")));
+            return Err(path.unsupported("edits", &kind));
         }
         if !(keep.is_null() || keep == "all" || keep["type"] == "all") {
             let turns = keep["value"].as_u64();

@@ -150,7 +150,7 @@ impl Toolbox {
 impl KnownTool {
     fn new(definition: ToolDefinition, path: &BodyPath) -> Result<Self, ApiError> {
         if let Some(kind) = definition.kind.filter(|kind| kind != "custom") {
-            return Err(path.unsupported(format!("tools of type `{kind}`")));
+            return Err(path.unsupported("tools", &kind));
         }
         let (Some(name), Some(schema)) = (definition.name, definition.input_schema) else {
             return Err(path.invalid("needs a `name` and an `input_schema`"));
