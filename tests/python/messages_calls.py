@@ -50,7 +50,7 @@ def prompt_tokens(message):
     return usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
 
 
-def both_ways(server, **fields):
+def create_both_ways(server, **fields):
     """The whole message, after checking that the client puts the same together from a stream."""
 
     def summary(message):

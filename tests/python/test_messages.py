@@ -10,10 +10,10 @@ from messages_calls import (
     TOOLS,
     WEATHER,
     blocks,
-    both_ways,
     claude,
     count,
     create,
+    create_both_ways,
     prompt_tokens,
     refusal,
     results,
@@ -28,7 +28,7 @@ CALLS = ["Checking.", ("weather", {"city": "Paris"}), ("time", {})]
 
 def test_a_real_model_answers_as_it_does_in_a_chat(smol):
     asked, system = user("What is the capital of France?"), "Be brief."
-    message = both_ways(smol, system=[text(system)], messages=asked, max_tokens=8)
+    message = create_both_ways(smol, system=[text(system)], messages=asked, max_tokens=8)
     same = chat(smol, messages=[{"role": "system", "content": system}, *asked], max_tokens=8)
     assert blocks(message) == [same.choices[0].message.content]
     assert prompt_tokens(message) == same.usage.prompt_tokens
@@ -45,7 +45,7 @@ def test_a_prefill_is_continued(smol):
 
 def test_the_stop_reason_is_the_true_one(agent):
     def end(**fields):
-        message = both_ways(agent, **fields)
+        message = create_both_ways(agent, **fields)
         return blocks(message), message.stop_reason, message.stop_sequence
 
     assert end() == ([COUNT], "end_turn", None)
@@ -59,7 +59,7 @@ def test_an_answer_ends_with_the_context_and_a_longer_prompt_is_refused(agent):
     def prompt(tokens):
         return user("a" * (tokens - count(agent, messages=user(""))))
 
-    message = both_ways(agent, messages=prompt(2046), max_tokens=32000)
+    message = create_both_ways(agent, messages=prompt(2046), max_tokens=32000)
     assert (blocks(message), message.stop_reason) == ([" one two"], "model_context_window_exceeded")
     assert refusal(agent, messages=prompt(3000)) == "prompt is too long: 3000 tokens > 2048 maximum"
     assert refusal(agent, messages=prompt(2048)).startswith(
@@ -85,7 +85,7 @@ def test_a_stream_has_each_block_between_its_start_and_its_stop(agent):
 
 def test_thinking_is_shown_omitted_or_off(agent):
     def answer(thinking, **fields):
-        return blocks(both_ways(agent, tools=TOOLS, thinking=thinking, **fields))
+        return blocks(create_both_ways(agent, tools=TOOLS, thinking=thinking, **fields))
 
     for thinking in [THINK, {"type": "enabled", "budget_tokens": 1024}]:
         assert answer(thinking) == [("thinking", "I need a tool."), *CALLS]
@@ -96,7 +96,9 @@ def test_thinking_is_shown_omitted_or_off(agent):
 
 def test_tool_choice_is_obeyed(agent):
     def answer(**choice):
-        return blocks(both_ways(agent, tools=TOOLS, tool_choice=choice, messages=user("go:hermes")))
+        return blocks(
+            create_both_ways(agent, tools=TOOLS, tool_choice=choice, messages=user("go:hermes"))
+        )
 
     assert answer(type="auto", disable_parallel_tool_use=True) == CALLS[:2]
     assert answer(type="tool", name="time") == [("time", {})]

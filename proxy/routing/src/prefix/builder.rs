@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::fingerprint::{Fingerprint, MIN_BLOCK, PrefixBlock};
 
+const USER: &[u8] = b"user";
 const BLOCKS_PER_PREFIX: u32 = 16;
 /// A run of tiny messages shares one block.
 const MESSAGE_ENDS_PER_PREFIX: u32 = 256;
@@ -61,8 +62,12 @@ impl<'a> FingerprintBuilder<'a> {
     pub fn build(key: u64, parts: &[&'a [u8]]) -> Fingerprint {
         let mut builder = Self { chain: key ^ *SECRET, ..Self::default() };
         builder.fingerprint.blocks.reserve(64);
-        for part in parts {
+        for (index, part) in parts.iter().enumerate() {
             let mut json = Cursor::new(part);
+            // An input that is a bare string comes back on the next turn as a message of the user's.
+            if index + 1 == parts.len() && json.peek() == Some(b'"') {
+                builder.text(USER);
+            }
             if !json.enter(b'[') {
                 let text = json.value();
                 if !is_billing_header(text) {
@@ -91,13 +96,9 @@ impl<'a> FingerprintBuilder<'a> {
         if is_billing || item.is_deferred {
             return self.pieces.clear();
         }
-        // An input that is a bare string comes back on the next turn as a message of the user's.
-        let is_user = item.role == b"user";
-        if !is_user {
-            self.text(item.role);
-        }
+        self.text(item.role);
         self.hash_pieces();
-        if is_user {
+        if item.role == USER {
             self.fingerprint.conversation.get_or_insert(self.public_chain);
         }
         if item.is_output() {

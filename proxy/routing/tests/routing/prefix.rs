@@ -51,7 +51,10 @@ fn a_prefix_inside_one_string_is_found_to_within_a_sixteenth() {
     for bytes in [5_000, 100_000, 3_000_000] {
         let prompt = |tail| fingerprint(&format!("\"{}{}\"", text(1, bytes), text(tail, 9_000)));
         let shared = shared(&prompt(20), &prompt(30)) as usize;
-        assert!((bytes * 16 / 17..=bytes + 5).contains(&shared), "{shared} of {bytes}");
+        assert!(
+            (bytes * 16 / 17..=bytes + "modeluser".len()).contains(&shared),
+            "{shared} of {bytes}"
+        );
     }
 }
 
@@ -198,6 +201,6 @@ proptest! {
 
     #[test]
     fn no_input_makes_fingerprinting_panic_or_hang(json in r#"([\[\]{}",:\\ a1n]|"content"|"role"){0,40}"#) {
-        prop_assert!(fingerprint(&json).length() as usize <= json.len() + 5);
+        prop_assert!(fingerprint(&json).length() as usize <= json.len() + "modeluser".len());
     }
 }
