@@ -68,7 +68,7 @@ impl GenerationPlan {
             GenerationInput::Chat(mut chat, tools) => {
                 chat.conversation.time = Some(origin.time.clone());
                 let has_shape = request.shape.is_some();
-                PreparedInput::from_chat(model, chat, tools, tokenization, has_shape, &wording)?
+                PreparedInput::from_chat(model, *chat, tools, tokenization, has_shape, &wording)?
             }
         };
 

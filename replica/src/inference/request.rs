@@ -37,7 +37,7 @@ pub enum GenerationInput {
     /// Prompts that the model continues as they are.
     Prompts(Vec<PromptInput>),
     /// A conversation, which the chat template turns into one prompt.
-    Chat(ChatInput, ToolOptions),
+    Chat(Box<ChatInput>, ToolOptions),
 }
 
 pub enum PromptInput {

@@ -73,7 +73,8 @@ pub fn decode(
     let thinking = Thinking::read(fields)?;
     let (chat, tools) = chat_input(fields, thinking)?;
     let has_prefill = chat.conversation.continue_final_message;
-    let mut request = decode_common(model, fields, GenerationInput::Chat(chat, tools), WORDING)?;
+    let mut request =
+        decode_common(model, fields, GenerationInput::Chat(chat.into(), tools), WORDING)?;
     if let Some((field, schema)) = output_schema(fields)? {
         if request.shape.replace(OutputShape::Json(schema)).is_some() {
             let message = format!("Give `{field}` or `{}`, not both.", request.wording.shape);

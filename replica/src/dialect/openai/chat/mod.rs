@@ -49,7 +49,7 @@ pub fn decode(
     fields.refuse(UNSUPPORTED)?;
     let tools = tool_options(fields)?;
     let names_tool = matches!(tools.choice, ToolChoice::Named(_));
-    let input = GenerationInput::Chat(chat_input(fields)?, tools);
+    let input = GenerationInput::Chat(chat_input(fields)?.into(), tools);
     let (max_tokens, logprobs) = (max_tokens(fields)?, top_logprobs(fields)?);
     let mut request = decode_common(model, fields, input, WORDING)?;
     request.stop.max_tokens = max_tokens;

@@ -98,7 +98,8 @@ pub fn decode(
     let messages = messages::from_items(fields.get("instructions")?, conversation.items())?;
     let chat = chat_input_of(fields, messages, tools.described, reasoning_effort(fields)?)?;
 
-    let mut request = decode_common(model, fields, GenerationInput::Chat(chat, options), WORDING)?;
+    let mut request =
+        decode_common(model, fields, GenerationInput::Chat(chat.into(), options), WORDING)?;
     if let Some(shape) = text_shape(fields)?
         && request.shape.replace(shape).is_some()
     {
