@@ -90,16 +90,23 @@ fn follow_choice<'e>(choice: &'e [u8], stream: &mut StreamState) -> Option<&'e [
         b"finish_reason" if json::is_set(value) => is_finished = true,
         b"text" | b"token_ids" => note_output(value),
         b"delta" => {
-            let _ = json::members(value, |key, value| {
-                if key != b"role" {
-                    note_output(value);
-                }
+            let _ = json::members(value, |key, value| match key {
+                b"role" => {}
+                b"tool_calls" => note_output(only_arguments(value).unwrap_or(value)),
+                _ => note_output(value),
             });
         }
         _ => {}
     });
     stream.note_choice(index, is_finished);
     text
+}
+
+/// The piece of arguments in a list of `calls` that has one call, if that is not empty.
+fn only_arguments(calls: &[u8]) -> Option<&[u8]> {
+    let mut calls = json::elements(calls);
+    let call = calls.next().filter(|_| calls.next().is_none())?;
+    json::member(json::member(call, "function")?, "arguments").filter(|text| json::is_set(text))
 }
 
 #[cfg(test)]
