@@ -83,6 +83,10 @@ pub async fn disturb(fault: &str, proxy: &Proxy, replicas: &mut [Replica], rando
         }
         "kills 2 s apart" | "two kills at once" => {
             let (count, gap) = if fault == "two kills at once" { (2, 0) } else { (3, 2) };
+            // Waiting for one process to exit could part the deaths, on a busy machine.
+            for victim in (victim..victim + count).filter(|_| gap == 0) {
+                replicas[victim % REPLICAS].process.as_ref().unwrap().signal(Signal::SIGKILL);
+            }
             for victim in victim..victim + count {
                 replicas[victim % REPLICAS].process = None;
                 sleep(Duration::from_secs(gap)).await;

@@ -31,6 +31,9 @@ const SHORT_FORM_REQUESTS: usize = 1500;
 /// Further clients, whose answers take seconds and so can meet several deaths.
 const SLOW_CLIENTS: usize = 12;
 const SLOW_ANSWER_TOKENS: usize = 1200;
+/// A replay that breaks before it has caught up uses an attempt, so this takes less than the time
+/// between kills.
+const REPLAYED_ANSWER_TOKENS: usize = 600;
 /// Deaths closer than this, and not together, are what a request that kills replicas looks like.
 const LEAST_BETWEEN_DEATHS: Duration = Duration::from_secs(1);
 /// Long enough for a frozen replica to be noticed.
@@ -82,7 +85,8 @@ async fn sample(client: &BenchClient, number: usize, way: Way) -> Result<(), Str
         ),
         _ => (PromptFormat::Completions, "prompt", json!(number.to_string())),
     };
-    let mut body = json!({field: prompt, "temperature": 1, "max_tokens": SLOW_ANSWER_TOKENS});
+    let tokens = if way == Way::Replay { REPLAYED_ANSWER_TOKENS } else { SLOW_ANSWER_TOKENS };
+    let mut body = json!({field: prompt, "temperature": 1, "max_tokens": tokens});
     if way == Way::Replay {
         body["seed"] = number.into();
     }
@@ -94,7 +98,7 @@ async fn sample(client: &BenchClient, number: usize, way: Way) -> Result<(), Str
     let answer = client.send(api, body.clone()).await?;
     let counted = answer.usage.map(|usage| usage.completion_tokens as usize);
     match [sampled_length(&body, &answer.text), counted] {
-        [Some(SLOW_ANSWER_TOKENS), Some(SLOW_ANSWER_TOKENS)] => Ok(()),
+        lengths if lengths == [Some(tokens); 2] => Ok(()),
         lengths => Err(format!("a sampled answer's true and stated lengths are {lengths:?}")),
     }
 }

@@ -118,6 +118,15 @@ async fn an_upstream_that_writes_another_answer_is_passed_over_and_not_blamed() 
 }
 
 #[tokio::test]
+async fn a_stream_that_breaks_at_the_same_place_each_time_runs_out_of_attempts() {
+    let (fleet, first) = (ScriptedFleet::start("other").await, cut_after(Format::Chat, ": 1"));
+    let stream =
+        fleet.stream(Format::Chat, &[first.clone(), cut_after(Format::Chat, "Voilà")]).await;
+    assert_refused(&stream, &first, "No replica could continue it");
+    assert!(posts(&fleet.upstreams) == 3 && !stream.contains("just after receiving"), "{stream}");
+}
+
+#[tokio::test]
 async fn output_that_is_not_understood_must_match_too() {
     let fleet = ScriptedFleet::start("other").await;
     let event = typed_events(&[r#"{"type":"novel","value":"VALUE"}"#]);

@@ -8,7 +8,9 @@ use super::events::EventSource;
 use super::side::SideChannel;
 use super::stream::ClientStream;
 use super::verdict;
-use crate::dialect::{ContinuationError, Interruption, ResponseId, Way, is_keep_alive};
+use crate::dialect::{
+    ContinuationError, Interruption, ResponseId, StreamTracker, Way, is_keep_alive,
+};
 use crate::pipeline::deadline::Deadline;
 use crate::pipeline::headers;
 
@@ -53,6 +55,11 @@ impl CaughtUp {
     async fn catch_up(&mut self, upstream: &SideChannel<'_, '_>) -> Result<(), ContinuationError> {
         let Self { source: EventSource { response, framer, translated, untranslated }, way } = self;
         let mut deadline = Deadline::after(upstream.timeout);
+        let SideChannel { attempt, request, .. } = *upstream;
+        // The router must hear of a replay's first token, although the client does not get it.
+        let new_tracker =
+            || StreamTracker::new(request.dialect, &request.summary, attempt.engine());
+        let mut opening = way.regenerates_output().then(new_tracker);
         while !way.has_caught_up() {
             if response.is_done() {
                 way.end(translated);
@@ -67,7 +74,10 @@ impl CaughtUp {
                 } else if !is_keep_alive(event) {
                     check_for_error(event)?;
                     way.translate(event, translated)?;
-                    upstream.attempt.lease.progress(0);
+                    if opening.take_if(|it| it.follow(event).is_ok() && !it.is_empty()).is_some() {
+                        attempt.lease.first_token();
+                    }
+                    attempt.lease.progress(0);
                     deadline = Deadline::after(upstream.timeout);
                 }
             }

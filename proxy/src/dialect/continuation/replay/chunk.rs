@@ -53,7 +53,7 @@ fn read_choice<'e>(choice: &'e [u8], visit: &mut dyn FnMut(Part<'e>)) {
         b"index" | b"usage" => {}
         b"text" => parts.text(channel, Stage::Text, true, value),
         b"delta" => read_object(channel, value, parts, read_delta_field),
-        b"logprobs" => read_object(channel, value, parts, read_logprobs_field),
+        b"logprobs" => read_object(channel, value, parts, read_logprobs),
         b"token_ids" => parts.per_token(channel, value, |id| id),
         b"prompt_token_ids" => parts.exact(channel, Stage::Opening, value),
         b"finish_reason" | b"stop_reason" | b"matched_stop" => {
@@ -129,12 +129,7 @@ fn read_function<'e>(key: Key, function: &'e [u8], parts: &mut ChoiceParts<'_, '
     }
 }
 
-fn read_logprobs_field<'e>(
-    parts: &mut ChoiceParts<'_, 'e>,
-    channel: Key,
-    name: &[u8],
-    list: &'e [u8],
-) {
+fn read_logprobs<'e>(parts: &mut ChoiceParts<'_, 'e>, channel: Key, name: &[u8], list: &'e [u8]) {
     match name {
         b"content" | b"refusal" => parts.per_token(channel, list, token_of),
         b"tokens" => parts.per_token(channel, list, |token| token),

@@ -66,6 +66,14 @@ impl Way for Replay {
         self.sent.record(event, text);
     }
 
+    fn kept_bytes(&self) -> usize {
+        self.sent.kept_bytes()
+    }
+
+    fn forget(&mut self) {
+        self.sent.forget();
+    }
+
     fn obstacle(&self) -> Option<Obstacle> {
         self.sent.obstacle
     }

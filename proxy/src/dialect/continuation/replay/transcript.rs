@@ -9,7 +9,7 @@ use plimsoll_protocol::{Route, sse};
 use super::chunk;
 use super::part::{Content, Key, Output, Part, Stage};
 use super::typed::TypedReader;
-use crate::dialect::continuation::Obstacle;
+use crate::dialect::continuation::way::{OUT_OF_MEMORY, Obstacle};
 
 const MAX_CHANNELS: usize = 4096;
 const MAX_IDS: usize = 2048;
@@ -77,6 +77,7 @@ pub struct Transcript {
     /// Sorted by key, as `ids` is.
     channels: Vec<Channel>,
     ids: Vec<(Key, Box<[u8]>)>,
+    id_bytes: usize,
     pub last_sequence_number: Option<u64>,
     /// The channel of the last event that was parsed, if one text was all of its output.
     text_channel: Option<usize>,
@@ -89,10 +90,21 @@ impl Transcript {
             reader: EventReader::new(route),
             channels: Vec::new(),
             ids: Vec::new(),
+            id_bytes: 0,
             last_sequence_number: None,
             text_channel: None,
             obstacle: None,
         }
+    }
+
+    pub fn kept_bytes(&self) -> usize {
+        size_of_val(&*self.channels) + size_of_val(&*self.ids) + self.id_bytes
+    }
+
+    /// The ids stay, since a second answer's events may still need them.
+    pub fn forget(&mut self) {
+        self.channels = Vec::new();
+        self.obstacle = Some(OUT_OF_MEMORY);
     }
 
     pub fn channels(&self) -> &[Channel] {
@@ -192,6 +204,7 @@ impl Transcript {
             Err(_) if self.ids.len() == MAX_IDS => return Err(TOO_MANY),
             Err(_) if id.len() > MAX_ID_BYTES => return Err(UNREADABLE),
             Err(at) => {
+                self.id_bytes += id.len();
                 self.ids.insert(at, (key, id.into()));
                 at
             }
