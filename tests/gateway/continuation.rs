@@ -47,7 +47,7 @@ async fn where_no_way_is_sound_the_error_says_why_in_the_apis_shape() {
     };
     let error = broken("", "/v1/messages", &[MESSAGE_START, MESSAGE_DELTA]).await;
     assert_eq!([&error["type"], &error["error"]["type"]], ["error", "api_error"]);
-    assert!(error["error"]["message"].as_str().unwrap().contains("seed"), "{error}");
+    assert!(error["error"]["message"].as_str().unwrap().contains("not greedy"), "{error}");
 
     let events = [RESPONSE_CREATED, RESPONSE_DELTA, &RESPONSE_DELTA.replace('4', "5")];
     let error = broken("continue_streams = false", "/v1/responses", &events).await;
