@@ -26,3 +26,4 @@ mod models;
 mod monitoring;
 mod probes;
 mod reload;
+mod traces;

@@ -21,6 +21,7 @@ use crate::config::ProxyConfig;
 use crate::dialect::{Preparation, ResponseId};
 use crate::engine::EngineProfile;
 use crate::fleet::{Fleet, Upstream};
+use crate::telemetry::TRACE_PARENT;
 use crate::transport::{
     BodyMemory, ClientGone, UpstreamClient, UpstreamError, UpstreamHead, UpstreamResponse,
 };
@@ -132,6 +133,9 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         UpstreamHead::new(&request.method, target, host, shared, Some(length), |headers| {
             headers.push(header::REQUEST_ID, id.as_bytes());
             headers.push(header::PROXY, self.proxy_id);
+            if let Some(parent) = &request.headers.trace_parent {
+                headers.push(TRACE_PARENT, parent.as_bytes());
+            }
             added.into_iter().for_each(|(name, value)| headers.push(name, value.as_bytes()));
             if let Some(authorization) = &upstream.authorization {
                 headers.push("authorization", authorization.as_bytes());

@@ -27,6 +27,8 @@ pub struct ForwardedHeaders {
     pub always: HeaderLines,
     /// The client's credentials and tenant, which go on only where the proxy uses no keys itself.
     pub credentials: HeaderLines,
+    /// Names the current attempt's span, in place of the client's header.
+    pub trace_parent: Option<String>,
 }
 
 impl ForwardedHeaders {
@@ -45,7 +47,7 @@ impl ForwardedHeaders {
                 _ => always.push(name, value),
             }
         }
-        Self { always, credentials }
+        Self { always, credentials, trace_parent: None }
     }
 }
 

@@ -104,6 +104,7 @@ impl Pipeline {
                     continue;
                 }
             };
+            request.headers.trace_parent = responder.record.take_trace_parent();
             let attempt = UpstreamAttempt::new(&lease, &target, fleet, client, memory, config);
             let stream = &mut state.stream;
             let result =

@@ -12,6 +12,7 @@ use super::responder::Responder;
 use crate::config::ProxyConfig;
 use crate::dialect::{self, RawRequest};
 use crate::engine;
+use crate::telemetry::TRACE_PARENT;
 use crate::transport::{BodyMemory, RequestHead, UploadLimits};
 
 /// How much of an unknown path an error quotes.
@@ -27,6 +28,7 @@ pub async fn head(
     let route = find_route(config, head.method.as_str(), head.uri.path());
     responder.record.id = headers::request_id(Some(&head.headers));
     responder.record.route = route;
+    responder.record.begin_trace(&head.headers);
     responder.error_shape = ErrorShape::of_path(head.uri.path());
     Ok((head, route))
 }
@@ -58,9 +60,12 @@ pub async fn body<'m>(
     })?;
     responder.record.model = summary.model.clone();
     responder.record.streamed = summary.streamed;
-    // Ollama would judge an allowed origin again, by a list of its own.
-    let is_consumed =
-        |name: &str| name == "origin" && cors::allowed_origin(config, &head).is_some();
+    let is_consumed = |name: &str| match name {
+        // Ollama would judge an allowed origin again, by a list of its own.
+        "origin" => cors::allowed_origin(config, &head).is_some(),
+        TRACE_PARENT => responder.record.is_traced(),
+        _ => false,
+    };
     Ok(ClientRequest {
         route,
         dialect,

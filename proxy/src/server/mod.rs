@@ -73,7 +73,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         let _ = timeout(FIRST_PROBES_TIMEOUT, until(|| fleet.is_ready())).await;
     }
 
-    let server = Arc::new(HttpServer::new(Pipeline::new(fleet.clone(), telemetry)));
+    let server = Arc::new(HttpServer::new(Pipeline::new(fleet.clone(), telemetry.clone())));
     let pipeline = server.handler();
     pipeline.restore_responses(inherited.responses);
     let state =
@@ -125,7 +125,8 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     if !drained {
         warn!("cutting off the requests still open: {}", server.open_requests());
     }
-    Ok(())
+    // Not on this thread, which carries the gRPC connection.
+    Ok(spawn_blocking(move || telemetry.flush_traces()).await?)
 }
 
 /// The threads that serve clients. They run until the process exits.

@@ -14,6 +14,7 @@ pub fn write(record: &RequestRecord) {
             tracing::$level!(
                 target: "plimsoll::request",
                 request_id = truncate(&record.id),
+                trace_id = record.trace_id.map(tracing::field::display),
                 route = record.route_name(),
                 model = record.model.as_deref().map(truncate),
                 upstream = record.upstream_name.as_deref(),

@@ -1,7 +1,7 @@
-//! What became of each request: the access log, the metrics, and the dashboard's charts and lists.
+//! What became of each request: the access log, the metrics, the traces, and the dashboard's charts and lists.
 //!
 //! The data path fills in one [`RequestRecord`] through a [`RequestRecorder`]. Every output reads
-//! that record: `access_log`, `metrics`, and the copies in `active` and `recent` that `search`
+//! that record: `access_log`, `metrics`, `trace`, and the copies in `active` and `recent` that `search`
 //! goes through for the dashboard.
 
 mod access_log;
@@ -15,6 +15,7 @@ mod recorder;
 mod search;
 mod state_log;
 mod store;
+mod trace;
 mod view;
 
 use std::{convert::Infallible, time::Duration};
@@ -28,6 +29,7 @@ pub use self::metrics::new_recorder;
 pub use record::{RequestRecord, ResponseEnding};
 pub use recorder::RequestRecorder;
 pub use search::ActivityQuery;
+pub use trace::TRACE_PARENT;
 
 use crate::fleet::Upstream;
 use active::FirstTokenWaits;
@@ -35,10 +37,12 @@ use history::HistoryPoint;
 use search::{SearchResults, TopRequests};
 use state_log::StateLog;
 use store::RecordStore;
+use trace::TraceExport;
 
 pub struct Telemetry {
     store: RecordStore,
     exporter: PrometheusHandle,
+    traces: Option<TraceExport>,
     started: Instant,
 }
 
@@ -56,12 +60,22 @@ impl Telemetry {
     pub fn new() -> Self {
         let recorder = new_recorder();
         let exporter = recorder.handle();
-        Self { store: RecordStore::new(recorder), exporter, started: Instant::now() }
+        Self {
+            store: RecordStore::new(recorder),
+            exporter,
+            traces: TraceExport::from_environment(),
+            started: Instant::now(),
+        }
+    }
+
+    /// Blocks for a moment, while the last spans are sent.
+    pub fn flush_traces(&self) {
+        self.traces.iter().for_each(TraceExport::flush);
     }
 
     /// Starts the record of a request that has just arrived.
     pub fn start_request(&self) -> RequestRecorder<'_> {
-        RequestRecorder::new(&self.store)
+        RequestRecorder::new(&self.store, self.traces.as_ref())
     }
 
     /// Each second, adds a point to the charts and logs the upstreams whose state has changed.

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use opentelemetry::trace::TraceId;
 use plimsoll_protocol::Route;
 use plimsoll_routing::{Placement, TokenUsage};
 use tokio::time::Instant;
@@ -35,6 +36,7 @@ pub struct EarlierAttempt {
 pub struct RequestRecord {
     pub arrived: Instant,
     pub id: String,
+    pub(super) trace_id: Option<TraceId>,
     /// `None` for a path that is not served.
     pub route: Option<Route>,
     pub model: Option<String>,
@@ -70,6 +72,7 @@ impl RequestRecord {
         Self {
             arrived,
             id: String::new(),
+            trace_id: None,
             route: None,
             model: None,
             streamed: false,
@@ -90,6 +93,11 @@ impl RequestRecord {
             usage: None,
             events: 0,
         }
+    }
+
+    /// Requests for the proxy's health and load are left out of every output.
+    pub(super) fn is_probe(&self) -> bool {
+        matches!(self.route, Some(Route::Health | Route::Ready | Route::Load))
     }
 
     pub(super) fn is_active(&self) -> bool {

@@ -6,10 +6,9 @@
 use std::{
     ops::{Deref, DerefMut},
     sync::Arc,
-    time::Duration,
 };
 
-use plimsoll_protocol::Route;
+use http::HeaderMap;
 use plimsoll_routing::Lease;
 use tokio::time::Instant;
 
@@ -19,6 +18,7 @@ use super::{
     format::truncate,
     record::{EarlierAttempt, RequestRecord},
     store::{RecordSinks, RecordStore},
+    trace::{RequestTrace, TraceExport},
 };
 use crate::fleet::Upstream;
 
@@ -35,23 +35,44 @@ pub struct RequestRecorder<'a> {
     pub upstream: Option<Arc<Upstream>>,
     /// Why the latest attempt failed.
     failure: Option<String>,
+    traces: Option<&'a TraceExport>,
+    trace: Option<Box<RequestTrace<'a>>>,
 }
 
 impl<'a> RequestRecorder<'a> {
-    pub(super) fn new(store: &'a RecordStore) -> Self {
+    pub(super) fn new(store: &'a RecordStore, traces: Option<&'a TraceExport>) -> Self {
         let record = RequestRecord::new(Instant::now());
-        Self { store, record, active: None, upstream: None, failure: None }
+        Self { store, record, active: None, upstream: None, failure: None, traces, trace: None }
+    }
+
+    /// Starts the request's span, if traces are on. Called once its route is known.
+    pub fn begin_trace(&mut self, headers: &HeaderMap) {
+        let Some(export) = self.traces.filter(|_| !self.is_probe()) else { return };
+        let trace = RequestTrace::start(export, &self.record, headers);
+        (self.record.trace_id, self.trace) = (Some(trace.id()), Some(Box::new(trace)));
+    }
+
+    pub fn is_traced(&self) -> bool {
+        self.trace.is_some()
+    }
+
+    /// The `traceparent` for the attempt that has just begun, if traces are on.
+    pub fn take_trace_parent(&mut self) -> Option<String> {
+        self.trace.as_mut()?.parent_header.take()
     }
 
     /// Called only for a request that has to wait.
     pub fn entered_queue(&mut self) {
         self.queued_since = Some(Instant::now());
+        self.trace.iter_mut().for_each(|trace| trace.begin_wait());
         self.publish(&mut self.store.lock());
     }
 
     pub fn left_queue(&mut self) {
-        let waited = self.queued_since.take().map_or(Duration::ZERO, |since| since.elapsed());
-        self.queued += waited;
+        if let Some(since) = self.queued_since.take() {
+            self.queued += since.elapsed();
+            self.trace.iter_mut().for_each(|trace| trace.end_step());
+        }
     }
 
     pub fn attempt_began(&mut self, lease: &Lease<Upstream>) {
@@ -75,6 +96,7 @@ impl<'a> RequestRecorder<'a> {
             }
         }
         record.placement = Some(lease.placement());
+        self.trace.iter_mut().for_each(|trace| trace.begin_attempt(&lease.upstream().name));
         self.upstream = Some(lease.upstream().clone());
         self.publish(&mut self.store.lock());
     }
@@ -82,6 +104,7 @@ impl<'a> RequestRecorder<'a> {
     /// `detail` must hold no prompt and no key.
     pub fn attempt_failed(&mut self, detail: &str) {
         self.error = self.upstream_name.as_ref().map(|name| format!("{name}: {detail}"));
+        self.trace.iter_mut().for_each(|trace| trace.fail_attempt(detail));
         self.failure = Some(truncate(detail).to_owned());
     }
 
@@ -106,13 +129,16 @@ impl<'a> RequestRecorder<'a> {
 
     /// Passes the request to the log, the metrics and the dashboard. Called once.
     pub fn end(&mut self) {
-        if matches!(self.route, Some(Route::Health | Route::Ready | Route::Load)) {
+        if self.is_probe() {
             return;
         }
         self.left_queue();
         let total = self.arrived.elapsed();
         self.total = Some(total);
         access_log::write(self);
+        if let Some(trace) = self.trace.take() {
+            trace.end(self, self.model.as_ref().is_some_and(|model| self.is_listed(model)));
+        }
         self.store.add_output_tokens(self.output_tokens().saturating_sub(self.events.into()));
         let mut sinks = self.store.lock();
         if let Some(index) = self.active.take() {

@@ -1,0 +1,143 @@
+//! OpenTelemetry traces: a span for each request, with one below it for each wait in the queue and
+//! each attempt. Attributes follow the GenAI conventions, and hold no prompt and no key.
+
+mod export;
+
+use std::collections::HashMap;
+use std::time::SystemTime;
+
+use http::HeaderMap;
+use opentelemetry::propagation::{Extractor, TextMapPropagator};
+use opentelemetry::trace::{Span as _, SpanKind, Status, TraceContextExt, TraceId, Tracer};
+use opentelemetry::{Context, KeyValue};
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::{SdkTracer, Span};
+use plimsoll_protocol::Route;
+
+use super::format::truncate;
+use super::record::RequestRecord;
+pub use export::TraceExport;
+
+/// The header that names the span to which the receiver's own belong.
+pub const TRACE_PARENT: &str = "traceparent";
+
+pub struct RequestTrace<'a> {
+    tracer: &'a SdkTracer,
+    /// Holds the request's span.
+    request: Context,
+    /// The wait or the attempt that is in progress. Dropping a span ends it.
+    step: Option<Span>,
+    /// The latest attempt's [`TRACE_PARENT`].
+    pub parent_header: Option<String>,
+}
+
+impl<'a> RequestTrace<'a> {
+    /// Joins the client's trace, if its `headers` name one.
+    pub fn start(export: &'a TraceExport, record: &RequestRecord, headers: &HeaderMap) -> Self {
+        let tracer = &export.tracer;
+        let client =
+            TraceContextPropagator::new().extract_with_context(&Context::new(), &Headers(headers));
+        let span = tracer
+            .span_builder(record.route_name())
+            .with_kind(SpanKind::Server)
+            .with_start_time(SystemTime::now() - record.arrived.elapsed())
+            .start_with_context(tracer, &client);
+        Self { tracer, request: client.with_span(span), step: None, parent_header: None }
+    }
+
+    pub fn id(&self) -> TraceId {
+        self.request.span().span_context().trace_id()
+    }
+
+    pub fn begin_wait(&mut self) {
+        self.step = Some(self.tracer.start_with_context("queue", &self.request));
+    }
+
+    pub fn end_step(&mut self) {
+        self.step = None;
+    }
+
+    pub fn begin_attempt(&mut self, upstream: &str) {
+        let span = self
+            .tracer
+            .span_builder("attempt")
+            .with_kind(SpanKind::Client)
+            .with_attributes([KeyValue::new("plimsoll.upstream", upstream.to_owned())])
+            .start_with_context(self.tracer, &self.request);
+        let context = Context::new().with_remote_span_context(span.span_context().clone());
+        let mut headers = HashMap::new();
+        TraceContextPropagator::new().inject_context(&context, &mut headers);
+        (self.step, self.parent_header) = (Some(span), headers.remove(TRACE_PARENT));
+    }
+
+    pub fn fail_attempt(&mut self, detail: &str) {
+        if let Some(mut attempt) = self.step.take() {
+            attempt.set_status(Status::error(truncate(detail).to_owned()));
+        }
+    }
+
+    /// `is_listed` says that the model's name is not just any text of the client's.
+    pub fn end(mut self, record: &RequestRecord, is_listed: bool) {
+        self.end_step();
+        let span = self.request.span();
+        if !span.is_recording() {
+            return;
+        }
+        let operation = record.route.and_then(operation_name);
+        if let Some((operation, model)) = operation.zip(record.model.as_ref().filter(|_| is_listed))
+        {
+            span.update_name(format!("{operation} {model}"));
+        }
+        span.set_attributes(attributes(record, operation));
+        if record.outcome() == "failed" {
+            span.set_attribute(KeyValue::new("error.type", record.final_status().to_string()));
+            let error = truncate(record.error.as_deref().unwrap_or_default());
+            span.set_status(Status::error(error.to_owned()));
+        }
+    }
+}
+
+fn operation_name(route: Route) -> Option<&'static str> {
+    match route {
+        Route::Chat | Route::Responses | Route::Messages => Some("chat"),
+        Route::Completions => Some("text_completion"),
+        Route::Embeddings => Some("embeddings"),
+        _ => None,
+    }
+}
+
+fn attributes(
+    record: &RequestRecord,
+    operation: Option<&'static str>,
+) -> impl Iterator<Item = KeyValue> {
+    let text = |name, value: Option<&str>| Some(KeyValue::new(name, truncate(value?).to_owned()));
+    let count = |name, value: Option<u64>| Some(KeyValue::new(name, i64::try_from(value?).ok()?));
+    let first_token = record.first_token.map(|waited| waited.as_secs_f64());
+    let usage = record.usage;
+    [
+        text("gen_ai.operation.name", operation),
+        text("gen_ai.request.model", record.model.as_deref()),
+        count("gen_ai.usage.input_tokens", record.prompt_tokens()),
+        count("gen_ai.usage.cache_read.input_tokens", usage.and_then(|it| it.cached_tokens)),
+        count("gen_ai.usage.output_tokens", operation.map(|_| record.output_tokens())),
+        count("http.response.status_code", record.status.map(u64::from)),
+        text("plimsoll.request_id", Some(&record.id)),
+        text("plimsoll.route", Some(record.route_name())),
+        text("plimsoll.outcome", Some(record.outcome())),
+        first_token.map(|seconds| KeyValue::new("plimsoll.first_token_seconds", seconds)),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+struct Headers<'h>(&'h HeaderMap);
+
+impl Extractor for Headers<'_> {
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name)?.to_str().ok()
+    }
+
+    fn keys(&self) -> Vec<&str> {
+        self.0.keys().map(|name| name.as_str()).collect()
+    }
+}
