@@ -24,6 +24,7 @@ mod resume_points;
 mod resuming_mock;
 mod routes;
 mod streams;
+mod token_continuation;
 mod typed_streams;
 mod usage;
 mod vllm;

@@ -2,9 +2,9 @@
 //! chat model, and have `VLLM_ENABLE_RESPONSES_API_STORE=1`. It is reached through relays that can
 //! cut a stream.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -13,6 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::helpers::*;
 use crate::responses::follow_up;
 use crate::support::Proxy;
+use crate::token_continuation::view::{client_view, merged};
 
 const VARIABLE: &str = "PLIMSOLL_TEST_VLLM";
 
@@ -21,11 +22,31 @@ struct RelayedVllm {
     proxy: Proxy,
     config: String,
     model: Value,
-    /// The relays cut the connection after counting this many more events. At 0 they never do.
-    cut_at: Arc<AtomicUsize>,
+    wire: Arc<Wire>,
 }
 
-async fn relay(client: TcpStream, vllm: String, cut_at: Arc<AtomicUsize>) -> std::io::Result<()> {
+/// What the relays share.
+#[derive(Default)]
+struct Wire {
+    /// They cut the connection after counting this many more events. At 0 they never do.
+    cut_at: AtomicUsize,
+    /// The last prompt that vLLM said it had.
+    prompt_ids: Mutex<Value>,
+}
+
+impl Wire {
+    /// Whether the connection is cut before this event.
+    fn cuts(&self, data: &[u8]) -> bool {
+        let event: Value = serde_json::from_slice(data).unwrap_or_default();
+        let ids = [&event["prompt_token_ids"], &event["choices"][0]["prompt_token_ids"]];
+        if let Some(ids) = ids.into_iter().find(|ids| ids.is_array()) {
+            *self.prompt_ids.lock().unwrap() = ids.clone();
+        }
+        self.cut_at.try_update(SeqCst, SeqCst, |left| left.checked_sub(1)) == Ok(1)
+    }
+}
+
+async fn relay(client: TcpStream, vllm: String, wire: Arc<Wire>) -> std::io::Result<()> {
     let (mut requests, mut to_client) = client.into_split();
     let (answers, mut to_vllm) = TcpStream::connect(vllm).await?.into_split();
     let answering = async {
@@ -37,8 +58,7 @@ async fn relay(client: TcpStream, vllm: String, cut_at: Arc<AtomicUsize>) -> std
             piece.extend_from_slice(answers.fill_buf().await?);
             answers.consume(piece.len());
             for line in piece.split_inclusive(|&byte| byte == b'\n') {
-                let count_down = || cut_at.try_update(SeqCst, SeqCst, |left| left.checked_sub(1));
-                if line.starts_with(b"data: ") && count_down() == Ok(1) {
+                if line.strip_prefix(b"data: ").is_some_and(|data| wire.cuts(data)) {
                     return Ok(());
                 }
                 to_client.write_all(line).await?;
@@ -57,26 +77,26 @@ async fn relay(client: TcpStream, vllm: String, cut_at: Arc<AtomicUsize>) -> std
 impl RelayedVllm {
     async fn start() -> Self {
         let vllm = std::env::var(VARIABLE).expect(VARIABLE);
-        let (cut_at, mut config) = (Arc::new(AtomicUsize::new(0)), String::new());
+        let (wire, mut config) = (Arc::new(Wire::default()), String::new());
         for _ in 0..2 {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             config += &format!("[[upstream]]\nurl = '{}'\n", listener.local_addr().unwrap());
-            let (vllm, cut_at) = (vllm.clone(), cut_at.clone());
+            let (vllm, wire) = (vllm.clone(), wire.clone());
             tokio::spawn(async move {
                 while let Ok((client, _)) = listener.accept().await {
-                    tokio::spawn(relay(client, vllm.clone(), cut_at.clone()));
+                    tokio::spawn(relay(client, vllm.clone(), wire.clone()));
                 }
             });
         }
         let proxy = Proxy::with_config(&config).await;
         proxy.wait_for_upstreams(2).await;
         let models: Value = proxy.get("/v1/models").send().await.unwrap().json().await.unwrap();
-        Self { proxy, config, model: models["data"][0]["id"].clone(), cut_at }
+        Self { proxy, config, model: models["data"][0]["id"].clone(), wire }
     }
 
     async fn ask(&self, path: &str, mut body: Value, cut_at: usize) -> (u16, String) {
         body["model"] = self.model.clone();
-        self.cut_at.store(cut_at, SeqCst);
+        self.wire.cut_at.store(cut_at, SeqCst);
         fetch(self.proxy.post(path).bearer_auth("alice").json(&body)).await
     }
 }
@@ -85,33 +105,50 @@ fn user(text: &str) -> Value {
     json!([{"role": "user", "content": text}])
 }
 
+fn streamed(body: Value) -> Value {
+    let usage = json!({"include_usage": true});
+    merged(body, json!({"max_tokens": 12, "stream": true, "stream_options": usage}))
+}
+
 #[tokio::test]
 #[ignore = "needs a vLLM"]
-async fn a_greedy_stream_reads_the_same_wherever_it_is_cut() {
+async fn a_stream_with_one_likely_answer_reads_the_same_wherever_it_is_cut() {
     let vllm = RelayedVllm::start().await;
     let story = user("Tell me a story about a small village.");
-    for (path, mut body) in [
-        ("/v1/chat/completions", json!({"messages": story, "stop": ["</s>"]})),
-        ("/v1/chat/completions", json!({"messages": user("Write a Python function that adds.")})),
-        ("/v1/completions", json!({"prompt": "The first prime numbers are 2, 3, 5, "})),
+    let code = user("Write a Python function that adds.");
+    for (path, body) in [
+        ("/v1/chat/completions", json!({"messages": story, "stop": ["</s>", "village!"]})),
+        ("/v1/chat/completions", json!({"messages": code, "logprobs": true})),
+        ("/v1/completions", json!({"prompt": "1, 2, 3, 4, 5,", "stop": ", 9", "logprobs": 1})),
     ] {
-        let options = json!({
-            "temperature": 0, "max_tokens": 12, "stream": true, "stream_options": {"include_usage": true},
-        });
-        body.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
-        let client_view = |stream: &str| {
-            let usage = &events(stream).pop().unwrap()["usage"];
-            json!([text_of(stream), usage["prompt_tokens"], usage["completion_tokens"]])
-        };
+        // The proxy does not take this for greedy, so it cannot fall back on a replay.
+        let body = merged(streamed(body), json!({"top_p": 1e-6}));
         let (_, undisturbed) = vllm.ask(path, body.clone(), 0).await;
         for cut_at in 1..=events(&undisturbed).len() + 1 {
             let (_, stream) = vllm.ask(path, body.clone(), cut_at).await;
-            assert_eq!(
-                client_view(&stream),
-                client_view(&undisturbed),
-                "cut at {cut_at}: {stream}"
-            );
+            assert_eq!(client_view(&stream), client_view(&undisturbed), "cut at {cut_at}");
         }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a vLLM"]
+async fn a_sampled_stream_goes_on_from_the_ids_of_its_prompt_and_its_output() {
+    let vllm = RelayedVllm::start().await;
+    let body =
+        json!({"messages": user("Tell me a story."), "min_tokens": 12, "return_token_ids": true});
+    for cut_at in 3..8 {
+        let (_, stream) = vllm.ask("/v1/chat/completions", streamed(body.clone()), cut_at).await;
+        let view = client_view(&stream);
+        let [prompt, _, output]: [Vec<u32>; 3] =
+            serde_json::from_value(view["ids"].clone()).unwrap();
+        let continued: Vec<u32> =
+            serde_json::from_value(vllm.wire.prompt_ids.lock().unwrap().take()).unwrap();
+        assert!(continued.len() >= prompt.len() + cut_at - 2, "{stream}");
+        assert!([&prompt[..], &output].concat().starts_with(&continued), "{stream}");
+        assert_eq!(view["usage"], json!([[prompt.len()], [12], [prompt.len() + 12]]));
+        let (_, text) = vllm.ask("/detokenize", json!({"tokens": output}), 0).await;
+        assert_eq!(serde_json::from_str::<Value>(&text).unwrap()["prompt"], view["text"]);
     }
 }
 

@@ -36,6 +36,8 @@ pub struct EngineProfile {
     pub streams_every_choice: bool,
     /// The engine may follow its events with [resume points](plimsoll_protocol::resume).
     pub(super) writes_resume_points: bool,
+    /// The engine gives a stream's token ids when asked, and takes them as a prompt, as vLLM does.
+    pub returns_token_ids: bool,
     /// The engine stores a response under the `request_id` that the request gives.
     pub accepts_response_id: bool,
 }
@@ -55,6 +57,7 @@ impl EngineProfile {
         sets_no_delay: false,
         streams_every_choice: false,
         writes_resume_points: false,
+        returns_token_ids: false,
         accepts_response_id: false,
     };
 }

@@ -27,6 +27,7 @@ pub const PROFILE: EngineProfile = EngineProfile {
     }),
     sets_no_delay: true,
     streams_every_choice: true,
+    returns_token_ids: true,
     accepts_response_id: true,
     ..EngineProfile::UNKNOWN
 };

@@ -4,6 +4,7 @@
 
 mod replay;
 mod resume;
+mod tokens;
 mod way;
 
 use plimsoll_protocol::Route;
@@ -20,14 +21,22 @@ pub struct Preparation {
     /// Replaces the request's body.
     pub body: Option<Vec<u8>>,
     pub asks_for_resume_points: bool,
-    /// The way that reads the response to `body`.
-    way: Option<Box<dyn Way>>,
+    /// The way that reads the response to `body`, or why the engine's own way does not apply.
+    way: Option<Result<Box<dyn Way>, Obstacle>>,
 }
 
 impl Preparation {
     pub fn new(request: StreamRequest, engine: EngineKind) -> Self {
         if check_route(request).is_err() {
             return Self::default();
+        }
+        if engine.profile().returns_token_ids {
+            return match tokens::TokenContinuation::start(request, engine) {
+                Ok((body, way)) => {
+                    Self { body: Some(body), way: Some(Ok(Box::new(way))), ..Self::default() }
+                }
+                Err(obstacle) => Self { way: Some(Err(obstacle)), ..Self::default() },
+            };
         }
         Self { asks_for_resume_points: engine.may_write_resume_points(), ..Self::default() }
     }
@@ -41,11 +50,14 @@ impl Preparation {
     ) -> Result<Box<dyn Way>, Obstacle> {
         check_route(request)?;
         match self.way {
-            Some(way) => Ok(way),
+            Some(Ok(way)) => Ok(way),
+            Some(Err(obstacle)) if request.summary.determinism.is_random(request.route) => {
+                Err(obstacle)
+            }
             None if self.asks_for_resume_points && has_resume_points => {
                 Ok(Box::new(resume::Resume::new(engine)))
             }
-            None => Ok(Box::new(replay::Replay::new(request)?)),
+            _ => Ok(Box::new(replay::Replay::new(request)?)),
         }
     }
 }

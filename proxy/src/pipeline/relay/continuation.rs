@@ -86,7 +86,7 @@ impl CaughtUp {
     }
 }
 
-fn check_for_error(event: &[u8]) -> Result<(), ContinuationError> {
+pub fn check_for_error(event: &[u8]) -> Result<(), ContinuationError> {
     let refused = || ContinuationError::Unfit("The next replica refused the request.".into());
     match Interruption::of_event(event) {
         None => Ok(()),

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use plimsoll_protocol::json;
+use plimsoll_protocol::{json, sse};
 use plimsoll_routing::{Failure, Fault};
 
+use super::continuation::check_for_error;
 use super::verdict;
 use crate::dialect::{ContinuationError, Pending, ResponseFields, SideRequests};
 use crate::engine::EngineKind;
@@ -75,6 +76,7 @@ impl<'r, 'a> SideChannel<'r, 'a> {
         mut response: UpstreamResponse,
     ) -> Result<(u16, Vec<u8>), ContinuationError> {
         let Self { attempt, request, .. } = *self;
+        let is_stream = response.is_event_stream();
         let mut buffered = BufferedResponse::of_head(&mut response, attempt.memory.reserve(0));
         while !buffered.is_complete {
             let piece = Deadline::after(self.timeout).limit(response.read()).await?;
@@ -86,6 +88,10 @@ impl<'r, 'a> SideChannel<'r, 'a> {
             }
         }
         attempt.release(response).await;
+        if is_stream {
+            sse::events(&buffered.body).try_for_each(check_for_error)?;
+            return Ok((buffered.status, buffered.body));
+        }
         let fields = ResponseFields::read(&buffered.body);
         match verdict::judge(&buffered, &fields, request, attempt.passes_credentials(request)) {
             Err(failure) if failure.fault != Fault::Unsupported => Err(failure.into()),

@@ -39,6 +39,11 @@ impl Replay {
         Ok(Self::after(request.route, Transcript::new(request.route), None))
     }
 
+    /// A copy that goes on following the stream, while another way continues it.
+    pub fn copy_for(&self, route: Route) -> Self {
+        Self::after(route, self.sent.clone(), None)
+    }
+
     fn after(route: Route, sent: Transcript, rewriter: Option<Box<Rewriter>>) -> Self {
         Self { sent, closing: ClosingEvents::new(route), rewriter }
     }

@@ -55,16 +55,25 @@ impl Determinism {
             _ => {}
         }
     }
+
+    fn is_greedy(&self) -> bool {
+        self.has_zero_temperature || self.has_one_candidate
+    }
+
+    /// Whether the answer depends on the request's seed.
+    pub fn follows_seed(&self) -> bool {
+        self.has_seed && !self.is_greedy()
+    }
+
+    /// Whether asking again would give another answer. Messages have no seed, and engines ignore one.
+    pub fn is_random(&self, route: Route) -> bool {
+        !self.is_greedy() && (!self.has_seed || route == Route::Messages)
+    }
 }
 
 pub fn check(request: StreamRequest) -> Result<(), Obstacle> {
-    let options = &request.summary.determinism;
-    let is_greedy = options.has_zero_temperature || options.has_one_candidate;
-    match request.route {
-        // That API has no seed, and engines ignore one.
-        Route::Messages if !is_greedy => return Err(SAMPLED_MESSAGE),
-        _ if !is_greedy && !options.has_seed => return Err(SAMPLED),
-        _ => {}
+    if request.summary.determinism.is_random(request.route) {
+        return Err(if request.route == Route::Messages { SAMPLED_MESSAGE } else { SAMPLED });
     }
     let mut obstacle = None;
     let _ = json::members(request.body, |name, value| {

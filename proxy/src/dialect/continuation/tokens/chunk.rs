@@ -1,0 +1,123 @@
+//! Reads and edits one event of vLLM's chat or completion stream, leaving its other bytes alone.
+
+use std::borrow::Cow;
+
+use plimsoll_protocol::{json, sse};
+
+/// Where an event puts the model's text. A completion's `text` counts as content.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Field {
+    Reasoning,
+    #[default]
+    Content,
+}
+
+/// Each value is JSON, and lies in `event`.
+#[derive(Default)]
+pub struct Chunk<'e> {
+    event: &'e [u8],
+    /// The data before the list of choices: the id, the time and the model.
+    pub head: &'e [u8],
+    pub has_choice: bool,
+    has_empty_delta: bool,
+    pub reasoning: Option<&'e [u8]>,
+    pub content: Option<&'e [u8]>,
+    pub has_tool_call: bool,
+    pub logprobs: Option<&'e [u8]>,
+    pub finish_reason: Option<&'e [u8]>,
+    pub stop_reason: Option<&'e [u8]>,
+    pub prompt_ids: Option<&'e [u8]>,
+    pub token_ids: Option<&'e [u8]>,
+    pub usage: Option<&'e [u8]>,
+}
+
+impl<'e> Chunk<'e> {
+    /// `None` for an event with no list of choices. `usual_head` saves reading most events' heads.
+    pub fn read(event: &'e [u8], usual_head: &[u8]) -> Option<Self> {
+        let Cow::Borrowed(data) = sse::data(event)? else { return None };
+        let mut chunk = Self { event, ..Self::default() };
+        let ends_with_choices = !usual_head.is_empty() && data.ends_with(b"}]}");
+        let mut choices = data.strip_prefix(usual_head).filter(|_| ends_with_choices);
+        if choices.is_none() {
+            json::members(data, |key, value| match key {
+                b"choices" => choices = Some(value),
+                b"prompt_token_ids" => chunk.prompt_ids = if_set(value),
+                b"usage" => chunk.usage = if_set(value),
+                _ => {}
+            })
+            .ok()?;
+        }
+        chunk.head = &data[..offset_in(data, choices?)];
+        let choice = choices?.strip_prefix(b"[")?;
+        chunk.has_choice = json::members(choice, |key, value| chunk.note(key, value)).is_ok();
+        Some(chunk)
+    }
+
+    fn note(&mut self, key: &[u8], value: &'e [u8]) {
+        match key {
+            b"delta" => {
+                self.has_empty_delta = value == b"{}";
+                let _ = json::members(value, |key, value| match key {
+                    b"content" => self.content = if_set(value),
+                    b"reasoning" | b"reasoning_content" => self.reasoning = if_set(value),
+                    b"role" => {}
+                    _ => self.has_tool_call |= json::is_set(value),
+                });
+            }
+            b"text" => self.content = if_set(value),
+            b"logprobs" => self.logprobs = if_set(value),
+            b"finish_reason" => self.finish_reason = if_set(value),
+            b"stop_reason" => self.stop_reason = if_set(value),
+            b"prompt_token_ids" => self.prompt_ids = if_set(value),
+            b"token_ids" if value != b"null" => self.token_ids = Some(value),
+            _ => {}
+        }
+    }
+
+    /// The model's text, in the order in which it was written.
+    pub fn texts(&self) -> impl Iterator<Item = (Field, &'e [u8])> {
+        let fields = [(Field::Reasoning, self.reasoning), (Field::Content, self.content)];
+        fields.into_iter().filter_map(|(field, text)| Some((field, text?)))
+    }
+
+    /// Whether a parser kept the text back, so that vLLM sent the event for its ids alone.
+    pub fn has_only_ids(&self) -> bool {
+        self.has_empty_delta
+            && self.token_ids.is_some()
+            && self.logprobs.is_none()
+            && self.finish_reason.is_none()
+    }
+
+    pub fn is_abort(&self) -> bool {
+        self.finish_reason == Some(b"\"abort\"")
+    }
+
+    /// Writes the event with some of its values replaced.
+    pub fn write(&self, edits: &mut [(Option<&[u8]>, &[u8])], out: &mut Vec<u8>) {
+        edits.sort_unstable_by_key(|(old, _)| old.map(<[u8]>::as_ptr));
+        let mut written = 0;
+        for (old, new) in edits {
+            let Some(old) = old else { continue };
+            let start = offset_in(self.event, old);
+            out.extend_from_slice(&self.event[written..start]);
+            out.extend_from_slice(new);
+            written = start + old.len();
+        }
+        out.extend_from_slice(&self.event[written..]);
+    }
+}
+
+fn if_set(value: &[u8]) -> Option<&[u8]> {
+    json::is_set(value).then_some(value)
+}
+
+fn offset_in(whole: &[u8], part: &[u8]) -> usize {
+    part.as_ptr().addr() - whole.as_ptr().addr()
+}
+
+/// The numbers in a JSON list of token ids or offsets.
+pub fn numbers(list: &[u8]) -> impl Iterator<Item = u32> {
+    let numbers = list.split(|byte| !byte.is_ascii_digit()).filter(|digits| !digits.is_empty());
+    let add = |id: u32, digit: &u8| id.saturating_mul(10).saturating_add(u32::from(digit - b'0'));
+    numbers.map(move |digits| digits.iter().fold(0, add))
+}
