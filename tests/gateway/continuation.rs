@@ -22,7 +22,8 @@ async fn a_finished_answer_ends_well_although_it_could_not_be_continued() {
 async fn an_engine_that_says_it_has_stopped_or_gives_no_finish_reason_counts_as_a_break() {
     for final_event in ENGINE_STOPPED.map(|(_, words)| words).into_iter().chain(["[DONE]"]) {
         let fleet = mocks::<2>().await;
-        fleet.iter().for_each(|mock| name_engine(mock, "sglang"));
+        // They do not echo the request for resume points, as an older build would not.
+        fleet.iter().for_each(|mock| name_engine(mock, "plimsoll"));
         let cut_short = format!("{}data: {final_event}\n\ndata: [DONE]\n\n", groups(CHAT)[0]);
         answer_events(&fleet[0], cut_short, true);
         answer_events(&fleet[1], groups(CHAT).concat(), true);

@@ -90,6 +90,25 @@ async fn a_move_is_tried_again_until_there_is_room() {
 }
 
 #[tokio::test]
+async fn a_replay_takes_over_only_once_it_has_caught_up() {
+    for (start, text, in_flight) in [("Hi there", "Hi there", [0, 0]), ("Ho", "Hi", [1, 0])] {
+        let [old, new] = mocks().await;
+        [&old, &new].into_iter().for_each(|mock| name_engine(mock, "sglang"));
+        old.hold();
+        new.on_post(move |request, reply| async move { reply.answer(&request, start).await });
+        let proxy = proxy_preferring("", &old, &new).await;
+        let greedy = json!({"stream": true, "temperature": 0});
+        let stream = proxy.post(CHAT).json(&greedy).send().await.unwrap();
+        empty_first(&proxy).await;
+        eventually("the move is tried", async || new.posts().len() == 1).await;
+        eventually("it is over", async || proxy.column("in_flight").await == in_flight).await;
+        old.release();
+        let stream = stream.text().await.unwrap();
+        assert!(text_of(&stream) == text && stream.ends_with("[DONE]\n\n"), "{stream}");
+    }
+}
+
+#[tokio::test]
 async fn a_stream_with_nowhere_to_go_finishes() {
     let [only] = replicas().await;
     let texts = hold_after_first_group(&only);

@@ -39,6 +39,16 @@ async fn a_keep_alive_is_relayed_and_ends_no_silence() {
 }
 
 #[tokio::test]
+async fn a_replica_that_sends_only_keep_alives_can_be_found_frozen() {
+    let mock = Mock::start().await;
+    mock.set("/metrics", 200, "vllm:num_requests_running 1\nvllm:generation_tokens_total 7\n");
+    ping_after(&mock, &[MESSAGE_START, MESSAGE_DELTA], PING);
+    let proxy = Proxy::start("[timeouts]\nfrozen = '2s'", &[&mock]).await;
+    let (_, stream) = fetch(proxy.post(MESSAGES).json(&json!({"stream": true}))).await;
+    assert!(stream.contains("it froze"), "{stream}");
+}
+
+#[tokio::test]
 async fn the_point_after_a_keep_alive_ends_no_silence_either() {
     let [mock] = replicas().await;
     let texts = hold_after_first_group(&mock);

@@ -2,9 +2,8 @@
 //!
 //! Each stage is a module of that name, and `Pipeline::run` calls them in order. A stage is given
 //! what it needs and returns a value. The only way back is `retry`, which turns a failed attempt
-//! into a new ticket for admission, and a move into the next attempt.
-//! What differs between APIs is asked of the request's dialect,
-//! and what differs between engines of the upstream's profile.
+//! into a new ticket for admission, and a move into the next attempt. What differs between APIs is
+//! asked of the request's dialect, and what differs between engines of the upstream's profile.
 
 mod admit;
 mod attempt;
