@@ -68,9 +68,6 @@ pub trait Way: Send + Sync {
     /// upstream's. An error event is appended as it is.
     fn translate(&mut self, event: &[u8], out: &mut Vec<u8>) -> Result<(), ContinuationError>;
 
-    /// As [`Self::translate`], for the end of a body that the upstream ended properly.
-    fn end(&mut self, _out: &mut Vec<u8>) {}
-
     /// Notes that one event of `out` goes to the client, before anything more is translated. An
     /// error or an abort does not go, and neither does what follows it.
     ///

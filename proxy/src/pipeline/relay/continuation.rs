@@ -62,10 +62,8 @@ impl CaughtUp {
         let mut opening = way.regenerates_output().then(new_tracker);
         while !way.has_caught_up() {
             if response.is_done() {
-                way.end(translated);
-                let ended =
-                    Failure::new(Fault::Disconnected, "its stream ended before the answer did");
-                return if way.has_caught_up() { Ok(()) } else { Err(ended.into()) };
+                let detail = "its stream ended before the answer did";
+                return Err(Failure::new(Fault::Disconnected, detail).into());
             }
             let piece = deadline.limit(response.read()).await?;
             for event in sse::events(&EventSource::frame(framer, piece)?) {

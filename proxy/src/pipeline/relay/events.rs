@@ -116,5 +116,5 @@ async fn copy_events(
             forwarder.note_progress();
         }
     }
-    forwarder.forward_end()
+    Ok(())
 }

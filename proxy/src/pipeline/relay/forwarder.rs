@@ -95,15 +95,6 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
         self.deliver(batch, result)
     }
 
-    /// Passes on what the way had kept for the end of the upstream's body.
-    pub fn forward_end(&mut self) -> Result<(), AttemptError> {
-        let mut events = Vec::new();
-        if let Ok(way) = &mut self.stream.way {
-            way.end(&mut events);
-        }
-        self.forward_translated(events)
-    }
-
     fn translate(&mut self, event: &[u8], batch: &mut EventBatch) -> Result<(), AttemptError> {
         let has_points = self.stream.has_resume_points();
         match ResumePoint::parse(event).filter(|_| has_points) {
