@@ -9,7 +9,9 @@ use crate::helpers::*;
 use crate::resuming_mock::*;
 use crate::support::{Mock, Proxy, eventually};
 
-const BODY: &str = r#"{"stream":true,"odd":{"b":1.0,"a":123456789012345678901234567890}}"#;
+/// With `store`, the proxy would add an id.
+const BODY: &str =
+    r#"{"stream":true,"store":false,"odd":{"b":1.0,"a":123456789012345678901234567890}}"#;
 
 fn cut(proxy: &Proxy, path: &str, lifetimes: &str) -> RequestBuilder {
     proxy.post(path).header("x-lifetimes", lifetimes).body(BODY)
@@ -157,7 +159,7 @@ async fn a_stored_response_is_held_by_the_replica_that_finished_it() {
         assert_eq!(response.text().await.unwrap(), groups("/v1/responses").concat());
         first
     };
-    let first = holder(cut(&proxy, "/v1/responses", "")).await;
+    let first = holder(proxy.post("/v1/responses").json(&json!({"stream": true}))).await;
     assert_eq!(holder(follow_up("3")).await, first);
     assert_ne!(holder(follow_up("")).await, first);
 }
