@@ -5,7 +5,8 @@ imagePullSecrets: []
 
 # Seconds between a pod leaving its Service and getting SIGTERM, for the news to reach everyone.
 preStopSeconds: 5
-# Seconds that open requests may then take. The grace period is worked out from these two.
+# Seconds that open requests may then take: a proxy's, and those of a replica's that cannot move to
+# another. The grace period is worked out from these two.
 drainSeconds: 600
 
 proxy:

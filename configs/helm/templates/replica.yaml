@@ -11,7 +11,8 @@ spec:
   replicas: {{ int .Values.replica.count }}
   {{- end }}
   progressDeadlineSeconds: 3600
-  # An old pod may go first, since the cluster may have no spare GPU for a new one.
+  # An old pod may go first, since the cluster may have no spare GPU for a new one. Only one
+  # goes at a time, so that the others can take its streams.
   strategy:
     rollingUpdate: { maxUnavailable: 1, maxSurge: 1 }
   selector:
