@@ -15,6 +15,7 @@ mod http2;
 mod keep_alives;
 mod lifecycle;
 mod limits;
+mod moving;
 mod passing;
 mod queue;
 mod real_replicas;

@@ -85,7 +85,10 @@ impl Liveness {
     }
 
     /// The server has said that it is shutting down. It is back when a probe next passes.
-    pub fn stopping(&mut self) {
+    pub fn stopping(&mut self, now: Seconds) {
+        if !self.is_restarting() {
+            self.lost_at = Some(now);
+        }
         if !self.is_down() {
             self.reach = Reachability::Down("it is shutting down".into());
         }

@@ -39,12 +39,13 @@ impl Router {
     /// A slow client may hear of a shutdown only after the next process has started at that address.
     fn hand_back(&mut self, slot: usize, incarnation: u32, now: Seconds) {
         self.ask_to_move(|tracked, attempt| {
-            (attempt.slot, attempt.incarnation) == (slot, incarnation)
+            attempt.slot == slot
+                && attempt.incarnation <= incarnation
                 && !std::mem::replace(&mut tracked.moves.is_handed_back, true)
         });
         let upstream = &self.fleet.upstreams[slot];
         if upstream.health.liveness.incarnation == incarnation {
-            self.change(upstream.id, now, |upstream| upstream.health.liveness.stopping());
+            self.change(upstream.id, now, |upstream| upstream.health.liveness.stopping(now));
         }
     }
 
