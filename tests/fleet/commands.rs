@@ -47,7 +47,7 @@ async fn drain_moves_what_it_can_off_an_upstream_that_is_drained_or_removed() {
             Process::spawn(&mut admin_command(&proxy, &["drain", "a", "--move", "--wait"]));
         assert_eq!(responding_upstream(&unstreamed.await.unwrap()), "b");
         drain.word_after("a: 1 still in flight").await;
-        wait_for_mention(&proxy, "moving what it can; 1 still in flight").await;
+        wait_for_mention(&proxy, "1 left to move or finish").await;
         assert!(drain.is_running());
         a.release();
         assert_whole(stream).await;

@@ -4,8 +4,8 @@ use crate::retry::{MAX_TOTAL_ATTEMPTS, TriedUpstream};
 use crate::upstream::UpstreamEntry;
 use crate::{ContinuationSpec, Fault, Seconds};
 
-/// The wait before a busy upstream is offered the same move again. It doubles with each refusal.
-const FIRST_BACKOFF: Seconds = 0.25;
+/// The wait before an upstream that was busy or failed is offered the same move again. It doubles with each refusal.
+const FIRST_BACKOFF: Seconds = 0.5;
 const MAX_BACKOFF: Seconds = 30.0;
 
 #[derive(Debug, Default)]
@@ -30,8 +30,8 @@ impl MoveState {
 
     pub fn record(&mut self, target: &UpstreamEntry, incarnation: u32, fault: Fault, now: Seconds) {
         let until = match fault {
-            Fault::Busy => now + (FIRST_BACKOFF * f64::from(self.refusals).exp2()).min(MAX_BACKOFF),
-            _ => Seconds::INFINITY,
+            Fault::Unfit | Fault::Unsupported | Fault::Invalid => Seconds::INFINITY,
+            _ => now + (FIRST_BACKOFF * f64::from(self.refusals).exp2()).min(MAX_BACKOFF),
         };
         self.refused_by.push(TriedUpstream { upstream: target.id, incarnation, until });
         self.refusals += 1;

@@ -178,7 +178,7 @@ impl UpstreamEntry {
         match self.health.describe(now) {
             _ if self.is_emptying() && in_flight > 0 => (
                 UpstreamState::Draining,
-                format!("drained by the operator, moving what it can; {in_flight} still in flight"),
+                format!("{in_flight} left to move or finish; drained by the operator"),
             ),
             _ if self.removed => (
                 UpstreamState::Draining,

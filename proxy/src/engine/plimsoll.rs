@@ -16,7 +16,6 @@ pub const PROFILE: EngineProfile = EngineProfile {
         kv_usage: |page| Some(page.sum("kv_tokens_used")? / page.sum("kv_tokens_capacity")?),
         kv_tokens_total: |page| page.sum("kv_tokens_capacity"),
     }),
-    stopping_code: Some("draining"),
     sets_no_delay: true,
     streams_every_choice: true,
     writes_resume_points: true,

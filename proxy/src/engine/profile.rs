@@ -27,8 +27,6 @@ pub struct EngineProfile {
     pub(super) gauges: Option<GaugeNames>,
     /// Reading the engine's `/metrics` has no side effect.
     pub may_be_scraped: bool,
-    /// Set if the engine hands its requests back when it shuts down: the `code` of its probe's 503 then.
-    pub stopping_code: Option<&'static str>,
 
     /// The engine sets `TCP_NODELAY`, so delayed acknowledgements do not hold its events back.
     pub sets_no_delay: bool,
@@ -53,7 +51,6 @@ impl EngineProfile {
         load_route: None,
         gauges: None,
         may_be_scraped: true,
-        stopping_code: None,
         sets_no_delay: false,
         streams_every_choice: false,
         writes_resume_points: false,

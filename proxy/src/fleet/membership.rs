@@ -142,11 +142,6 @@ impl Membership {
         let mut probe_task = JoinSet::new();
         if let Some(why) = &spec.endpoint.withheld {
             self.context.balancer.probed(id, ProbeResult::Withheld(why.clone()));
-            // No probe will hear the engine say that it is shutting down.
-            let hands_back = prober.upstream.engine().profile().stopping_code.is_some();
-            if spec.endpoint.is_terminating && hands_back {
-                self.context.balancer.stopping(id);
-            }
         } else if let Some(runtime) = self.runtime.get() {
             probe_task.spawn_on(prober.clone().run(), runtime);
         }

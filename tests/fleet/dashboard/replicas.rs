@@ -59,7 +59,7 @@ pub async fn move_a_replicas_requests(browser: &Browser) {
     browser.wait_for("#question", &["Move requests off a?"]).await;
     browser.click("#ask .confirm").await;
     assert_eq!(responding_upstream(&unstreamed.await.unwrap()), "b");
-    let left = "drained by the operator, moving what it can; 1 still in flight";
+    let left = "1 left to move or finish; drained by the operator";
     browser.wait_for("#replicas tr:first-child .reason", &[left]).await;
     browser.wait_for("#replicas button:enabled", &["Resume", "Move", "Drain"]).await;
     browser.wait_for("#requests :is(.upstream, .state)", &["a → b", "ok, moved"]).await;

@@ -13,7 +13,7 @@ use crate::support::{Process, Proxy, client, eventually};
 pub const TEMPLATE: &str = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}";
 const CHAT: &str = "/v1/chat/completions";
 /// Attention over this many tokens takes hours.
-const ENDLESS: usize = 100_000;
+pub const ENDLESS: usize = 100_000;
 
 pub struct TinyReplica {
     pub process: Process,
@@ -49,6 +49,11 @@ impl TinyReplica {
 
     pub fn table(&self, name: usize) -> String {
         format!("[[upstream]]\nurl = {:?}\nname = \"{name}\"\n", self.url)
+    }
+
+    pub async fn wait_until_it_runs_one(&self) {
+        let metrics = || fetch(client().get(format!("{}/metrics", self.url)));
+        eventually("it runs a request", async || metrics().await.1.contains("_running 1\n")).await;
     }
 
     /// The answer that nothing disturbs.

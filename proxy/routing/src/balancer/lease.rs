@@ -184,7 +184,7 @@ impl<T> Lease<T> {
         &self.claim.signals
     }
 
-    /// The upstream has said that it is shutting down. It gets no more requests, and all that it has are
+    /// The upstream has said that it is shutting down. It gets no more requests, and all its streams are
     /// told to move.
     pub fn upstream_is_stopping(&self) {
         self.claim.shared.with(|inner, now| inner.router.stopping_under(self.claim.request, now));
@@ -205,8 +205,9 @@ impl<T> Lease<T> {
     /// once there is somewhere else to go.
     pub fn abandon_move(&self, moved: Self, failure: Failure) {
         let (from, to) = (self.claim.request, moved.claim.request);
-        self.claim.shared.with(|inner, now| inner.router.move_failed(from, to, failure.fault, now));
-        moved.finish(Outcome::Failed(failure));
+        moved.finish(
+            self.claim.shared.with(|inner, now| inner.router.move_failed(from, to, failure, now)),
+        );
     }
 
     pub fn finish(mut self, outcome: Outcome) {

@@ -101,10 +101,6 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, now| inner.router.set_drain(id, drain, now));
     }
 
-    pub fn stopping(&self, id: UpstreamId) {
-        self.shared.with(|inner, now| inner.router.stopping(id, now));
-    }
-
     pub fn probed(&self, id: UpstreamId, probe: ProbeResult) {
         self.shared.with(|inner, now| inner.router.probed(id, probe, now));
     }

@@ -7,7 +7,7 @@ use super::placement::choose_among;
 use super::{Decision, Router};
 use crate::candidates::Candidates;
 use crate::tracked::{OpenAttempt, RequestStage, TrackedRequest};
-use crate::{ContinuationSpec, DrainMode, Fault, RequestId, Seconds, UpstreamId};
+use crate::{ContinuationSpec, DrainMode, Failure, Fault, Outcome, RequestId, Seconds, UpstreamId};
 
 impl Router {
     /// `None` ends a drain.
@@ -19,28 +19,21 @@ impl Router {
         self.change(id, now, |upstream| upstream.drain = drain);
     }
 
-    /// The request's upstream has said in the response that it is shutting down.
+    /// The request's upstream has said in the response that it is shutting down. Its streams move. Its
+    /// other requests finish, since they would have to start again from nothing.
     pub fn stopping_under(&mut self, id: RequestId, now: Seconds) {
         let tracked = &self.requests[id.0];
-        if let RequestStage::Placed(attempt) = tracked.stage
-            && !tracked.moves.is_handed_back
-        {
-            self.hand_back(attempt.slot, attempt.incarnation, now);
+        let RequestStage::Placed(OpenAttempt { slot, incarnation, .. }) = tracked.stage else {
+            return;
+        };
+        if tracked.moves.is_handed_back {
+            return;
         }
-    }
-
-    /// The upstream has told a probe that it is shutting down.
-    pub fn stopping(&mut self, id: UpstreamId, now: Seconds) {
-        if let Some(slot) = self.fleet.slot_of(id) {
-            self.hand_back(slot, self.fleet.upstreams[slot].health.liveness.incarnation, now);
-        }
-    }
-
-    /// A slow client may hear of a shutdown only after the next process has started at that address.
-    fn hand_back(&mut self, slot: usize, incarnation: u32, now: Seconds) {
+        // A slow client may hear of a shutdown only after the next process has started at that address.
         self.ask_to_move(|tracked, attempt| {
             attempt.slot == slot
                 && attempt.incarnation <= incarnation
+                && tracked.request.streamed
                 && !std::mem::replace(&mut tracked.moves.is_handed_back, true)
         });
         let upstream = &self.fleet.upstreams[slot];
@@ -61,7 +54,7 @@ impl Router {
     }
 
     /// Places a request that should move on a second upstream, which can serve it now, and returns its id
-    /// there. To commit, end `id` as [`Moved`](crate::Outcome::Moved). With nowhere to go, [`Decision::Move`] comes
+    /// there. To commit, end `id` as [`Outcome::Moved`]. With nowhere to go, [`Decision::Move`] comes
     /// again once there is somewhere. `continuation` is `None` if the client has had nothing.
     pub fn try_move(
         &mut self,
@@ -88,14 +81,26 @@ impl Router {
         Some(moved)
     }
 
-    /// Call before ending `moved`, which [`try_move`](Self::try_move) gave for `id`, as failed.
-    pub fn move_failed(&mut self, id: RequestId, moved: RequestId, fault: Fault, now: Seconds) {
+    /// Notes the failure of `moved`, which [`try_move`](Self::try_move) gave for `id`, and returns the
+    /// outcome to end it with. A move has short timeouts, so its failure blames no upstream.
+    pub fn move_failed(
+        &mut self,
+        id: RequestId,
+        moved: RequestId,
+        failure: Failure,
+        now: Seconds,
+    ) -> Outcome {
         if let RequestStage::Placed(attempt) = self.requests[moved.0].stage {
             let (moves, target) =
                 (&mut self.requests[id.0].moves, &self.fleet.upstreams[attempt.slot]);
-            moves.record(target, attempt.incarnation, fault, now);
+            moves.record(target, attempt.incarnation, failure.fault, now);
             moves.awaits_target = !moves.is_spent(self.settings.max_attempts);
             self.has_waiting_moves = true;
+        }
+        match failure.fault {
+            // The other moves must not try an upstream that is full or gone.
+            Fault::Busy | Fault::Connect => Outcome::Failed(failure),
+            _ => Outcome::Rejected,
         }
     }
 

@@ -17,6 +17,11 @@ impl RouterHarness {
         std::mem::take(&mut self.told_to_move)
     }
 
+    fn stream_to(&mut self, upstream: usize) -> RequestId {
+        let pin = Some(self.ids[upstream]);
+        self.admit(RoutingRequest { pin, streamed: true, ..RoutingRequest::default() })
+    }
+
     fn try_move(&mut self, request: RequestId) -> Option<RequestId> {
         let moved = self.router.try_move(request, Some(resume_after(1)), self.now);
         self.collect();
@@ -24,8 +29,9 @@ impl RouterHarness {
     }
 
     fn abandon(&mut self, request: RequestId, moved: RequestId, fault: Fault) {
-        self.router.move_failed(request, moved, fault, self.now);
-        self.end(moved, Outcome::Failed(Failure::new(fault, "injected")));
+        let failure = Failure::new(fault, "injected");
+        let outcome = self.router.move_failed(request, moved, failure, self.now);
+        self.end(moved, outcome);
     }
 }
 
@@ -96,9 +102,12 @@ fn resuming_the_upstream_ends_the_moves() {
 
 #[test]
 fn refused_moves_are_few_and_leave_the_request_where_it_is() {
-    for (upstreams, fault, tries) in
-        [(6, Fault::Unfit, 5), (6, Fault::Disconnected, 3), (2, Fault::Busy, 8)]
-    {
+    for (upstreams, fault, tries) in [
+        (6, Fault::Unfit, 5),
+        (6, Fault::Disconnected, 3),
+        (2, Fault::Timeout, 3),
+        (2, Fault::Busy, 7),
+    ] {
         let (mut harness, stream) = emptying(specs(upstreams));
         let (mut refused, mut is_told) = (0, true);
         while harness.now < 60.0 {
@@ -114,6 +123,7 @@ fn refused_moves_are_few_and_leave_the_request_where_it_is() {
             (tries, 1, Some(A)),
             "{fault:?}"
         );
+        assert!((0..upstreams).all(|upstream| harness.status(upstream).failures == 0));
     }
 }
 
@@ -132,10 +142,11 @@ fn a_follow_up_goes_to_its_emptied_holder_and_moves_only_as_a_stream() {
 }
 
 #[test]
-fn one_streams_news_of_a_shutdown_moves_all_and_stops_new_requests() {
+fn one_streams_news_of_a_shutdown_moves_every_stream_and_stops_new_requests() {
     for is_removed in [false, true] {
         let mut harness = RouterHarness::ready(2);
-        let requests = [A, A, B].map(|upstream| harness.send_to(upstream));
+        let requests = [A, A, B].map(|upstream| harness.stream_to(upstream));
+        harness.send_to(A);
         if is_removed {
             harness.set_fleet(specs(2).split_off(1));
         }
@@ -149,10 +160,10 @@ fn one_streams_news_of_a_shutdown_moves_all_and_stops_new_requests() {
 #[test]
 fn late_news_of_a_shutdown_leaves_the_next_process_alone() {
     let mut harness = RouterHarness::ready(2);
-    let old = harness.send_to(A);
+    let old = harness.stream_to(A);
     harness.probe(A, ProbeResult::Unreachable("refused".into()));
     harness.probe(A, ProbeResult::Ready);
-    harness.send_to(A);
+    harness.stream_to(A);
     harness.router.stopping_under(old, 0.0);
     assert_eq!((harness.told(), harness.status(A).state), (vec![old], UpstreamState::Ready));
 }

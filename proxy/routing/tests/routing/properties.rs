@@ -132,9 +132,9 @@ impl RandomRun {
         let state = self.harness.status(target).state;
         assert!(state.is_healthy() || state == UpstreamState::Suspect, "{state:?}");
         if bits % 7 < 2 {
-            let fault = FAULTS[bits % FAULTS.len()];
-            self.harness.router.move_failed(old.id, id, fault, now);
-            return self.harness.end(id, Outcome::Failed(Failure::new(fault, "injected")));
+            let failure = Failure::new(FAULTS[bits % FAULTS.len()], "injected");
+            let outcome = self.harness.router.move_failed(old.id, id, failure, now);
+            return self.harness.end(id, outcome);
         }
         self.live.push(LiveRequest { id, pin: None, ..*old });
         if bits % 7 < 6 {

@@ -86,10 +86,6 @@ fn endpoints<'a>(
             found.push(Endpoint {
                 address: (ip, port(slice, wanted)?).into(),
                 withheld: why_withheld(listed),
-                is_terminating: listed
-                    .conditions
-                    .as_ref()
-                    .is_some_and(|it| it.terminating == Some(true)),
                 name: listed.target_ref.as_ref().and_then(|pod| pod.name.clone()),
             });
         }

@@ -13,15 +13,13 @@ pub struct Endpoint {
     pub address: SocketAddr,
     /// Why the endpoint must get no new requests and no probes, if discovery says so.
     pub withheld: Option<String>,
-    /// The pod has been deleted, and is about to get SIGTERM.
-    pub is_terminating: bool,
     /// The pod's name, in Kubernetes.
     pub name: Option<String>,
 }
 
 impl Endpoint {
     pub fn at(address: SocketAddr) -> Self {
-        Self { address, withheld: None, is_terminating: false, name: None }
+        Self { address, withheld: None, name: None }
     }
 }
 

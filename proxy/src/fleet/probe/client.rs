@@ -174,10 +174,6 @@ impl ProbeResponse {
         matches!(self.status, 300..=405 | 410 | 501)
     }
 
-    pub fn has_error_code(&self, code: &str) -> bool {
-        serde_json::from_slice::<Value>(&self.body).is_ok_and(|body| body["error"]["code"] == code)
-    }
-
     /// The status and the upstream's own explanation, fit for one line of a terminal.
     pub fn describe(&self, path: &str) -> String {
         let body: Value = serde_json::from_slice(&self.body).unwrap_or_default();

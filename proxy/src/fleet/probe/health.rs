@@ -53,13 +53,7 @@ impl Prober {
             };
             match response.status {
                 200..=299 => return ProbeResult::Ready,
-                503 => {
-                    let stopping_code = self.upstream.engine().profile().stopping_code;
-                    if stopping_code.is_some_and(|code| response.has_error_code(code)) {
-                        self.context.balancer.stopping(self.id);
-                    }
-                    return ProbeResult::NotReady(response.describe(HEALTH_PATHS[*path]));
-                }
+                503 => return ProbeResult::NotReady(response.describe(HEALTH_PATHS[*path])),
                 _ if !response.lacks_route() => {
                     return ProbeResult::Stalled(response.describe(HEALTH_PATHS[*path]));
                 }
