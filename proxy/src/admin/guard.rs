@@ -36,7 +36,7 @@ pub async fn require_token(fleet: State<Arc<Fleet>>, request: Request, next: Nex
         let token = &fleet.config().admin.token;
         let authorization = request.headers().get(AUTHORIZATION);
         let presented = authorization.and_then(|value| bearer_token(value.as_bytes()));
-        token.is_empty() || presented.is_some_and(|key| token.identify(key).is_some())
+        token.is_empty() || presented.is_some_and(|key| token.accepts(key))
     };
     if is_allowed {
         return next.run(request).await;

@@ -30,7 +30,8 @@ pub fn read_settings(root: &mut Table, config: &mut ProxyConfig) {
         _ => Err(format!("must be from 1 to {MAX_THREADS}")),
     });
     set(&mut config.threads, threads);
-    set(&mut config.api_keys, keys(root, "api_keys"));
+    config.keys.read(root);
+    config.routing.top_priority = config.keys.top_priority();
     set(&mut config.continue_streams, root.get("continue_streams"));
     set(&mut config.routes, parsed_list(root, "routes"));
     root.table("cors", |cors| set(&mut config.cors_origins, parsed_list(cors, "origins")));

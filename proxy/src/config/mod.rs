@@ -3,6 +3,7 @@
 mod base_url;
 mod cors;
 mod file;
+mod keys;
 mod route;
 mod source;
 #[cfg(test)]
@@ -17,6 +18,7 @@ use plimsoll_routing::RouterSettings;
 
 pub use base_url::BaseUrl;
 pub use cors::AllowedOrigin;
+pub use keys::{ClientKeys, KeyLimits, NamedKey};
 pub use plimsoll_routing::PolicyKind;
 pub use route::CustomRoute;
 pub use source::{ConfigSource, policy_parser};
@@ -31,8 +33,7 @@ pub struct ProxyConfig {
     pub listen: SocketAddr,
     pub threads: usize,
     pub tls: Option<TlsConfig>,
-    /// Empty when clients need no key.
-    pub api_keys: ApiKeys,
+    pub keys: ClientKeys,
     /// Whether a broken stream is continued on another upstream, where that is sound.
     pub continue_streams: bool,
     pub routes: Vec<CustomRoute>,
@@ -87,7 +88,7 @@ impl Default for ProxyConfig {
             listen: ([127, 0, 0, 1], 8080).into(),
             threads: std::thread::available_parallelism().map_or(1, NonZero::get),
             tls: None,
-            api_keys: ApiKeys::default(),
+            keys: ClientKeys::default(),
             continue_streams: true,
             routes: Vec::new(),
             cors_origins: Vec::new(),

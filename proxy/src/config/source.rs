@@ -8,7 +8,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use plimsoll_routing::PolicyKind;
 use plimsoll_settings::{Secret, listen_address};
 
-use super::{ADMIN_TOKEN_VARIABLE, BaseUrl, ProxyConfig, UpstreamConfig, file};
+use super::{ADMIN_TOKEN_VARIABLE, BaseUrl, ClientKeys, ProxyConfig, UpstreamConfig, file};
 
 /// Where the configuration comes from. It is kept, so that a reload reads it the same way.
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -45,8 +45,8 @@ pub fn policy_parser() -> impl TypedValueParser<Value = PolicyKind> {
 impl ConfigSource {
     /// Reads and checks the configuration. It opens no connection and resolves no name.
     pub fn load(&self) -> anyhow::Result<ProxyConfig> {
-        let api_keys = file::key_set(secret_in("PLIMSOLL_API_KEY")?.as_slice());
-        let mut config = ProxyConfig { api_keys, ..ProxyConfig::default() };
+        let keys = ClientKeys::unnamed(secret_in("PLIMSOLL_API_KEY")?.as_slice());
+        let mut config = ProxyConfig { keys, ..ProxyConfig::default() };
         config.admin.token = file::key_set(secret_in(ADMIN_TOKEN_VARIABLE)?.as_slice());
         match &self.config {
             Some(path) => plimsoll_settings::read(path, |root| {

@@ -82,8 +82,8 @@ impl UpstreamConfig {
     }
 }
 
-/// An upstream's name goes into headers, logs and metric labels.
-fn plain_name(name: &str) -> Result<String, &'static str> {
+/// The name of an upstream or a key goes into headers, logs and metric labels.
+pub(super) fn plain_name(name: &str) -> Result<String, &'static str> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if name.len() <= 63 && name.bytes().all(is_plain) {
         Ok(name.to_owned())

@@ -111,6 +111,8 @@ impl Fleet {
         // Applying only the other settings could drop the keys of a port that stays open to the network.
         let fixed = self.config().needing_restart(&config).join(", ");
         ensure!(fixed.is_empty(), "changing {fixed} needs a restart");
+        let opens_to_all = config.keys.is_empty() && !self.config().keys.named().is_empty();
+        ensure!(!opens_to_all, "removing the last [[key]] lets everyone in, so it needs a restart");
         self.balancer().configure(config.routing);
         self.context.config.store(config.clone());
         self.membership.apply_config();

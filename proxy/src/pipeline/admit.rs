@@ -1,6 +1,5 @@
 //! The admit stage: asks the balancer for a lease on an upstream, and waits in its queue.
 
-use plimsoll_protocol::Priority;
 use plimsoll_routing::{Fingerprint, Lease, Refusal, RoutingRequest, Ticket};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -22,7 +21,7 @@ pub fn enqueue(fleet: &Fleet, request: &ClientRequest, target: &RoutingTarget) -
     balancer.admit(RoutingRequest {
         model: summary.model.clone(),
         key: request.identity.key,
-        priority: Priority::Normal,
+        priority: request.identity.priority(),
         prompt: (counted && balancer.wants_fingerprint()).then(fingerprint),
         pin: target.pin(),
         streamed: summary.streamed,

@@ -2,26 +2,32 @@
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use plimsoll_protocol::{ApiError, Route, bearer_token, header, stable_hash};
+use plimsoll_protocol::{ApiError, Priority, Route, bearer_token, header, stable_hash};
 
 use super::headers::API_KEY;
-use crate::config::ProxyConfig;
+use crate::config::{NamedKey, ProxyConfig};
 use crate::dialect::ResponseOwner;
 
-/// All that later stages know of the client: hashes of its key, and never the key itself.
+/// All that later stages know of the client: its key's settings and hashes, and never the secret.
 #[derive(Clone, Copy)]
-pub struct ClientIdentity {
+pub struct ClientIdentity<'c> {
     /// Stands for the client's key, whether or not it was checked. It is 0 without a key.
     pub key: u64,
     /// The key is one of the proxy's own.
     pub is_authenticated: bool,
+    /// The client's `[[key]]`, if it has one.
+    pub named: Option<&'c NamedKey>,
     /// Whose prefix cache and stored responses the request may use.
     pub tenant: Option<u64>,
     /// The tenant as a proxy in front of this one named it.
     outer_tenant: Option<u64>,
 }
 
-impl ClientIdentity {
+impl ClientIdentity<'_> {
+    pub fn priority(&self) -> Priority {
+        self.named.map_or_else(Priority::default, |key| key.priority)
+    }
+
     pub fn owner(&self) -> ResponseOwner {
         ResponseOwner { tenant: self.tenant.unwrap_or(0), outer_tenant: self.outer_tenant }
     }
@@ -29,28 +35,34 @@ impl ClientIdentity {
 
 /// Checks the client's key, where keys are set. A path with no `route` needs one too, so that a
 /// client without a key cannot learn which routes exist.
-pub fn identify(
-    config: &ProxyConfig,
+pub fn identify<'c>(
+    config: &'c ProxyConfig,
     route: Option<Route>,
     headers: &HeaderMap,
-) -> Result<ClientIdentity, ApiError> {
-    let is_authenticated = !config.api_keys.is_empty() && route.is_none_or(Route::needs_key);
-    let key = if is_authenticated {
-        let known = presented_keys(headers).find_map(|key| config.api_keys.identify(key));
+) -> Result<ClientIdentity<'c>, ApiError> {
+    let is_authenticated = !config.keys.is_empty() && route.is_none_or(Route::needs_key);
+    let (secret, named) = if is_authenticated {
+        let known = presented_keys(headers).find_map(|key| config.keys.find(key));
         let message = "Send a valid API key, as `Authorization: Bearer KEY`.";
-        Some(known.ok_or_else(|| ApiError::new(401, message).with_code("invalid_api_key"))?)
+        let (secret, named) =
+            known.ok_or_else(|| ApiError::new(401, message).with_code("invalid_api_key"))?;
+        (Some(secret), named)
     } else {
-        credential(headers).map(|credential| stable_hash(&[credential]))
+        (credential(headers).map(|credential| stable_hash(&[credential])), None)
     };
+    let key = named.map(|named| named.id).or(secret);
     // A proxy in front of this one names its own clients, who must stay apart. The name is hashed
-    // with the key, so a client that forges the header still cannot reach another key's cache.
+    // with the secret, so a client that forges the header still cannot reach another key's cache.
     let outer = headers.get(header::TENANT);
-    let divided = outer.map(|it| stable_hash(&[&key.unwrap_or(0).to_le_bytes(), it.as_bytes()]));
+    let divided = outer.map(|it| stable_hash(&[&secret.unwrap_or(0).to_le_bytes(), it.as_bytes()]));
+    let claimed = outer.and_then(|it| u64::from_str_radix(it.to_str().ok()?, 16).ok());
     Ok(ClientIdentity {
         key: key.unwrap_or(0),
         is_authenticated,
+        named,
         tenant: divided.or(key),
-        outer_tenant: outer.and_then(|it| u64::from_str_radix(it.to_str().ok()?, 16).ok()),
+        // Anyone who knows a key's name can work out its tenant.
+        outer_tenant: claimed.filter(|&tenant| config.keys.with_id(tenant).is_none()),
     })
 }
 

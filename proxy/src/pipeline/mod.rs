@@ -69,7 +69,7 @@ impl Pipeline {
     /// Every stage before `record`. A request keeps one `config` from start to end.
     async fn run<'a>(
         &'a self,
-        config: &ProxyConfig,
+        config: &'a ProxyConfig,
         responder: &mut Responder<'a>,
     ) -> Result<(), RequestError> {
         let Self { fleet, client, memory, stored, .. } = self;
@@ -78,6 +78,7 @@ impl Pipeline {
             return Ok(());
         }
         let identity = authorise::identify(config, route, &head.headers)?;
+        responder.record.key = identity.named.map(|key| key.name.clone());
         let route = route.ok_or_else(|| read::unknown_route(config, &head))?;
         if local::respond(fleet, route, &head, responder)? {
             return Ok(());

@@ -39,7 +39,7 @@ pub async fn body<'m>(
     memory: &'m BodyMemory,
     route: Route,
     head: RequestHead,
-    identity: ClientIdentity,
+    identity: ClientIdentity<'m>,
     responder: &mut Responder<'_>,
 ) -> Result<ClientRequest<'m>, RequestError> {
     let limits = UploadLimits {

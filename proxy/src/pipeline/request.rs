@@ -12,7 +12,7 @@ pub struct ClientRequest<'m> {
     pub route: Route,
     pub dialect: &'static dyn Dialect,
     pub summary: RequestSummary,
-    pub identity: ClientIdentity,
+    pub identity: ClientIdentity<'m>,
     pub method: Method,
     pub path_and_query: String,
     pub headers: ForwardedHeaders,

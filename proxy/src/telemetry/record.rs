@@ -39,6 +39,8 @@ pub struct RequestRecord {
     pub(super) trace_id: Option<TraceId>,
     /// `None` for a path that is not served.
     pub route: Option<Route>,
+    /// The name of the client's `[[key]]`, if it has one.
+    pub key: Option<Arc<str>>,
     pub model: Option<String>,
     pub streamed: bool,
     /// The upstream of the latest attempt, and why the router chose it.
@@ -74,6 +76,7 @@ impl RequestRecord {
             id: String::new(),
             trace_id: None,
             route: None,
+            key: None,
             model: None,
             streamed: false,
             upstream_name: None,
@@ -184,6 +187,7 @@ impl RecordSlot {
             id: refill(std::mem::take(&mut old.id), &source.id),
             model: source.model.as_ref().map(|it| refill(old.model.take().unwrap_or_default(), it)),
             error: source.error.as_ref().map(|it| refill(old.error.take().unwrap_or_default(), it)),
+            key: source.key.clone(),
             upstream_name: source.upstream_name.clone(),
             earlier,
             ..*source

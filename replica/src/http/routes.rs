@@ -51,8 +51,7 @@ pub async fn respond(
 
 fn authorize(server: &ServerState, route: Option<Route>, head: &Parts) -> Result<(), ApiError> {
     let open = server.keys.is_empty() || route.is_some_and(|route| !route.needs_key());
-    if open || presented_keys(head).iter().flatten().any(|key| server.keys.identify(key).is_some())
-    {
+    if open || presented_keys(head).iter().flatten().any(|key| server.keys.accepts(key)) {
         return Ok(());
     }
     let message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.";
