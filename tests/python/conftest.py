@@ -40,7 +40,7 @@ def serving(folder, command, *flags):
             timeout=120,
             http_client=http,
         )
-        client.root = found[1]
+        client.root, client.process = found[1], process
         wait_until(lambda: http.get(f"{client.root}/ready").status_code == 200, process, log)
         yield client
     finally:

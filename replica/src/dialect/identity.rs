@@ -28,23 +28,11 @@ impl ResponseIdentity {
         self.chosen_id.clone().unwrap_or_else(|| format!("{prefix}{:032x}", self.random))
     }
 
-    /// The id of the response's item number `index`.
-    pub fn item_id(&self, prefix: &str, index: usize) -> String {
-        let bits = u128::from_le_bytes(self.derive(prefix, [0, index]));
-        format!("{prefix}{bits:032x}")
-    }
-
     /// The id of a choice's tool call number `index`.
     pub fn call_id(&self, choice: usize, index: usize) -> String {
-        let bytes: [u8; CALL_ID_LENGTH] = self.derive("call", [choice, index]);
-        let letter = |byte: u8| ALPHANUMERICS[usize::from(byte) % ALPHANUMERICS.len()] as char;
-        bytes.into_iter().map(letter).collect()
-    }
-
-    fn derive<const N: usize>(&self, purpose: &str, numbers: [usize; 2]) -> [u8; N] {
         let mut hasher = Sha256::new_with_prefix(self.random.to_le_bytes());
-        numbers.iter().for_each(|&number| hasher.update((number as u64).to_le_bytes()));
-        let hash = hasher.chain_update(purpose).finalize();
-        std::array::from_fn(|at| hash[at])
+        [choice, index].iter().for_each(|&number| hasher.update((number as u64).to_le_bytes()));
+        let letter = |&byte: &u8| ALPHANUMERICS[usize::from(byte) % ALPHANUMERICS.len()] as char;
+        hasher.finalize()[..CALL_ID_LENGTH].iter().map(letter).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! Turns tokens' bytes into text, and finds stop strings in it.
 //!
 //! A token that holds an unfinished character, or the possible start of a stop string, is held back
-//! whole. The text sent so far then ends between tokens, so a broken stream can be continued from it.
+//! whole, so the text sent so far always ends between tokens.
 
 use std::sync::Arc;
 

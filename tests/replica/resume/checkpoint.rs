@@ -11,11 +11,10 @@ use crate::support::Process;
 const SPECIAL: [&str; 2] = ["<unk>", "</s>"];
 const ADDED: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
 
-/// It shows the time, and opens the reasoning if it is asked to.
+/// It opens the reasoning if it is asked to.
 pub const TEMPLATE: &str = "{# <tool_call> #}{{ tools | length if tools }}\
     {% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}\
-    {{ strftime_now('%d %H:%M:%S') }} assistant:\
-    {{ '<think>' if enable_thinking else '<think></think>' }}";
+    assistant:{{ '<think>' if enable_thinking else '<think></think>' }}";
 
 fn tokens() -> Vec<String> {
     let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));

@@ -2,6 +2,7 @@
 
 use super::kinds::{self, by_choice};
 use super::*;
+use crate::replica::answer;
 
 async fn cut_everywhere(kinds: Vec<StreamKind>) {
     // The second computes a prompt in several steps, and finds none of it cached.
@@ -36,11 +37,40 @@ async fn completions_go_on_from_every_point() {
 }
 
 #[tokio::test]
+async fn messages_go_on_from_every_point() {
+    cut_everywhere(kinds::messages()).await;
+}
+
+#[tokio::test]
+async fn responses_go_on_from_every_point() {
+    cut_everywhere(kinds::responses()).await;
+}
+
+#[tokio::test]
+async fn a_stored_conversation_and_a_chosen_id_go_with_the_stream() {
+    let (first, second) = tokio::join!(start(&[]), start(&[]));
+    read_groups(resumable(&first, &kinds::response(json!({"request_id": "resp_1"}), ""))).await;
+    let turn =
+        |id| kinds::response(json!({"previous_response_id": "resp_1", "request_id": id}), "");
+    let whole = read_groups(resumable(&first, &turn("resp_2"))).await;
+    assert_eq!(shown(&finish(&second, &turn("resp_other"), &whole[..2]).await), shown(&whole));
+
+    let more = json!({"previous_response_id": "resp_2", "temperature": 0, "stream": false});
+    let next = kinds::response(more, "");
+    let text = async |replica: &TestReplica| {
+        let response = answer(replica.post(next.path).json(&next.body)).await;
+        (response["usage"]["input_tokens"].clone(), response["output"][0]["content"].clone())
+    };
+    assert_eq!(text(&second).await, text(&first).await);
+}
+
+#[tokio::test]
 async fn the_template_keeps_its_clock_in_another_time_zone() {
-    let folder = checkpoint::write(&checkpoint::tokenizer(), checkpoint::TEMPLATE);
+    let (tokenizer, template) = (checkpoint::tokenizer(), "{{ strftime_now('%c %f %z') }}");
+    let folder = checkpoint::write(&tokenizer, template);
     let mut command = checkpoint::command(&folder);
     let far = TestReplica::spawn(command.env("TZ", "FAR-13:17"), folder).await.ready().await;
-    let (near, kind) = (start(&[]).await, kinds::chat(json!({"logprobs": true}), ""));
+    let (near, kind) = (start_with(&tokenizer, template, &[]).await, kinds::chat(json!({}), ""));
     let whole = read_groups(resumable(&far, &kind)).await;
     assert_eq!(shown(&finish(&near, &kind, &whole[..5]).await), shown(&whole));
 }

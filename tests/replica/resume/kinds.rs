@@ -4,10 +4,6 @@ use serde_json::{Value, json};
 
 use super::checkpoint::token_id;
 
-pub const CHAT: &str = "/v1/chat/completions";
-pub const COMPLETIONS: &str = "/v1/completions";
-
-#[derive(Clone)]
 pub struct StreamKind {
     pub path: &'static str,
     pub body: Value,
@@ -34,7 +30,7 @@ pub fn chat(more: Value, mark: &'static str) -> StreamKind {
         "messages": [{"role": "user", "content": "Tell me about the sea."}],
         "max_tokens": 20, "ignore_eos": true, "stream_options": {"include_usage": true},
     });
-    StreamKind::new(CHAT, body, more, mark)
+    StreamKind::new("/v1/chat/completions", body, more, mark)
 }
 
 pub fn completion(more: Value, mark: &'static str) -> StreamKind {
@@ -42,7 +38,21 @@ pub fn completion(more: Value, mark: &'static str) -> StreamKind {
         "prompt": "The sea", "max_tokens": 12, "ignore_eos": true,
         "stream_options": {"include_usage": true},
     });
-    StreamKind::new(COMPLETIONS, body, more, mark)
+    StreamKind::new("/v1/completions", body, more, mark)
+}
+
+pub fn message(more: Value, mark: &'static str) -> StreamKind {
+    let body = json!({
+        "messages": [{"role": "user", "content": "Tell me about the sea."}],
+        "max_tokens": 20, "ignore_eos": true,
+    });
+    StreamKind::new("/v1/messages", body, more, mark)
+}
+
+pub fn response(more: Value, mark: &'static str) -> StreamKind {
+    let body =
+        json!({"input": "Tell me about the sea.", "max_output_tokens": 20, "ignore_eos": true});
+    StreamKind::new("/v1/responses", body, more, mark)
 }
 
 fn schema() -> Value {
@@ -102,6 +112,40 @@ pub fn completions() -> Vec<StreamKind> {
             json!({"allowed_token_ids": [97, 98], "stop": "aab", "n": 3, "seed": 3}),
             r#""stop_reason":"aab""#,
         ),
+    ]
+}
+
+/// The model reasons for a few tokens, and then has to call a tool.
+fn reasoning_then_call(mut more: Value) -> Value {
+    more["chat_template_kwargs"] = json!({"enable_thinking": true});
+    more["logit_bias"] = json!({token_id("</think>").to_string(): 3});
+    more["seed"] = 1.into();
+    more
+}
+
+pub fn messages() -> Vec<StreamKind> {
+    let call = json!({
+        "thinking": {"type": "adaptive"}, "max_tokens": 199,
+        "tools": [{"name": "f", "input_schema": schema()}],
+        "tool_choice": {"type": "any", "disable_parallel_tool_use": true},
+    });
+    let stop = json!({"allowed_token_ids": [97, 98], "stop_sequences": ["aaab"], "seed": 3});
+    vec![
+        message(json!({}), r#""stop_reason":"max_tokens""#),
+        message(stop, r#""stop_sequence":"aaab""#),
+        message(reasoning_then_call(call), r#""stop_reason":"tool_use""#),
+    ]
+}
+
+pub fn responses() -> Vec<StreamKind> {
+    let call = json!({
+        "tools": [{"type": "function", "name": "f", "parameters": schema()}],
+        "tool_choice": "required", "parallel_tool_calls": false, "max_output_tokens": 199,
+    });
+    vec![
+        response(json!({}), "response.incomplete"),
+        response(json!({"top_logprobs": 2, "max_output_tokens": 30}), r#""logprob":-"#),
+        response(reasoning_then_call(call), "response.function_call_arguments.done"),
     ]
 }
 

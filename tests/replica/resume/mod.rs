@@ -2,8 +2,8 @@
 
 mod checkpoint;
 mod cuts;
-mod draining;
 mod kinds;
+mod notices;
 mod refusals;
 
 use plimsoll_protocol::header;

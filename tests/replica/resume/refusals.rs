@@ -44,7 +44,7 @@ async fn a_replica_that_would_write_otherwise_says_why() {
         (&tokenizer, &*template.replace("assistant:", "model:"), &[][..], prompt),
         (&swapped, template, &[], output),
         (&tokenizer, &unparsed, &[], output),
-        (&tokenizer, template, &["--max-model-len", "64"], "context_length_exceeded"),
+        (&tokenizer, template, &["--max-model-len", "48"], "context_length_exceeded"),
     ] {
         let other = start_with(tokenizer, template, flags).await;
         for logprobs in [false, true] {
