@@ -8,7 +8,7 @@ use plimsoll_scheduler::BlockHash;
 use super::generator;
 use super::token_cache::{POISON, TokenCacheDecoder, next_token};
 use crate::engine::step_loop::Engine;
-use crate::engine::{GenerationOptions, Generator, SequenceEnd, TokenStream};
+use crate::engine::{ChoiceTokens, GenerationOptions, Generator, SequenceEnd, TokenStream};
 use crate::text::{GrammarCompiler, OutputShape, Vocabulary};
 
 const STOP: u32 = 0;
@@ -60,6 +60,46 @@ async fn overlapped_steps_give_the_tokens_of_a_plain_loop_through_preemption_and
     assert_eq!((stats.running, stats.waiting, stats.kv_tokens_used), (0, 0, 0));
     assert!(stats.preemptions_total > 0 && stats.cached_tokens_total > 0);
     assert!(overlapped.load(Relaxed) > 100);
+}
+
+#[tokio::test]
+async fn resumed_choices_go_on_and_resend_their_scores_through_preemption() {
+    const MAX_TOKENS: usize = 60;
+    let (generator, commands, metrics) = generator();
+    let cases = (0..40).map(|case: usize| {
+        let (prompt_tokens, replayed, resends) =
+            (1 + case % 5 * 16, 1 + case * 7 % 59, case % 2 == 1);
+        let mut text = vec![1; prompt_tokens];
+        let prompt = generator.prompt(text.clone(), MAX_TOKENS, BlockHash::default());
+        (0..MAX_TOKENS).for_each(|_| text.push(next_token(&text)));
+        let answer = text.split_off(prompt_tokens);
+        let options = GenerationOptions::default();
+        let mut choice = ChoiceTokens::of_prompts(vec![prompt], 1, options).next().unwrap();
+        answer[..replayed].iter().for_each(|&id| assert!(choice.push(id).unwrap().is_none()));
+        if resends {
+            choice.resend_with_logprobs(case);
+        }
+        choice.end_replay().unwrap();
+        let stream = generator.submit(1, 1, [choice], Instant::now()).unwrap();
+        (stream, answer, replayed, if resends { 0 } else { replayed })
+    });
+    let cases = Vec::from_iter(cases);
+    let (decoder, shared) = (Box::new(TokenCacheDecoder::default()), metrics.clone());
+    let engine = std::thread::spawn(move || Engine::new(decoder, None, shared).run(&commands));
+
+    for (case, (mut stream, answer, replayed, first)) in cases.into_iter().enumerate() {
+        for (at, &id) in answer.iter().enumerate().skip(first) {
+            let token = stream.next().await.unwrap();
+            let score = token.logprobs.map(|scores| scores.logprob as u32);
+            assert_eq!((token.id, score), (id, (at < replayed).then_some(id)), "case {case}");
+            assert_eq!(token.start.map(|start| start.cached_tokens), (at == 0).then_some(case));
+            assert_eq!(token.finish.is_some(), at + 1 == MAX_TOKENS);
+        }
+    }
+    drop(generator);
+    engine.join().unwrap().unwrap();
+    let stats = *metrics.stats.lock();
+    assert!(stats.preemptions_total > 0 && stats.cached_tokens_total > 0);
 }
 
 #[tokio::test]
