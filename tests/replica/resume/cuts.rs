@@ -27,23 +27,9 @@ async fn cut_everywhere(kinds: Vec<StreamKind>) {
 }
 
 #[tokio::test]
-async fn chats_go_on_from_every_point() {
-    cut_everywhere(kinds::chats()).await;
-}
-
-#[tokio::test]
-async fn completions_go_on_from_every_point() {
-    cut_everywhere(kinds::completions()).await;
-}
-
-#[tokio::test]
-async fn messages_go_on_from_every_point() {
-    cut_everywhere(kinds::messages()).await;
-}
-
-#[tokio::test]
-async fn responses_go_on_from_every_point() {
-    cut_everywhere(kinds::responses()).await;
+async fn every_kind_of_stream_goes_on_from_every_point() {
+    let routes = [kinds::chats(), kinds::completions(), kinds::messages(), kinds::responses()];
+    futures::future::join_all(routes.map(cut_everywhere)).await;
 }
 
 #[tokio::test]
