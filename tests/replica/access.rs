@@ -52,9 +52,9 @@ async fn cached_prefixes_are_not_shared_between_keys_tenants_or_salts() {
             request(None).bearer_auth("b"),
             request(None).bearer_auth("b").header(header::TENANT, "a"),
             request(None).header(header::TENANT, "a"),
-            request(None).header("x-api-key", "a"),
-            request(None).header("x-api-key", "b"),
-            request(None).header("x-api-key", "b").bearer_auth("b"),
+            request(None).header("x-api-key", "c"),
+            request(None).header("x-api-key", "d"),
+            request(None).header("x-api-key", "c").bearer_auth("b"),
             request(Some("a")),
             request(Some("a")).bearer_auth("a"),
         ] {

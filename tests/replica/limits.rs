@@ -59,7 +59,7 @@ async fn bad_bodies_get_clear_errors_while_a_stream_runs_on() {
         assert!(message.contains(expected) && message.len() < 500, "{message}");
     }
     refusal(replica.get("/v1/completions"), 405).await;
-    refusal(replica.post("/v1/responses"), 404).await;
+    refusal(replica.post("/v1/audio/speech"), 404).await;
     refusal(replica.complete(&json!({"prompt": [1], "model": "other"})), 404).await;
     assert!(refusal(replica.post("/v1/embeddings").body("{}"), 400).await.contains("serves only"));
     answer(post(format!("\u{feff}{}\r\n", completion(1, false)))).await;
