@@ -11,6 +11,7 @@ mod cursor;
 mod scanner;
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 pub use cursor::Cursor;
 pub use scanner::{MAX_DEPTH, Punctuation, ScanError, Scanner, count_values, string_end};
@@ -58,6 +59,13 @@ pub fn elements(array: &[u8]) -> impl Iterator<Item = &[u8]> {
         cursor.expect(std::mem::replace(&mut separator, b',')).ok()?;
         cursor.take_value(1).ok()
     })
+}
+
+/// Where `value`, which is a slice of `text`, lies in it.
+#[inline]
+pub fn place(text: &[u8], value: &[u8]) -> Range<usize> {
+    let start = value.as_ptr().addr() - text.as_ptr().addr();
+    start..start + value.len()
 }
 
 /// Whether `body` is one whole array.

@@ -8,6 +8,7 @@ mod chat;
 mod choices;
 mod completions;
 mod continuation;
+mod edit;
 mod interface;
 mod messages;
 mod plain;
@@ -24,6 +25,7 @@ use plimsoll_protocol::Route;
 pub use continuation::{
     ContinuationError, Obstacle, Pending, Preparation, RenamedIds, SideRequests, StreamRequest, Way,
 };
+pub use edit::FieldEdits;
 pub use interface::Dialect;
 pub use request::{RawRequest, RequestSummary};
 pub use response::{BodyRule, ResponseFields, UsageTail};

@@ -9,6 +9,7 @@ use plimsoll_protocol::json;
 use plimsoll_protocol::json::{MAX_DEPTH, ScanError};
 
 use super::continuation::Determinism;
+use super::edit::FieldEdits;
 use super::stored_id::StoredIds;
 
 /// The parts of a request that a dialect may read.
@@ -55,20 +56,14 @@ impl RequestSummary {
         mut other_field: impl FnMut(&[u8], &[u8]),
     ) -> Result<Option<Self>, ApiError> {
         let mut summary = Self { choices: 1, ..Self::default() };
-        let place = |value: &[u8]| {
-            let start = value.as_ptr().addr() - body.as_ptr().addr();
-            start..start + value.len()
-        };
-        let [model, salt, tools, system, input] = &mut summary.prompt_parts;
         let scanned = json::members(body, |key, value| match key {
-            b"model" => {
-                (summary.model, *model) = (json::parse(value), place(value));
-                summary.is_model_unreadable = summary.model.is_none() && json::is_set(value);
+            _ if let Some(part) = prompt_part(key) => {
+                summary.prompt_parts[part] = json::place(body, value);
+                if key == b"model" {
+                    summary.model = json::parse(value);
+                    summary.is_model_unreadable = summary.model.is_none() && json::is_set(value);
+                }
             }
-            b"cache_salt" => *salt = place(value),
-            b"tools" => *tools = place(value),
-            b"system" | b"instructions" => *system = place(value),
-            b"messages" | b"prompt" | b"input" => *input = place(value),
             b"stream" => summary.streamed = json::parse(value) == Some(true),
             b"n" if json::is_set(value) => summary.choices = json::parse(value).unwrap_or(0),
             b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => {
@@ -99,6 +94,32 @@ impl RequestSummary {
     pub fn prompt_parts<'b>(&self, body: &'b [u8]) -> [&'b [u8]; 5] {
         self.prompt_parts.clone().map(|place| &body[place])
     }
+
+    /// `body` with `edits`, which this summary then locates the prompt in. All else in the summary
+    /// stays as the client wrote it.
+    pub fn apply(&mut self, edits: &FieldEdits, body: &[u8]) -> Option<Vec<u8>> {
+        let mut parts = <[Range<usize>; 5]>::default();
+        let edited = edits.apply_noting(body, |key, place| {
+            if let Some(part) = prompt_part(key) {
+                parts[part] = place;
+            }
+        })?;
+        self.prompt_parts = parts;
+        Some(edited)
+    }
+}
+
+/// Which of the prompt's parts a field is, if any.
+#[inline]
+fn prompt_part(key: &[u8]) -> Option<usize> {
+    Some(match key {
+        b"model" => 0,
+        b"cache_salt" => 1,
+        b"tools" => 2,
+        b"system" | b"instructions" => 3,
+        b"messages" | b"prompt" | b"input" => 4,
+        _ => return None,
+    })
 }
 
 /// The `model` field of a multipart form. Of several the last counts, as in Python's servers.

@@ -70,18 +70,12 @@ pub struct ResponseId<'a> {
 }
 
 impl<'a> ResponseId<'a> {
-    /// A JSON request `body` with a new id in it.
-    pub fn add_to(body: &[u8], owner: ResponseOwner, upstream_url: &str) -> Option<Vec<u8>> {
-        Self::set_in(body, &new_id(owner.tenant, upstream_url))
-    }
+    /// The request's field that gives the id under which its response is to be stored.
+    pub const FIELD: &'static str = "request_id";
 
-    /// A JSON request `body` that asks for its response to be stored under `id`.
-    pub fn set_in(body: &[u8], id: &str) -> Option<Vec<u8>> {
-        // The id goes last, where it overrides a null.
-        let (members, closing) = body.split_at(memchr::memrchr(b'}', body)?);
-        let comma = if members.trim_ascii_end().ends_with(b"{") { "" } else { "," };
-        let id = serde_json::Value::from(id);
-        Some([members, format!(r#"{comma}"request_id":{id}"#).as_bytes(), closing].concat())
+    pub fn generate(tenant: u64, upstream_url: &str) -> String {
+        let start = format!("{}{:0RANDOM$x}", hint(upstream_url), rand::random::<u128>() >> 32);
+        format!("{PREFIX}{start}{}", digest(tenant, &start))
     }
 
     /// `None` unless a proxy chose `id` for `owner`.
@@ -97,11 +91,6 @@ impl<'a> ResponseId<'a> {
     pub fn points_to(&self, upstream_url: &str) -> bool {
         self.hint_and_random.starts_with(&hint(upstream_url))
     }
-}
-
-fn new_id(tenant: u64, upstream_url: &str) -> String {
-    let start = format!("{}{:0RANDOM$x}", hint(upstream_url), rand::random::<u128>() >> 32);
-    format!("{PREFIX}{start}{}", digest(tenant, &start))
 }
 
 fn hint(upstream_url: &str) -> String {
@@ -122,7 +111,7 @@ mod tests {
 
     #[test]
     fn an_id_fits_only_its_owner_and_names_its_upstream() {
-        let text = new_id(7, "http://a:1");
+        let text = ResponseId::generate(7, "http://a:1");
         let id = parse(&text, 7).unwrap();
         assert!(parse(&text, 8).is_none());
         assert!(id.points_to("http://a:1") && !id.points_to("http://b:1"));

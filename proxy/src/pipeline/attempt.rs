@@ -18,7 +18,7 @@ use super::request::ClientRequest;
 use super::resolve::RoutingTarget;
 use super::responder::Responder;
 use crate::config::ProxyConfig;
-use crate::dialect::{Preparation, ResponseId};
+use crate::dialect::{FieldEdits, Preparation, ResponseId};
 use crate::engine::EngineProfile;
 use crate::fleet::{Fleet, Upstream};
 use crate::telemetry::TRACE_PARENT;
@@ -88,9 +88,8 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         id: &str,
     ) -> (UpstreamHead, Option<Vec<u8>>, Preparation) {
         let upstream = self.lease.upstream();
-        let with_id =
-            || ResponseId::add_to(request.body(), request.identity.owner(), &upstream.url);
-        let mut edited = self.chooses_response_id(request).then(with_id).flatten();
+        let new_id = || Some(ResponseId::generate(request.identity.owner().tenant, &upstream.url));
+        let mut edited = self.edited_body(request, new_id);
         let mut preparation = Preparation::default();
         if self.config.continue_streams {
             let body = edited.as_deref().unwrap_or(request.body());
@@ -104,9 +103,19 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         (head, edited, preparation)
     }
 
-    /// Whether the proxy tells this upstream under which id to store the response.
-    pub fn chooses_response_id(&self, request: &ClientRequest) -> bool {
-        request.summary.stored_ids.needs_id() && self.engine().accepts_response_id
+    /// The request's body with the edits that depend on the upstream, if there are any.
+    /// `response_id` is asked if the upstream takes an id under which to store the response.
+    pub fn edited_body(
+        &self,
+        request: &ClientRequest,
+        response_id: impl FnOnce() -> Option<String>,
+    ) -> Option<Vec<u8>> {
+        let mut edits = FieldEdits::default();
+        let takes_id = request.summary.stored_ids.needs_id() && self.engine().accepts_response_id;
+        if let Some(id) = takes_id.then(response_id).flatten() {
+            edits.set_text(ResponseId::FIELD, &id);
+        }
+        edits.apply(request.body())
     }
 
     /// Sends any request, and reads the head of the response, with no limit on the wait.

@@ -86,6 +86,7 @@ impl Pipeline {
         let mut request = read::body(config, memory, route, head, identity, responder).await?;
         let mut target = resolve::target(fleet, stored, &request).await?;
         stored.replayed.rename_ids(&mut request)?;
+        request.apply_edits();
         let mut next = NextStep::Admit(admit::enqueue(fleet, &request, &target));
         let mut state = RetryState::default();
         loop {

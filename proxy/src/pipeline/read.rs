@@ -10,7 +10,7 @@ use super::headers::{self, ForwardedHeaders};
 use super::request::ClientRequest;
 use super::responder::Responder;
 use crate::config::ProxyConfig;
-use crate::dialect::{self, RawRequest};
+use crate::dialect::{self, FieldEdits, RawRequest};
 use crate::engine;
 use crate::telemetry::TRACE_PARENT;
 use crate::transport::{BodyMemory, RequestHead, UploadLimits};
@@ -75,6 +75,7 @@ pub async fn body<'m>(
         path_and_query: head.uri.path_and_query().map_or("/", |it| it.as_str()).to_owned(),
         headers: ForwardedHeaders::of(&head.headers, is_consumed),
         body: Some(body),
+        edits: FieldEdits::default(),
     })
 }
 

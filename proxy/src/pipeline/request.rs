@@ -5,7 +5,7 @@ use plimsoll_protocol::Route;
 
 use super::authorise::ClientIdentity;
 use super::headers::ForwardedHeaders;
-use crate::dialect::{Dialect, RequestSummary, StreamRequest};
+use crate::dialect::{Dialect, FieldEdits, RequestSummary, StreamRequest};
 use crate::transport::RequestBody;
 
 pub struct ClientRequest<'m> {
@@ -18,11 +18,22 @@ pub struct ClientRequest<'m> {
     pub headers: ForwardedHeaders,
     /// `None` once the request cannot be sent again, so that a long response does not hold it.
     pub body: Option<RequestBody<'m>>,
+    /// Changes for every upstream, which stages gather so that the body is copied once for all.
+    pub edits: FieldEdits,
 }
 
 impl ClientRequest<'_> {
     pub fn body(&self) -> &[u8] {
         self.body.as_ref().map_or(&[], |body| &body.bytes)
+    }
+
+    /// Replaces the body with the edited one, which each attempt, continuation and move starts from.
+    pub fn apply_edits(&mut self) {
+        if let Some(body) = self.body.as_mut().filter(|_| !self.edits.is_empty())
+            && let Some(edited) = self.summary.apply(&std::mem::take(&mut self.edits), &body.bytes)
+        {
+            body.bytes = edited.into();
+        }
     }
 
     /// The request as a way of continuation reads it, with the `body` that an upstream gets.

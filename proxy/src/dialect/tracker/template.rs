@@ -29,10 +29,7 @@ impl EventTemplate {
         if event.len() > MAX_TEMPLATE_BYTES {
             return;
         }
-        let place = |part: &[u8]| {
-            let start = part.as_ptr().addr() - event.as_ptr().addr();
-            start..start + part.len()
-        };
+        let place = |part| json::place(event, part);
         self.bytes.extend_from_slice(event);
         self.text = place(text);
         let number = json::member(data, "sequence_number");

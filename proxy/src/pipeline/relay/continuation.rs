@@ -8,9 +8,7 @@ use super::events::EventSource;
 use super::side::SideChannel;
 use super::stream::ClientStream;
 use super::verdict;
-use crate::dialect::{
-    ContinuationError, Interruption, ResponseId, StreamTracker, Way, is_keep_alive,
-};
+use crate::dialect::{ContinuationError, Interruption, StreamTracker, Way, is_keep_alive};
 use crate::pipeline::deadline::Deadline;
 use crate::pipeline::headers;
 
@@ -28,8 +26,7 @@ pub async fn start(
     let way =
         stream.continuable_way(request).map_err(|why| ContinuationError::Unfit(why.into()))?;
     // The response must be stored under the id that the client has been told.
-    let id = stream.tracker.response_id().filter(|_| attempt.chooses_response_id(request));
-    let edited = id.and_then(|id| ResponseId::set_in(request.body(), id));
+    let edited = attempt.edited_body(request, || stream.tracker.response_id().map(str::to_owned));
     let body = edited.as_deref().unwrap_or(request.body());
     let asked = way.continue_on(request.with_body(body), upstream).await?;
     let response = upstream.send(&asked.path_and_query, &asked.headers, &asked.body).await?;

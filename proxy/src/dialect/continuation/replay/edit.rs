@@ -1,7 +1,9 @@
-//! Changes some values of an event or a body, and leaves every other byte as it was written.
+//! Changes values at any depth of an event or a body, and leaves every other byte as it was written.
 
 use std::cmp::Reverse;
 use std::ops::Range;
+
+use plimsoll_protocol::json;
 
 /// Each `value` below is a slice of `data` that holds one JSON value.
 pub struct JsonEdits<'e> {
@@ -16,8 +18,7 @@ impl<'e> JsonEdits<'e> {
     }
 
     pub fn range(&self, value: &[u8]) -> Range<usize> {
-        let start = value.as_ptr().addr() - self.data.as_ptr().addr();
-        start..start + value.len()
+        json::place(self.data, value)
     }
 
     pub fn replace(&mut self, value: &[u8], with: impl Into<Vec<u8>>) {
@@ -75,7 +76,7 @@ impl<'e> JsonEdits<'e> {
 
 #[cfg(test)]
 mod tests {
-    use plimsoll_protocol::{json, sse};
+    use plimsoll_protocol::sse;
     use serde_json::Value;
 
     use super::*;

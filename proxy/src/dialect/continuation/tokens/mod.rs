@@ -23,7 +23,7 @@ use super::{Continuation, ContinuationError, Obstacle, Pending, SideRequests, St
 use crate::engine::EngineKind;
 use chunk::Chunk;
 use log::TokenLog;
-use request::Options;
+use request::{EditableBody, Options};
 use rest::Rest;
 
 type Result<T, E = ContinuationError> = std::result::Result<T, E>;
@@ -44,7 +44,7 @@ impl TokenContinuation {
         let options = Options::read(request)?;
         let fallback = Replay::new(request).ok().map(Box::new);
         let way = Self { engine, options, log: TokenLog::default(), rest: None, fallback };
-        Ok((request::asking_for_ids(request.body), way))
+        Ok((EditableBody::new(request.body).with("return_token_ids", true).to_bytes(), way))
     }
 
     fn replay(&self) -> Option<&Replay> {

@@ -25,8 +25,7 @@ pub async fn continuation(
     if requests.engine() != old.engine {
         return Err(unfit("The next replica runs another engine."));
     }
-    let body =
-        EditableBody::parse(request.body).ok_or_else(|| unfit("The request is not JSON."))?;
+    let body = EditableBody::new(request.body);
     let (is_chat, log) = (old.options.is_chat, &old.log);
     let upstream = &NextUpstream { requests, path: request.path_and_query, is_chat, body };
     let mut sequence = read_sequence(upstream, log).await?;

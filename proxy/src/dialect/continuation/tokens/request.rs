@@ -1,13 +1,11 @@
 //! Which requests token ids can continue, and the edits that are made to a request's body.
 
-use std::collections::BTreeMap;
-
 use plimsoll_protocol::{Route, json};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::value::{RawValue, to_raw_value};
 
 use super::{Obstacle, StreamRequest};
+use crate::dialect::FieldEdits;
 
 /// What a stream's events depend on in its request.
 #[derive(Clone, Copy)]
@@ -92,27 +90,25 @@ fn obstacle_in(key: &[u8], value: &[u8]) -> Option<Obstacle> {
     })
 }
 
-/// `body` is an object with at least one field. Of two fields with one name, vLLM takes the last.
-pub fn asking_for_ids(body: &[u8]) -> Vec<u8> {
-    let end = memchr::memrchr(b'}', body).unwrap_or(body.len());
-    [&body[..end], br#","return_token_ids":true"#, &body[end..]].concat()
+/// A request that is a JSON object, and the changes with which it is to be sent.
+#[derive(Clone)]
+pub struct EditableBody<'a> {
+    original: &'a [u8],
+    edits: FieldEdits,
 }
 
-/// The top level of a request. Fields that are not edited keep their bytes.
-#[derive(Clone)]
-pub struct EditableBody(BTreeMap<String, Box<RawValue>>);
-
-impl EditableBody {
-    pub fn parse(body: &[u8]) -> Option<Self> {
-        json::parse(plimsoll_protocol::strip_bom(body)).map(Self)
+impl<'a> EditableBody<'a> {
+    pub fn new(original: &'a [u8]) -> Self {
+        Self { original, edits: FieldEdits::default() }
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        serde_json::to_vec(&self.0).expect("keys are strings")
+        self.edits.apply(self.original).unwrap_or_else(|| self.original.into())
     }
 
+    /// A field of the original.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
-        json::parse(self.0.get(key)?.get().as_bytes())
+        json::parse(json::member(self.original, key)?)
     }
 
     /// A value that may be given bare, or as the only one in a list.
@@ -120,13 +116,13 @@ impl EditableBody {
         self.get(key).or_else(|| self.get(key).map(|[only]: [T; 1]| only))
     }
 
-    pub fn with(mut self, key: &str, value: impl Serialize) -> Self {
-        self.0.insert(key.to_owned(), to_raw_value(&value).expect("plain data"));
+    pub fn with(mut self, key: &'static str, value: impl Serialize) -> Self {
+        self.edits.set(key, serde_json::to_vec(&value).expect("plain data"));
         self
     }
 
-    pub fn without(mut self, key: &str) -> Self {
-        self.0.remove(key);
+    pub fn without(mut self, key: &'static str) -> Self {
+        self.edits.remove(key);
         self
     }
 }

@@ -18,7 +18,7 @@ pub struct NextUpstream<'a> {
     pub path: &'a str,
     pub is_chat: bool,
     /// The client's request.
-    pub body: EditableBody,
+    pub body: EditableBody<'a>,
 }
 
 /// One generated token. The values are JSON.
@@ -91,7 +91,7 @@ impl NextUpstream<'_> {
     }
 
     /// The client's request, for at least `least` and at most `most` tokens after `ids`.
-    pub fn request_after(&self, ids: &[u32], least: usize, most: usize) -> EditableBody {
+    pub fn request_after(&self, ids: &[u32], least: usize, most: usize) -> EditableBody<'_> {
         let body = self.body.clone().without("max_completion_tokens").with("max_tokens", most);
         let body = body.with("min_tokens", least.min(most)).with("return_token_ids", true);
         if self.is_chat {
