@@ -41,7 +41,12 @@ pub struct RequestRecord {
     pub route: Option<Route>,
     /// The name of the client's `[[key]]`, if it has one.
     pub key: Option<Arc<str>>,
+    /// The name that the client asked for.
     pub model: Option<String>,
+    /// The upstream's model that the request was last meant for, if a `[[model]]` has that name.
+    pub served_model: Option<Arc<str>>,
+    /// The request went to one of its model's fallbacks.
+    pub is_fallback: bool,
     pub streamed: bool,
     /// The upstream of the latest attempt, and why the router chose it.
     pub(super) upstream_name: Option<Arc<str>>,
@@ -78,6 +83,8 @@ impl RequestRecord {
             route: None,
             key: None,
             model: None,
+            served_model: None,
+            is_fallback: false,
             streamed: false,
             upstream_name: None,
             placement: None,
@@ -188,6 +195,7 @@ impl RecordSlot {
             model: source.model.as_ref().map(|it| refill(old.model.take().unwrap_or_default(), it)),
             error: source.error.as_ref().map(|it| refill(old.error.take().unwrap_or_default(), it)),
             key: source.key.clone(),
+            served_model: source.served_model.clone(),
             upstream_name: source.upstream_name.clone(),
             earlier,
             ..*source
