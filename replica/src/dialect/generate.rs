@@ -14,8 +14,8 @@ use super::{BodyBytes, Payload, SMALL_BODY_BYTES, parse_body};
 use crate::inference::{Caller, GenerationEvent, GenerationPlan, GenerationRequest};
 use crate::inference::{GenerationUsage, RequestOrigin, ServedModel};
 
-/// Encoding more of a prompt's log-probabilities than this would delay the thread's other streams.
-const MAX_INLINE_LOGPROBS: usize = 64;
+/// Encoding more log-probabilities than this at once would delay the thread's other streams.
+pub const MAX_INLINE_LOGPROBS: usize = 64;
 
 /// The request half of a codec. It also sets up the encoder of that request's response.
 pub type DecodeFn<E> =

@@ -65,6 +65,10 @@ impl OutputBuilder {
         self.items.iter().map(|item| item.json(self.encodes_reasoning)).collect()
     }
 
+    pub fn has_logprobs(&self) -> bool {
+        self.logprobs.is_some()
+    }
+
     pub fn to_items(&self) -> Vec<Item> {
         self.items.iter().map(|output| output.item.clone()).collect()
     }

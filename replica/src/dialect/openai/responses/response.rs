@@ -14,7 +14,7 @@ use super::events::{EventSink, Member};
 use super::item_json::{ItemJson, Status};
 use super::output::OutputBuilder;
 use crate::dialect::Payload;
-use crate::dialect::generate::ResponseEncoder;
+use crate::dialect::generate::{MAX_INLINE_LOGPROBS, ResponseEncoder};
 use crate::inference::{GenerationEvent, GenerationUsage};
 use crate::store::{ResponseKey, ResponseStore};
 
@@ -87,9 +87,18 @@ impl ResponsesEncoder {
         if is_stored { response } else { self.response(Some(usage)) }
     }
 
+    fn repeats_many_logprobs(&self, usage: GenerationUsage) -> bool {
+        self.output.has_logprobs() && usage.output > MAX_INLINE_LOGPROBS
+    }
+
     fn sink<'a>(&'a mut self, out: &'a mut Vec<u8>) -> EventSink<'a> {
         EventSink::Stream { out, sequence_number: &mut self.sequence_number }
     }
+}
+
+/// Before slow `work`, moves the thread's other tasks away.
+fn run<T>(is_slow: bool, work: impl FnOnce() -> T) -> T {
+    if is_slow { tokio::task::block_in_place(work) } else { work() }
 }
 
 impl ResponseEncoder for ResponsesEncoder {
@@ -101,14 +110,16 @@ impl ResponseEncoder for ResponsesEncoder {
             self.sink(out).write("response.created", &opening);
             self.sink(out).write("response.in_progress", &opening);
         }
+        let is_slow = event.end.is_some() && self.repeats_many_logprobs(event.usage);
         let sequence_number = &mut self.sequence_number;
-        self.output.push(event, &mut EventSink::Stream { out, sequence_number });
+        run(is_slow, || self.output.push(event, &mut EventSink::Stream { out, sequence_number }));
     }
 
     fn write_end(&mut self, usage: GenerationUsage, out: &mut Vec<u8>) {
         let is_cut = self.output.status == Status::Incomplete;
         let kind = if is_cut { "response.incomplete" } else { "response.completed" };
-        let closing = Member("response", self.finish(usage));
+        let response = run(self.repeats_many_logprobs(usage), || self.finish(usage));
+        let closing = Member("response", response);
         self.sink(out).write(kind, &closing);
     }
 
