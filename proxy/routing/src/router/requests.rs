@@ -86,6 +86,7 @@ impl Router {
     ) {
         let mut fault = failure.fault;
         let adds_load = matches!(fault, Fault::Error | Fault::Timeout);
+        let seems_gone = matches!(fault, Fault::Connect | Fault::Disconnected | Fault::Frozen);
         let Some(attempt) = self.release(id, &Outcome::Failed(failure.clone()), now) else {
             return;
         };
@@ -124,9 +125,7 @@ impl Router {
         ));
         // A pinned request is not retried while its upstream lives, since any other would respond
         // with 404.
-        if tracked.request.pin == Some(upstream.id)
-            && !matches!(fault, Fault::Connect | Fault::Disconnected | Fault::Frozen)
-        {
+        if tracked.request.pin == Some(upstream.id) && !seems_gone {
             result = Err(Refusal::RetriesExhausted);
         }
         self.refresh(attempt.slot, now);

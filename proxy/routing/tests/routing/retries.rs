@@ -90,6 +90,18 @@ fn a_follow_up_that_its_upstream_refuses_is_not_sent_where_it_is_unknown() {
 }
 
 #[test]
+fn every_follow_up_moves_on_from_an_upstream_that_keeps_disconnecting() {
+    let mut harness = RouterHarness::ready(2);
+    for _ in 0..2 {
+        let follow_up = harness.send_to(A);
+        assert_eq!(harness.on(follow_up), Some(A));
+        harness.fail(follow_up, Fault::Disconnected);
+        harness.pass(0.5);
+        assert_eq!(harness.on(follow_up), Some(B));
+    }
+}
+
+#[test]
 fn a_restart_during_which_probes_stall_is_still_a_restart() {
     let mut harness = RouterHarness::ready(1);
     let request = harness.send();
