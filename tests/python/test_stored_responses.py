@@ -1,10 +1,14 @@
 """Stored responses: building on them, reading and deleting them, and whose they are."""
 
 import re
+from contextlib import ExitStack
+from functools import partial
 
 import openai
 import pytest
 from calls import refusal, user
+from conftest import serving
+from killed_fleet import KilledFleet
 from openai.types.responses import ResponseItemList
 from responses_calls import COUNT, TOOLS, create, create_streamed, results
 
@@ -80,3 +84,28 @@ def test_the_store_keeps_to_its_size(fleet):
     assert (
         4096 < float(re.search(r"\nplimsoll_replica_response_store_bytes (.+)", metrics)[1]) <= 8192
     )
+
+
+@pytest.mark.parametrize("by_reference", [False, True])
+def test_any_proxy_finds_a_conversation_whose_stream_was_continued(tmp_path_factory, by_reference):
+    def after(*responses):
+        if by_reference:
+            return {"input": [*(item for it in responses for item in references(it)), *user("On")]}
+        return {"input": "On", "previous_response_id": responses[-1].id}
+
+    with ExitStack() as stack:
+        doomed = KilledFleet(stack, tmp_path_factory)
+        flags = doomed.client.process.args
+        folder, upstreams = tmp_path_factory.mktemp("other"), flags[flags.index("--upstream") :]
+        other = stack.enter_context(serving(folder, "proxy", "--admin", "0", *upstreams))
+        first = create(doomed.client, input="Hi")
+        start = partial(doomed.client.responses.create, model="m", stream=True, **after(first))
+        second = doomed.read_through_kill(start, 2)[-1].response
+
+        for client in [other, doomed.client]:
+            third = create(client, **after(first, second))
+            items = client.responses.input_items.list(third.id, order="asc").data
+            expected = [COUNT, COUNT, "On"] if by_reference else ["Hi", COUNT, "On", COUNT, "On"]
+            assert [item.content[0].text for item in items] == expected
+            with pytest.raises(openai.NotFoundError, match="lost when its replica stops"):
+                create_streamed(client, **after(first))

@@ -120,6 +120,9 @@ fn look_up(ids: &[&str], turn: impl Fn(&str) -> Option<Arc<Turn>>) -> Result<Vec
 }
 
 fn no_such_item(id: &str) -> ApiError {
-    let message = format!("No stored response has the item `{id}`. Send the item itself.");
+    let message = format!(
+        "There is no item `{id}`. A stored item is lost when its replica stops or needs the room. \
+         To go on, send the item itself."
+    );
     ApiError::new(404, abbreviate(message)).with_param(WORDING.input).with_code("item_not_found")
 }
