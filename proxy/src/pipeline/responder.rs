@@ -9,7 +9,7 @@ use super::buffered::BufferedResponse;
 use super::headers;
 use super::keep_alive::KeepAlive;
 use crate::config::ProxyConfig;
-use crate::telemetry::{RequestRecorder, ResponseEnding};
+use crate::telemetry::{RefusalReason, RequestRecorder, ResponseEnding};
 use crate::transport::{ClientGone, Exchange, HeaderLines};
 
 pub struct Responder<'a> {
@@ -74,6 +74,7 @@ impl<'a> Responder<'a> {
         // A message may quote the client, so the log gets the code.
         let why = || error.code.map_or_else(|| error.message.clone(), str::to_owned);
         self.record.error.get_or_insert_with(why);
+        self.record.refusal = self.record.refusal.or(error.code.and_then(RefusalReason::of_code));
         self.queue_json(error.status, headers, &error.body_in(self.error_shape));
     }
 

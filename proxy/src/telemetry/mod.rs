@@ -12,6 +12,7 @@ mod metrics;
 mod recent;
 mod record;
 mod recorder;
+mod refusal;
 mod search;
 mod state_log;
 mod store;
@@ -28,6 +29,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 pub use self::metrics::new_recorder;
 pub use record::{RequestRecord, ResponseEnding};
 pub use recorder::RequestRecorder;
+pub use refusal::RefusalReason;
 pub use search::ActivityQuery;
 pub use trace::TRACE_PARENT;
 

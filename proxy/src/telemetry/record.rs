@@ -7,7 +7,7 @@ use plimsoll_protocol::Route;
 use plimsoll_routing::{Placement, TokenUsage};
 use tokio::time::Instant;
 
-use super::format::truncate;
+use super::{format::truncate, refusal::RefusalReason};
 
 /// nginx's status for a client that left before its response. It is logged, never sent.
 const CLIENT_LEFT: u16 = 499;
@@ -29,6 +29,23 @@ pub struct EarlierAttempt {
     pub upstream: String,
     /// Empty if the attempt did not fail.
     pub error: String,
+}
+
+/// A request's tokens, counted alike on every API.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct TokenCounts {
+    /// The whole prompt, with its cached part.
+    pub prompt: u64,
+    pub cached: u64,
+    pub output: u64,
+    /// The upstream reported these counts for the whole response.
+    pub is_exact: bool,
+}
+
+impl TokenCounts {
+    pub(super) fn is_estimate(self) -> bool {
+        !self.is_exact && self != Self::default()
+    }
 }
 
 /// What is known of one request. Durations count from its arrival, except `queued`.
@@ -69,8 +86,13 @@ pub struct RequestRecord {
     pub(super) first_token: Option<Duration>,
     /// `None` until the request ends.
     pub(super) total: Option<Duration>,
+    /// Why the proxy turned the request away, if it did.
+    pub refusal: Option<RefusalReason>,
+    /// The upstream's own count of the whole response. [`Self::tokens`] covers every request.
     pub usage: Option<TokenUsage>,
-    /// Output events relayed, which stand in for tokens where there is no usage.
+    /// What is known or guessed of a request that an upstream worked on, and gave no such count for.
+    pub estimate: TokenUsage,
+    /// Output events relayed. Each holds at least one token.
     pub events: u32,
 }
 
@@ -100,7 +122,9 @@ impl RequestRecord {
             queued_since: None,
             first_token: None,
             total: None,
+            refusal: None,
             usage: None,
+            estimate: TokenUsage::default(),
             events: 0,
         }
     }
@@ -158,12 +182,30 @@ impl RequestRecord {
         self.attempts > 1 || matches!(self.outcome(), "failed" | "overloaded")
     }
 
+    /// The best known counts, once for the request however many attempts it took. They are 0 if no
+    /// model worked on it, or if it failed before its client had any output.
+    #[inline]
+    pub fn tokens(&self) -> TokenCounts {
+        // Reading a stored response repeats the usage of the request that made it.
+        if !self.route.is_some_and(Route::counts_as_load) {
+            return TokenCounts::default();
+        }
+        let known = self.usage.unwrap_or(self.estimate);
+        let least_output = if self.usage.is_some() { 0 } else { self.events.into() };
+        TokenCounts {
+            prompt: known.prompt_tokens,
+            cached: known.cached_tokens.unwrap_or(0).min(known.prompt_tokens),
+            output: known.completion_tokens.max(least_output),
+            is_exact: self.usage.is_some(),
+        }
+    }
+
     pub(super) fn prompt_tokens(&self) -> Option<u64> {
-        self.usage.map(|usage| usage.prompt_tokens)
+        Some(self.tokens().prompt).filter(|&tokens| tokens > 0)
     }
 
     pub(super) fn output_tokens(&self) -> u64 {
-        self.usage.map_or(self.events.into(), |usage| usage.completion_tokens)
+        self.tokens().output
     }
 }
 
