@@ -14,7 +14,10 @@ mod value;
 
 use std::{fs::File, io, io::Read, path::Path};
 
-use toml::{Spanned, de::DeTable};
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
 
 pub use listen::{bound_address, listen};
 pub use mistakes::{Mistakes, closest};
@@ -38,13 +41,15 @@ pub fn read<T>(path: &Path, build: impl FnOnce(&mut Table) -> T) -> Result<T, Mi
     collector.finish().map(|()| built)
 }
 
-/// Whether the file sets `key` at its top level. An unreadable file sets nothing.
-pub fn has_key(path: &Path, key: &str) -> bool {
+/// Whether the file sets `key` at its top level, to a value that `fits`. An unreadable file sets nothing.
+pub fn has_key(path: &Path, key: &str, fits: fn(&DeValue) -> bool) -> bool {
+    let sets = |document: Spanned<DeTable>| {
+        document.get_ref().get(key).is_some_and(|it| fits(it.get_ref()))
+    };
     read_text(path).is_ok_and(|mut text| {
-        let (document, _) = DeTable::parse_recoverable(&text);
-        let is_set = document.get_ref().contains_key(key);
+        let is_set = sets(DeTable::parse_recoverable(&text).0);
         syntax::blank_broken_lines(&mut text);
-        is_set || DeTable::parse(&text).is_ok_and(|document| document.get_ref().contains_key(key))
+        is_set || DeTable::parse(&text).is_ok_and(sets)
     })
 }
 

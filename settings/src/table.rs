@@ -55,6 +55,16 @@ impl<'a> Table<'a> {
         self.entries.contains_key(key)
     }
 
+    /// Whether `key` is present, and is not an empty list.
+    pub fn has_tables(&self, key: &str) -> bool {
+        let value = self.entries.get(key);
+        value.is_some_and(|value| value.get_ref().as_array().is_none_or(|list| !list.is_empty()))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     pub fn get<T: Setting>(&mut self, key: &'static str) -> Option<T> {
         self.check(key, Ok::<T, String>)
     }

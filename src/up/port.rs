@@ -10,15 +10,16 @@ use tokio::net::TcpSocket;
 /// gives it to no outgoing connection between restarts.
 pub struct ReservedPort {
     pub address: SocketAddr,
+    has_tls: bool,
     _socket: TcpSocket,
 }
 
 impl ReservedPort {
-    pub fn reserve(address: SocketAddr) -> anyhow::Result<Self> {
+    pub fn reserve(address: SocketAddr, has_tls: bool) -> anyhow::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address).with_context(|| format!("cannot listen on {address}"))?;
-        Ok(Self { address: socket.local_addr()?, _socket: socket })
+        Ok(Self { address: socket.local_addr()?, has_tls, _socket: socket })
     }
 
     pub fn url(&self) -> String {
@@ -26,7 +27,7 @@ impl ReservedPort {
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        format!("http://{address}")
+        format!("{}://{address}", if self.has_tls { "https" } else { "http" })
     }
 
     pub async fn until_ready(&self, client: &reqwest::Client) {

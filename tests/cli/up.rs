@@ -86,6 +86,50 @@ async fn a_fleet_serves_heals_and_drains() {
 }
 
 #[tokio::test]
+async fn several_models_serve_behind_the_settings_of_a_file() {
+    let (first, second, folder) = (tiny_model(), tiny_model(), tempfile::tempdir().unwrap());
+    let issued = rcgen::generate_simple_self_signed(["proxy.test".to_owned()]).unwrap();
+    std::fs::write(folder.path().join("key.pem"), issued.signing_key.serialize_pem()).unwrap();
+    std::fs::write(folder.path().join("cert.pem"), issued.cert.pem()).unwrap();
+    let file = folder.path().join("teams.toml");
+    let settings = "listen = '127.0.0.1:0'\nadmin.listen = '127.0.0.1:0'\napi_keys = ['team']\n\
+                    [tls]\ncert = 'cert.pem'\nkey = 'key.pem'";
+    std::fs::write(&file, settings).unwrap();
+    let [first, second] = [&first, &second].map(|model| model.path().to_str().unwrap());
+    let up = Process::spawn(
+        Process::command()
+            .args(["up", "--device", "cpu", "--model", first, "--model", second, "--config"])
+            .arg(&file)
+            .args(["--", "--model", second, "--served-model-name", "second"]),
+    );
+    let url = up.word_after("Plimsoll is ready at ").await;
+    let admin_url = up.word_after("its dashboard is at ").await;
+    let builder = reqwest::Client::builder().no_proxy().tls_danger_accept_invalid_certs(true);
+    let client = builder.build().unwrap();
+    let status = async |url: &str, model: &str, key: &str| {
+        let body = json!({"model": model, "prompt": "Hello", "max_tokens": 1});
+        let request = client.post(format!("{url}/completions")).bearer_auth(key).json(&body);
+        request.send().await.unwrap().status()
+    };
+    assert_eq!(status(&url, first, "team").await, 200);
+    assert_eq!(status(&url, "second", "team").await, 200);
+    assert_eq!(status(&url, "second", "other").await, 401);
+    let load = client.get(format!("{admin_url}/load")).send().await.unwrap();
+    let replica = load.json::<Value>().await.unwrap()["upstreams"][0]["url"].clone();
+    assert_eq!(status(&format!("{}/v1", replica.as_str().unwrap()), first, "team").await, 401);
+
+    let reload = async |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        let mut command = Process::command();
+        command.args(["reload", "--admin", admin_url.trim_start_matches("http://")]);
+        Process::spawn(&mut command).exit_status().await.success()
+    };
+    assert!(!reload("").await, "an emptied file would drop the keys");
+    assert!(reload(&settings.replace("team", "other")).await);
+    assert_eq!(status(&url, "second", "other").await, 200);
+}
+
+#[tokio::test]
 async fn children_do_not_outlive_a_killed_parent() {
     let model = tiny_model();
     let up = up(model.path(), "127.0.0.1:0", &[]);

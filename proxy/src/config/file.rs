@@ -65,9 +65,8 @@ pub fn check_admin(root: &mut Table, config: &ProxyConfig) {
 }
 
 pub fn read_upstreams(root: &mut Table, config: &ProxyConfig) -> Vec<Arc<UpstreamConfig>> {
-    let (mut urls, mut names, mut sections) = (HashSet::new(), HashSet::new(), 0);
-    let upstreams = root.tables("upstream", |table| {
-        sections += 1;
+    let (mut urls, mut names) = (HashSet::new(), HashSet::new());
+    root.tables("upstream", |table| {
         let upstream = UpstreamConfig::read(table)?;
         let url = &upstream.url;
         if !urls.insert(url.clone()) {
@@ -83,13 +82,17 @@ pub fn read_upstreams(root: &mut Table, config: &ProxyConfig) -> Vec<Arc<Upstrea
             table.mistake("name", format!("another upstream is named {name}"));
         }
         Some(Arc::new(upstream))
-    });
-    // This check also keeps a reload of a half-written file from emptying the fleet.
-    if sections == 0 {
+    })
+}
+
+/// Keeps a reload of a half-written file from emptying the fleet or dropping the keys.
+pub fn check_not_blank(root: &mut Table, needs_upstream: bool) {
+    if needs_upstream && !root.has_tables("upstream") {
         let example = r#"[[upstream]] and, on the next line, url = "http://127.0.0.1:8001""#;
         root.mistake("upstream", format!("one is required; write {example}"));
+    } else if root.is_empty() {
+        root.mistake("upstream", "the file is empty; write a setting, or leave out --config");
     }
-    upstreams
 }
 
 /// A setting that is present but invalid gives a set that no key matches, never an empty one, which

@@ -8,16 +8,19 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use plimsoll_routing::PolicyKind;
 use plimsoll_settings::{Secret, listen_address};
 
-use super::{ADMIN_TOKEN_VARIABLE, BaseUrl, ClientKeys, ProxyConfig, UpstreamConfig, file};
+use super::{
+    ADMIN_TOKEN_VARIABLE, BaseUrl, ClientKeys, ProxyConfig, UPSTREAM_KEY_VARIABLE, UpstreamConfig,
+    file,
+};
 
 /// Where the configuration comes from. It is kept, so that a reload reads it the same way.
 #[derive(Debug, Clone, Default, clap::Args)]
-#[command(group = clap::ArgGroup::new("fleet").required(true).args(["config", "upstream"]))]
+#[command(group = clap::ArgGroup::new("fleet").required(true).multiple(true).args(["config", "upstream"]))]
 pub struct ConfigSource {
     /// A TOML configuration file
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Replicas to balance, in place of a file; PLIMSOLL_UPSTREAM_API_KEY is sent to them
+    /// Replicas to balance, beside any in the file; PLIMSOLL_UPSTREAM_API_KEY is sent to them
     #[arg(long, value_name = "URL", num_args = 1.., value_delimiter = ',')]
     pub upstream: Vec<String>,
     /// Where clients connect; they need PLIMSOLL_API_KEY if it is set [default: 127.0.0.1:8080]
@@ -45,6 +48,17 @@ pub fn policy_parser() -> impl TypedValueParser<Value = PolicyKind> {
 impl ConfigSource {
     /// Reads and checks the configuration. It opens no connection and resolves no name.
     pub fn load(&self) -> anyhow::Result<ProxyConfig> {
+        let mut config = self.read(self.upstream.is_empty())?;
+        self.add_upstreams(&mut config)?;
+        Ok(config)
+    }
+
+    /// As [`Self::load`], before the upstreams that flags will add are known.
+    pub fn load_settings(&self) -> anyhow::Result<ProxyConfig> {
+        self.read(false)
+    }
+
+    fn read(&self, file_needs_upstream: bool) -> anyhow::Result<ProxyConfig> {
         let keys = ClientKeys::unnamed(secret_in("PLIMSOLL_API_KEY")?.as_slice());
         let mut config = ProxyConfig { keys, ..ProxyConfig::default() };
         config.admin.token = file::key_set(secret_in(ADMIN_TOKEN_VARIABLE)?.as_slice());
@@ -54,13 +68,13 @@ impl ConfigSource {
                 self.apply_flags(&mut config);
                 file::check_admin(root, &config);
                 config.upstreams = file::read_upstreams(root, &config);
+                file::check_not_blank(root, file_needs_upstream);
             })?,
             None => {
                 self.apply_flags(&mut config);
                 if let Some(problem) = config.admin_problem() {
                     bail!(problem);
                 }
-                config.upstreams = self.upstreams_from_flags(&config)?;
             }
         }
         Ok(config)
@@ -73,25 +87,24 @@ impl ConfigSource {
         file::set(&mut config.threads, self.threads.map(usize::from));
     }
 
-    fn upstreams_from_flags(
-        &self,
-        config: &ProxyConfig,
-    ) -> anyhow::Result<Vec<Arc<UpstreamConfig>>> {
-        let api_key = secret_in("PLIMSOLL_UPSTREAM_API_KEY")?;
-        let mut upstreams: Vec<Arc<UpstreamConfig>> = Vec::new();
+    fn add_upstreams(&self, config: &mut ProxyConfig) -> anyhow::Result<()> {
+        if self.upstream.is_empty() {
+            return Ok(());
+        }
+        let api_key = secret_in(UPSTREAM_KEY_VARIABLE)?;
         for text in &self.upstream {
             // The URL is parsed here and not by clap, which would echo one that holds a password.
             let url: BaseUrl = text.parse().map_err(|why| anyhow!("--upstream {why}"))?;
-            let is_new = upstreams.iter().all(|other| other.url != url);
+            let is_new = config.upstreams.iter().all(|other| other.url != url);
             ensure!(is_new, "--upstream {url} is given twice");
             let is_own = config.is_own_url(&url);
             ensure!(!is_own, "--upstream {url} is this proxy; change --listen");
-            upstreams.push(Arc::new(UpstreamConfig {
+            config.upstreams.push(Arc::new(UpstreamConfig {
                 api_key: api_key.clone(),
                 ..UpstreamConfig::new(url)
             }));
         }
-        Ok(upstreams)
+        Ok(())
     }
 }
 

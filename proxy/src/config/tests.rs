@@ -111,7 +111,7 @@ fn a_file_without_upstreams_is_refused() {
 fn a_flag_cannot_open_the_admin_port_without_a_token() {
     let flags = || ConfigSource {
         admin: Some(([0, 0, 0, 0], 9090).into()),
-        upstream: vec!["127.0.0.1:8001".into()],
+        upstream: vec!["127.0.0.1:8002".into()],
         ..ConfigSource::default()
     };
     assert!(flags().load().unwrap_err().to_string().contains("token"));
