@@ -1,6 +1,7 @@
 //! The upstreams that one request may be sent to. This is all that a policy sees when it chooses.
 
 use crate::fleet::FleetState;
+use crate::headroom::HeadroomFilter;
 use crate::health::Tier;
 use crate::load::LoadTable;
 use crate::tracked::TrackedRequest;
@@ -30,12 +31,13 @@ pub(crate) struct Candidates<'a> {
     fleet: &'a FleetState,
     pub tracked: &'a TrackedRequest,
     filter: CandidateFilter,
+    headroom: Option<HeadroomFilter>,
     is_urgent: bool,
 }
 
 impl<'a> Candidates<'a> {
     pub fn new(fleet: &'a FleetState, tracked: &'a TrackedRequest) -> Self {
-        Self { fleet, tracked, filter: CandidateFilter::Any, is_urgent: false }
+        Self { fleet, tracked, filter: CandidateFilter::Any, headroom: None, is_urgent: false }
     }
 
     /// Where a request that is placed in slot `from` could move to.
@@ -45,7 +47,7 @@ impl<'a> Candidates<'a> {
         from: usize,
         now: Seconds,
     ) -> Self {
-        Self { fleet, tracked, filter: CandidateFilter::MoveTarget { from, now }, is_urgent: true }
+        Self::new(fleet, tracked).filtered(CandidateFilter::MoveTarget { from, now }).urgent(true)
     }
 
     fn is_for_move(&self) -> bool {
@@ -61,9 +63,35 @@ impl<'a> Candidates<'a> {
         Self { filter, ..self }
     }
 
-    /// An urgent request is never deferred.
+    pub fn with_headroom(self, headroom: Option<HeadroomFilter>) -> Self {
+        Self { headroom, ..self }
+    }
+
+    /// How priorities narrow the candidates, if they do.
+    pub fn headroom_filter(&self, now: Seconds) -> Option<HeadroomFilter> {
+        let headroom = self.fleet.headroom.as_ref().filter(|_| self.tracked.request.counted)?;
+        if self.is_held() {
+            return Some(headroom.room_filter(self.tracked.request.priority, self.healthy(), now));
+        }
+        let open = self.healthy().filter(|&slot| self.fleet.tier(slot).is_open());
+        headroom.clear_filter(&self.tracked.request, open, now).filter(|_| self.pinned().is_none())
+    }
+
+    /// Whether the request waits until an upstream has room to spare.
+    pub fn is_held(&self) -> bool {
+        self.fleet.headroom.as_ref().is_some_and(|headroom| headroom.holds(self.tracked))
+            && !self.is_for_move()
+    }
+
+    pub fn has_headroom(&self, slot: usize) -> bool {
+        let filter = self.headroom.zip(self.fleet.headroom.as_ref());
+        filter.is_none_or(|(filter, headroom)| headroom.passes(filter, slot, &self.tracked.request))
+    }
+
+    /// An urgent request is never deferred, unless it is held: it would take the opening that a
+    /// deferred request of higher priority is waiting for.
     pub fn urgent(self, is_urgent: bool) -> Self {
-        Self { is_urgent, ..self }
+        Self { is_urgent: is_urgent && !self.is_held(), ..self }
     }
 
     pub fn loads(&self) -> &'a LoadTable {
@@ -155,7 +183,10 @@ impl<'a> Candidates<'a> {
                     && !self.tracked.moves.avoids(upstream, now);
             }
         };
-        passes_filter && self.is_compatible(upstream) && !self.tracked.attempts.avoids(upstream)
+        passes_filter
+            && self.is_compatible(upstream)
+            && !self.tracked.attempts.avoids(upstream)
+            && self.has_headroom(slot)
     }
 
     /// Whether the upstream could serve the request if it were healthy.

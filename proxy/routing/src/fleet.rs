@@ -1,7 +1,9 @@
 //! The router's tables of upstreams, all indexed by slot.
 
+use plimsoll_protocol::Priority;
 use slab::Slab;
 
+use crate::headroom::Headroom;
 use crate::health::Tier;
 use crate::load::LoadTable;
 use crate::pools::ModelPools;
@@ -15,12 +17,14 @@ pub(crate) struct FleetState {
     pub loads: LoadTable,
     pub pools: ModelPools,
     pub mean_weight: f32,
+    /// `None` until a request below the top priority comes.
+    pub headroom: Option<Headroom>,
 }
 
 impl FleetState {
     pub fn new() -> Self {
         let (loads, pools) = Default::default();
-        Self { upstreams: Slab::new(), loads, pools, mean_weight: 1.0 }
+        Self { upstreams: Slab::new(), loads, pools, mean_weight: 1.0, headroom: None }
     }
 
     /// `None` once the upstream has been forgotten.
@@ -34,6 +38,18 @@ impl FleetState {
 
     pub fn update_load(&mut self, slot: usize, now: Seconds) {
         self.loads.update(slot, self.upstreams[slot].load(now));
+        if let Some(headroom) = &mut self.headroom {
+            headroom.read_upstream(&self.upstreams[slot], self.loads.load(slot));
+        }
+    }
+
+    /// Starts to keep room for requests of priority `top`.
+    pub fn watch_headroom(&mut self, top: Priority, now: Seconds) {
+        let headroom = self.headroom.insert(Headroom::new(top));
+        for (slot, upstream) in &self.upstreams {
+            headroom.read_upstream(upstream, self.loads.load(slot));
+            headroom.gauges_read(slot, &upstream.gauges, now);
+        }
     }
 
     /// The upstream's weight as a multiple of the fleet's mean.

@@ -6,12 +6,14 @@
 //!
 //! The router narrows the fleet to a request's `candidates` by model (`pools`), `health` and
 //! earlier attempts (`retry`). A `policy` chooses among them, from their `load` and perhaps their
-//! cached `prefix`. A request with nowhere to go waits in the `queue`.
+//! cached `prefix`. A request with nowhere to go waits in the `queue`, as does one of low
+//! priority that would use up an upstream's `headroom`.
 
 mod balancer;
 mod candidates;
 mod crashes;
 mod fleet;
+mod headroom;
 mod health;
 mod ids;
 mod load;

@@ -1,18 +1,20 @@
-//! Fair queueing between API keys: keys take turns, and each key's requests go in order of rank.
-//! Continuations go before all of them.
+//! Strict priorities, with fair queueing between the API keys of each: keys take turns, and each
+//! key's requests go in order of rank. Continuations go before all of them.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
+use plimsoll_protocol::Priority;
 
 use crate::pools::ModelKey;
-use crate::{RequestId, Seconds};
+use crate::{RequestId, RoutingRequest, Seconds};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Waiter {
     pub request: RequestId,
     pub model: Option<ModelKey>,
+    pub priority: Priority,
     pub arrived_at: Seconds,
     /// The lowest rank goes first. It is the arrival time, plus any penalty from the policy.
     pub rank: Seconds,
@@ -33,8 +35,8 @@ struct KeyQueue {
 #[derive(Debug, Default)]
 pub(crate) struct FairQueue {
     continuations: VecDeque<Waiter>,
-    /// The key whose turn is next comes first. No key's queue is empty.
-    key_queues: VecDeque<KeyQueue>,
+    /// By priority. The key whose turn is next comes first. No key's queue is empty.
+    key_queues: [VecDeque<KeyQueue>; 3],
     len: usize,
     /// The number of ordinary waiters for each model. With `special`, it lets a search stop early.
     ordinary: HashMap<Option<ModelKey>, usize>,
@@ -56,19 +58,34 @@ impl FairQueue {
         self.special
     }
 
-    /// Fills `order` with the continuations, then each key's first waiter, then each key's second, and so on.
+    /// Whether any request waits that a new one of this priority would queue behind.
+    pub fn has_ahead_of(&self, priority: Priority) -> bool {
+        !self.continuations.is_empty()
+            || self.key_queues[..=priority as usize].iter().any(|keys| !keys.is_empty())
+    }
+
+    /// Fills `order` with the continuations and then, for each priority, each key's first waiter,
+    /// each key's second, and so on.
     pub fn fair_order(&self, order: &mut Vec<Waiter>) {
         order.clear();
         order.extend(&self.continuations);
-        let mut lines: Vec<_> = self.key_queues.iter().map(|share| share.waiters.iter()).collect();
-        while lines.len() > 1 {
-            lines.retain_mut(|line| line.next().map(|&waiter| order.push(waiter)).is_some());
+        for keys in &self.key_queues {
+            let mut lines: Vec<_> = keys.iter().map(|share| share.waiters.iter()).collect();
+            while lines.len() > 1 {
+                lines.retain_mut(|line| line.next().map(|&waiter| order.push(waiter)).is_some());
+            }
+            order.extend(lines.into_iter().flatten());
         }
-        order.extend(lines.into_iter().flatten());
     }
 
     pub fn waiters(&self) -> impl Iterator<Item = &Waiter> {
-        self.continuations.iter().chain(self.key_queues.iter().flat_map(|share| &share.waiters))
+        self.continuations
+            .iter()
+            .chain(self.key_queues.iter().flatten().flat_map(|share| &share.waiters))
+    }
+
+    pub fn has_below(&self, priority: Priority) -> bool {
+        self.key_queues[priority as usize + 1..].iter().any(|keys| !keys.is_empty())
     }
 
     /// A retried request regains the place that its arrival gave it.
@@ -78,11 +95,12 @@ impl FairQueue {
             self.special += 1;
             return self.continuations.push_back(waiter);
         }
-        let index = self.position(key).unwrap_or_else(|| {
-            self.key_queues.push_back(KeyQueue { key, waiters: VecDeque::new() });
-            self.key_queues.len() - 1
+        let keys = &mut self.key_queues[waiter.priority as usize];
+        let index = position(keys, key).unwrap_or_else(|| {
+            keys.push_back(KeyQueue { key, waiters: VecDeque::new() });
+            keys.len() - 1
         });
-        let waiters = &mut self.key_queues[index].waiters;
+        let waiters = &mut keys[index].waiters;
         waiters.insert(waiters.partition_point(|other| other.rank <= waiter.rank), waiter);
         if waiter.is_ordinary {
             *self.ordinary.entry(waiter.model).or_default() += 1;
@@ -92,15 +110,16 @@ impl FairQueue {
     }
 
     /// A key that was `served` goes to the back of the line.
-    pub fn remove(&mut self, key: u64, request: RequestId, served: bool) {
-        let is_it = |waiter: &Waiter| waiter.request == request;
+    pub fn remove(&mut self, request: &RoutingRequest, id: RequestId, served: bool) {
+        let is_it = |waiter: &Waiter| waiter.request == id;
         if let Some(index) = self.continuations.iter().position(is_it) {
             self.continuations.remove(index);
             (self.len, self.special) = (self.len - 1, self.special - 1);
             return;
         }
-        let Some(index) = self.position(key) else { return };
-        let waiters = &mut self.key_queues[index].waiters;
+        let keys = &mut self.key_queues[request.priority as usize];
+        let Some(index) = position(keys, request.key) else { return };
+        let waiters = &mut keys[index].waiters;
         // Requests are served and time out at the front, and are turned away at the back.
         let newest = waiters.pop_back_if(|waiter| is_it(waiter));
         let Some(waiter) = newest.or_else(|| waiters.remove(waiters.iter().position(is_it)?))
@@ -118,16 +137,16 @@ impl FairQueue {
             _ => self.special -= 1,
         }
         if waiters.is_empty() {
-            self.key_queues.remove(index);
-        } else if served && let Some(share) = self.key_queues.remove(index) {
-            self.key_queues.push_back(share);
+            keys.remove(index);
+        } else if served && let Some(share) = keys.remove(index) {
+            keys.push_back(share);
         }
     }
 
     /// Gives the deferrable waiters that `is_due` picks the rank of their arrival, and defers them
     /// no more.
     pub fn stop_deferring(&mut self, mut is_due: impl FnMut(&Waiter) -> bool) {
-        for KeyQueue { waiters, .. } in &mut self.key_queues {
+        for KeyQueue { waiters, .. } in self.key_queues.iter_mut().flatten() {
             let mut has_changed = false;
             for waiter in waiters.iter_mut().filter(|waiter| waiter.is_deferrable && is_due(waiter))
             {
@@ -139,13 +158,34 @@ impl FairQueue {
         }
     }
 
-    /// The request to refuse when the queue is over its limit. It is the newest request of the key
-    /// with the most waiting, for the model that this key has most waiting for, so that no key and
-    /// no model can keep the others out. On a tie it is the newcomer.
-    pub fn victim(&self, key: u64, newcomer: &Waiter) -> Option<RequestId> {
-        let share =
-            self.key_queues.iter().max_by_key(|share| (share.waiters.len(), share.key == key))?;
-        if share.key == key && self.ordinary.get(&newcomer.model) == Some(&self.len) {
+    /// The request to refuse when the queue is over its limit, from the lowest priority that has a
+    /// request that `is_new`. `None` leaves only the newcomer.
+    pub fn victim(
+        &self,
+        key: u64,
+        newcomer: &Waiter,
+        is_new: impl Fn(RequestId) -> bool,
+    ) -> Option<RequestId> {
+        let fairest = |keys| self.victim_among(keys, key, newcomer).filter(|&id| is_new(id));
+        let (own, lower) = self.key_queues[newcomer.priority as usize..].split_first()?;
+        let from_lower = lower.iter().rev().find_map(|keys| {
+            let all = keys.iter().flat_map(|share| &share.waiters);
+            fairest(keys).or_else(|| all.map(|waiter| waiter.request).rfind(|&id| is_new(id)))
+        });
+        from_lower.or_else(|| fairest(own))
+    }
+
+    /// The newest request of the key with the most waiting, for the model that this key has most
+    /// waiting for, so that no key and no model can keep the others out. On a tie it is the newcomer.
+    fn victim_among(
+        &self,
+        keys: &VecDeque<KeyQueue>,
+        key: u64,
+        newcomer: &Waiter,
+    ) -> Option<RequestId> {
+        let share = keys.iter().max_by_key(|share| (share.waiters.len(), share.key == key))?;
+        let has_newcomer = share.key == key && share.waiters[0].priority == newcomer.priority;
+        if has_newcomer && self.ordinary.get(&newcomer.model) == Some(&self.len) {
             return Some(newcomer.request);
         }
         let mut counts = HashMap::<_, usize>::default();
@@ -160,8 +200,8 @@ impl FairQueue {
         };
         share.waiters.iter().max_by_key(order).map(|waiter| waiter.request)
     }
+}
 
-    fn position(&self, key: u64) -> Option<usize> {
-        self.key_queues.iter().position(|share| share.key == key)
-    }
+fn position(keys: &VecDeque<KeyQueue>, key: u64) -> Option<usize> {
+    keys.iter().position(|share| share.key == key)
 }

@@ -58,7 +58,7 @@ pub(crate) struct UpstreamEntry {
     /// When the upstream was last found to be both unreachable and silent.
     pub stranded_at: Option<Seconds>,
     pub isolation: Option<Isolation>,
-    gauges: EngineGauges,
+    pub gauges: EngineGauges,
 }
 
 impl UpstreamEntry {

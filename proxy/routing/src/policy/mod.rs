@@ -11,6 +11,7 @@ mod round_robin;
 
 use std::fmt::Debug;
 
+pub(crate) use least_delay::prefill_bytes;
 use plimsoll_protocol::LoadReport;
 use serde::{Deserialize, Serialize};
 
@@ -163,6 +164,13 @@ pub enum PlacementReason {
     Pinned,
     /// No healthy upstream was left.
     LastResort,
+}
+
+impl PlacementReason {
+    /// The share of the prompt that the upstream is expected to have cached.
+    pub(crate) fn cached_share(self) -> f32 {
+        if let Self::LeastDelay { cached_share, .. } = self { cached_share } else { 0.0 }
+    }
 }
 
 /// How far an attempt got.

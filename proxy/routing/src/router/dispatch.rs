@@ -20,10 +20,12 @@ impl Router {
     pub(super) fn submit(&mut self, id: RequestId, now: Seconds) {
         let is_late_bound =
             self.policy.late_binding().is_some_and(|it| it.applies_to(&self.requests[id.0]));
-        // A queued request that is not deferred has nowhere to go, so placing this one overtakes nobody.
-        // A continuation may overtake, since its client is in the middle of reading.
-        let must_queue =
-            is_late_bound && self.queue.len() > 0 && self.requests[id.0].continuation.is_none();
+        let (tracked, is_held) = (&self.requests[id.0], self.candidates(id).is_held());
+        // A queued request that is neither deferred nor held has nowhere to go, so placing this one
+        // overtakes nobody. A continuation may overtake, since its client is in the middle of reading.
+        let must_queue = (is_late_bound || is_held)
+            && self.queue.has_ahead_of(tracked.request.priority)
+            && tracked.continuation.is_none();
         let is_placed = !must_queue && self.try_place(id, false, now);
         self.clear_reservations();
         if is_placed {
@@ -33,7 +35,7 @@ impl Router {
             return self.refuse(id, refusal);
         }
         let waiter = self.enqueue(id, is_late_bound, now);
-        if is_late_bound {
+        if is_late_bound || must_queue {
             self.dispatch(now);
         }
         self.enforce_queue_limit(&waiter, now);
@@ -46,6 +48,7 @@ impl Router {
         let waiter = Waiter {
             request: id,
             model: tracked.model,
+            priority: tracked.request.priority,
             arrived_at: tracked.arrived_at,
             rank: tracked.arrived_at
                 + late_binding.map_or(0.0, |it| it.queue_penalty(&tracked.request)),
@@ -69,7 +72,7 @@ impl Router {
             && self.queue.len() > self.settings.max_queued
             && !self.release_one_deferred(now)
         {
-            let victim = self.queue.victim(key, newcomer).filter(|id| self.requests[id.0].is_new());
+            let victim = self.queue.victim(key, newcomer, |id| self.requests[id.0].is_new());
             let refusal = Refusal::QueueFull { retry_after: RETRY_AFTER_FULL_QUEUE };
             self.refuse(victim.unwrap_or(newcomer.request), refusal);
         }
@@ -143,6 +146,11 @@ impl Router {
             None
         } else if tracked.crashes.is_quarantined && tracked.crashes.is_suspect() {
             Some(Refusal::PoisonRequest)
+        } else if self.candidates(id).has_healthy() && self.candidates(id).is_held() {
+            let priority = tracked.request.priority.name();
+            let cause =
+                format!("no replica has room to spare for a request of {priority} priority");
+            Some(Refusal::Deadline { cause })
         } else if self.candidates(id).has_healthy() {
             Some(Refusal::Deadline { cause: "every replica is busy".into() })
         } else {

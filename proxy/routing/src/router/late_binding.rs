@@ -8,6 +8,8 @@ use super::Router;
 use crate::Seconds;
 use crate::health::Tier;
 use crate::pools::ModelKey;
+use crate::queue::Waiter;
+use crate::tracked::RequestStage;
 
 /// A pass gives up on a model's requests once this many, plus one for each upstream, have had to
 /// wait.
@@ -29,23 +31,39 @@ impl Router {
         // ordinary request.
         let mut budgets = HashMap::<_, Option<usize>>::default();
         let (mut order, mut passed_over) = (std::mem::take(&mut self.order), 0);
+        // The highest priority of each model that has a request left in the queue.
+        let mut still_waiting = HashMap::default();
         self.queue.fair_order(&mut order);
-        for waiters in order.chunk_by(|a, b| a.model == b.model) {
+        for waiters in order.chunk_by(|a, b| (a.model, a.priority) == (b.model, b.priority)) {
             if !self.could_dispatch() {
                 break;
             }
-            let model = waiters[0].model;
+            let Waiter { model, priority, .. } = waiters[0];
             let budget = budgets.entry(model).or_insert_with(|| Some(self.scan_budget(model, now)));
+            if still_waiting.get(&model).is_some_and(|&higher| higher < priority) {
+                *budget = None;
+            }
+            let mut has_headroom = self.has_headroom(&waiters[0], now);
             for waiter in waiters {
+                if !has_headroom && waiter.is_ordinary {
+                    continue;
+                }
                 let has_chance =
                     budget.map_or(!waiter.is_ordinary, |left| left > 0 || !waiter.is_deferrable);
-                if has_chance && !self.try_place(waiter.request, !waiter.is_deferrable, now) {
+                if has_chance && self.try_place(waiter.request, !waiter.is_deferrable, now) {
+                    has_headroom = self.has_headroom(waiter, now);
+                } else if has_chance {
                     let lacked_room = waiter.is_ordinary
                         && !waiter.is_deferrable
                         && !self.candidates(waiter.request).is_restricted();
                     *budget = budget.filter(|_| !lacked_room).map(|left| left.saturating_sub(1));
                     passed_over += 1;
                 }
+            }
+            if self.fleet.headroom.is_some()
+                && waiters.iter().any(|it| self.keeps_lower_waiting(it))
+            {
+                still_waiting.entry(model).or_insert(priority);
             }
         }
         self.clear_reservations();
@@ -63,9 +81,12 @@ impl Router {
     }
 
     /// Makes room in the queue by placing one request that is only deferred. Returns whether there
-    /// was one.
+    /// was one. None is placed early while held requests wait, since those are refused first.
     pub(super) fn release_one_deferred(&mut self, now: Seconds) -> bool {
-        if self.policy.late_binding().is_none() || !self.fleet.loads.any_open() {
+        if self.policy.late_binding().is_none()
+            || !self.fleet.loads.any_open()
+            || self.queue.has_below(self.settings.top_priority)
+        {
             return false;
         }
         let mut models = HashSet::default();
@@ -75,8 +96,8 @@ impl Router {
         firsts.into_iter().any(|id| self.try_place(id, true, now))
     }
 
-    /// Where every upstream is at `max_in_flight`, a deferred request cannot be placed at its
-    /// deadline. So from half way to the deadline, later requests stop overtaking it.
+    /// A deferred request cannot be placed at its deadline if it is held, or if every upstream is at
+    /// `max_in_flight`. So from half way to the deadline, later requests stop overtaking it.
     pub(super) fn stop_overtaking(&mut self, now: Seconds) {
         if self.policy.late_binding().is_none() {
             return;
@@ -89,7 +110,8 @@ impl Router {
         let mut rooms = HashMap::default();
         self.queue.stop_deferring(|waiter| {
             now - waiter.arrived_at >= max_overtaken
-                && !*rooms.entry(waiter.model).or_insert_with(|| has_room(waiter.model))
+                && (waiter.priority > self.settings.top_priority
+                    || !*rooms.entry(waiter.model).or_insert_with(|| has_room(waiter.model)))
         });
     }
 
@@ -97,6 +119,22 @@ impl Router {
         if let Some(policy) = self.policy.late_binding() {
             policy.clear_reservations();
         }
+    }
+
+    /// Whether the request is still queued, and could use any opening that its model has.
+    fn keeps_lower_waiting(&self, waiter: &Waiter) -> bool {
+        waiter.is_ordinary
+            && matches!(self.requests[waiter.request.0].stage, RequestStage::Queued { .. })
+            && !self.candidates(waiter.request).is_restricted()
+    }
+
+    /// False if no upstream has room for any held request of this one's model and priority.
+    fn has_headroom(&self, waiter: &Waiter, now: Seconds) -> bool {
+        let is_held = waiter.priority > self.settings.top_priority;
+        self.fleet.headroom.as_ref().filter(|_| is_held).is_none_or(|headroom| {
+            let mut slots = self.fleet.pools.slots(waiter.model);
+            slots.any(|slot| headroom.has_opening(slot, waiter.priority, now))
+        })
     }
 
     /// How many of a model's requests one pass may try and leave waiting.

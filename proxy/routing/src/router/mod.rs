@@ -96,6 +96,12 @@ impl Router {
                 self.policy.upstream_added(slot, &upstream.spec.identity);
             }
         }
+        if settings.top_priority != self.settings.top_priority {
+            self.fleet.headroom = None;
+            if self.requests.iter().any(|(_, it)| it.request.priority > settings.top_priority) {
+                self.fleet.watch_headroom(settings.top_priority, now);
+            }
+        }
         self.settings = settings;
         self.next_release = Seconds::INFINITY;
         self.tick(now);
@@ -162,6 +168,9 @@ impl Router {
         let upstream = &self.fleet.upstreams[slot];
         if upstream.removed && upstream.in_flight() + upstream.uncounted == 0 {
             self.policy.upstream_removed(slot);
+            if let Some(headroom) = &mut self.fleet.headroom {
+                headroom.upstream_removed(slot);
+            }
             self.fleet.upstreams.remove(slot);
         }
     }

@@ -16,6 +16,22 @@ pub(super) fn choose(
     if candidates.tracked.crashes.is_quarantined {
         return None;
     }
+    let Some(filter) = candidates.headroom_filter(now) else {
+        return choose_proven_first(policy, candidates, now);
+    };
+    // A healthy upstream without headroom is worth waiting for, as a full one is.
+    choose_proven_first(policy, candidates.with_headroom(Some(filter)), now).filter(|choice| {
+        choice.reason == PlacementReason::Pinned
+            || candidates.loads().tier(choice.slot).is_healthy()
+            || !candidates.has_healthy()
+    })
+}
+
+fn choose_proven_first(
+    policy: &mut dyn Policy,
+    candidates: Candidates,
+    now: Seconds,
+) -> Option<UpstreamChoice> {
     // Upstreams that fail fast look idle, so several of them could use up all of a request's attempts.
     let proven = candidates.filtered(CandidateFilter::Proven);
     let choice = candidates.tracked.attempts.got_error.then(|| choose_among(policy, proven, now));
@@ -31,7 +47,8 @@ pub(super) fn choose_among(
     let counted = candidates.tracked.request.counted;
     if let Some(upstream) = candidates.pinned() {
         let choice = UpstreamChoice { slot: upstream.id.slot, reason: PlacementReason::Pinned };
-        return (!counted || !upstream.is_full()).then_some(choice);
+        let has_room = !upstream.is_full() && candidates.has_headroom(choice.slot);
+        return (!counted || has_room).then_some(choice);
     }
     if !counted {
         let reason = PlacementReason::Policy(PolicyKind::LeastLoaded);
@@ -59,7 +76,7 @@ impl Router {
         let request = &tracked.request;
         let mut waited = 0.0;
         if let RequestStage::Queued { since } = tracked.stage {
-            self.queue.remove(request.key, id, true);
+            self.queue.remove(request, id, true);
             waited = now - since;
         }
         if reason != PlacementReason::Pinned && !fleet.tier(slot).is_healthy() {
@@ -85,6 +102,9 @@ impl Router {
         }
         if request.counted {
             self.policy.attempt_started(id, tracked, slot, now);
+            if let Some(headroom) = &mut fleet.headroom {
+                headroom.attempt_started(id, &tracked.request, slot, reason.cached_share(), now);
+            }
             self.in_flight += 1;
             upstream.counts.placed += 1;
             upstream.awaiting_response += 1;
@@ -112,7 +132,7 @@ impl Router {
         if let RequestStage::Queued { .. } =
             std::mem::replace(&mut tracked.stage, RequestStage::Idle)
         {
-            self.queue.remove(tracked.request.key, id, false);
+            self.queue.remove(&tracked.request, id, false);
         }
         self.decisions.push_back((id, Decision::Refuse(refusal)));
     }

@@ -13,6 +13,9 @@ use crate::{
 impl Router {
     /// A [`Decision`] follows, now or later. Every id must be passed to [`end`](Self::end) once.
     pub fn admit(&mut self, request: RoutingRequest, now: Seconds) -> RequestId {
+        if request.priority > self.settings.top_priority && self.fleet.headroom.is_none() {
+            self.fleet.watch_headroom(self.settings.top_priority, now);
+        }
         let id = RequestId(self.requests.insert(TrackedRequest::new(request, now)));
         self.budget.admitted();
         self.submit(id, now);
@@ -27,6 +30,9 @@ impl Router {
             return;
         }
         self.policy.first_token(id, now);
+        if let Some(headroom) = &mut self.fleet.headroom {
+            headroom.first_token(id, now);
+        }
         let slot = attempt.slot;
         let upstream = &mut self.fleet.upstreams[slot];
         upstream.stop_awaiting(attempt.is_trial, tracked.request.body_bytes);
@@ -50,6 +56,9 @@ impl Router {
         now: Seconds,
     ) {
         self.policy.response_measured(id, events, usage, now);
+        if let Some(headroom) = &mut self.fleet.headroom {
+            headroom.response_measured(id, events, usage, now);
+        }
     }
 
     pub fn end(&mut self, id: RequestId, outcome: &Outcome, now: Seconds) {
@@ -150,7 +159,7 @@ impl Router {
         let attempt = match std::mem::replace(&mut tracked.stage, RequestStage::Idle) {
             RequestStage::Placed(attempt) => attempt,
             RequestStage::Queued { .. } => {
-                self.queue.remove(tracked.request.key, id, false);
+                self.queue.remove(&tracked.request, id, false);
                 return None;
             }
             RequestStage::Idle => return None,
@@ -164,6 +173,9 @@ impl Router {
                 _ => AttemptEnd::Refused,
             };
             self.policy.attempt_ended(id, &tracked.request, end, now);
+            if let Some(headroom) = &mut self.fleet.headroom {
+                headroom.attempt_ended(id, attempt.responded, now);
+            }
             self.in_flight -= 1;
             upstream.counts.ended += 1;
             if !attempt.responded {

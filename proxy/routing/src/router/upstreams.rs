@@ -145,6 +145,9 @@ impl Router {
     ) {
         if let (Some(slot), Ok(report)) = (self.fleet.slot_of(poll.upstream), &report) {
             self.policy.load_reported(slot, report, now);
+            if let Some(headroom) = &mut self.fleet.headroom {
+                headroom.gauges_read(slot, &report.into(), now);
+            }
         }
         self.change(poll.upstream, now, |upstream| match report {
             Ok(report) => {
@@ -166,6 +169,9 @@ impl Router {
     pub fn gauges_polled(&mut self, poll: PollStart, gauges: EngineGauges, now: Seconds) {
         if let Some(slot) = self.fleet.slot_of(poll.upstream) {
             self.policy.gauges_read(slot, gauges, now);
+            if let Some(headroom) = &mut self.fleet.headroom {
+                headroom.gauges_read(slot, &gauges, now);
+            }
         }
         self.change(poll.upstream, now, |upstream| {
             upstream.gauges_read(gauges, OwnLoad::between(poll.before, upstream.counts), now)

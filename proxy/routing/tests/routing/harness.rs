@@ -126,6 +126,10 @@ impl RouterHarness {
             tokens_processed: Some(tokens_processed),
             ..EngineGauges::default()
         };
+        self.gauges(upstream, gauges);
+    }
+
+    pub fn gauges(&mut self, upstream: usize, gauges: EngineGauges) {
         self.router.gauges_polled(self.router.begin_poll(self.ids[upstream]), gauges, self.now);
         self.collect();
     }

@@ -13,6 +13,7 @@ mod least_delay;
 mod models;
 mod moves;
 mod prefix;
+mod priorities;
 mod prompts;
 mod properties;
 mod quarantine;

@@ -1,5 +1,6 @@
 //! Random arrivals, cancellations, failures, moves and reloads: no count leaks, no cap is exceeded, and
-//! nothing waits forever or beside an upstream that could take it.
+//! nothing waits forever or beside an upstream that could take it. A full queue refuses no request
+//! while one of lower priority waits.
 
 use std::time::Duration;
 
@@ -33,7 +34,7 @@ fn settings(policy: usize) -> RouterSettings {
         queue_timeout,
         frozen_after,
         max_attempts: 3,
-        top_priority: Priority::High,
+        top_priority: Priority::ALL[policy / PolicyKind::ALL.len() % 3],
     }
 }
 
@@ -59,6 +60,7 @@ fn continuation(bits: usize) -> Option<ContinuationSpec> {
 
 struct LiveRequest {
     id: RequestId,
+    priority: Priority,
     counted: bool,
     retried: bool,
     /// The request names no model, and has no prompt that could get it deferred.
@@ -73,6 +75,9 @@ struct RandomRun {
     live: Vec<LiveRequest>,
     /// Gives each request that names no model a route and a key of its own, which no upstream excludes.
     arrivals: u64,
+    /// How many priorities requests have, and the highest that the router keeps room for.
+    priorities: usize,
+    top_priority: Priority,
     caps: Vec<(UpstreamId, Option<u32>)>,
 }
 
@@ -95,7 +100,7 @@ impl RandomRun {
         let request = RoutingRequest {
             model: MODELS.get(bits % 5).map(|&name| name.into()),
             key: if bits % 5 < MODELS.len() { bits as u64 % 3 } else { 2 + self.arrivals },
-            priority: Priority::High,
+            priority: Priority::ALL[bits / 5 % self.priorities],
             prompt: (!bits.is_multiple_of(4)).then(|| Fingerprint::new(0, &[text.as_bytes()])),
             pin: self.harness.ids.get(bits % 23).copied(),
             streamed: !bits.is_multiple_of(17),
@@ -104,10 +109,11 @@ impl RandomRun {
             route: if bits % 5 < MODELS.len() { bits as u64 % 2 } else { self.arrivals },
             body_bytes: bits as u64,
         };
-        let (counted, pin) = (request.counted, request.pin);
+        let RoutingRequest { priority, counted, pin, .. } = request;
         let is_plain = request.model.is_none() && request.prompt.is_none();
         self.live.push(LiveRequest {
             id: self.harness.admit(request),
+            priority,
             counted,
             retried: false,
             is_plain,
@@ -205,7 +211,10 @@ impl RandomRun {
                 self.harness.router.set_engine(id, Some(bits as u8 % 2));
             }
             (24, ..) if pick.is_multiple_of(2) => self.reload(bits | pick),
-            (24, ..) => self.harness.router.configure(settings(bits), now),
+            (24, ..) => {
+                self.top_priority = settings(bits).top_priority;
+                self.harness.router.configure(settings(bits), now);
+            }
             (25, .., Some(index)) => {
                 self.harness.router.set_paused(self.live[index].id, !bits.is_multiple_of(3))
             }
@@ -216,7 +225,12 @@ impl RandomRun {
 
     fn check(&mut self) {
         self.harness.collect();
+        let is_new_waiter = |live: &&LiveRequest| !live.retried && self.harness.is_queued(live.id);
+        let lowest = self.live.iter().filter(is_new_waiter).map(|live| live.priority).max();
         for mut live in std::mem::take(&mut self.live) {
+            if let Some(Refusal::QueueFull { .. }) = self.harness.refusal(live.id) {
+                assert!(lowest <= Some(live.priority));
+            }
             match self.harness.decided.get(&live.id) {
                 Some(Decision::Refuse(_)) => {
                     self.harness.end(live.id, Outcome::Cancelled);
@@ -248,7 +262,8 @@ impl RandomRun {
         for &id in &self.harness.ids {
             let state = router.status(id, ().into(), self.harness.now).map(|status| status.state);
             let could_go = |live: &&LiveRequest| {
-                !live.retried && live.pin.map_or(live.is_plain, |pin| pin == id)
+                let is_held = live.counted && live.priority > self.top_priority;
+                !live.retried && !is_held && live.pin.map_or(live.is_plain, |pin| pin == id)
             };
             assert!(state != Some(UpstreamState::Ready) || !waiting.iter().any(could_go));
         }
@@ -259,8 +274,8 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..PolicyKind::ALL.len(), actions in prop::collection::vec((0..32u8, 0..10_000usize, 0..10_000usize), 0..400)) {
-        let mut world = RandomRun { harness: RouterHarness::ready_with(settings(policy), fleet(usize::MAX)), live: Vec::new(), arrivals: 1, caps: Vec::new() };
+    fn counts_are_exact_caps_hold_and_nothing_waits_forever(policy in 0..3 * PolicyKind::ALL.len(), priorities in 1..=3usize, actions in prop::collection::vec((0..32u8, 0..10_000usize, 0..10_000usize), 0..400)) {
+        let mut world = RandomRun { harness: RouterHarness::ready_with(settings(policy), fleet(usize::MAX)), live: Vec::new(), arrivals: 1, priorities, top_priority: settings(policy).top_priority, caps: Vec::new() };
         world.reload(usize::MAX);
         for (action, pick, bits) in actions {
             world.act(action, pick, bits);

@@ -36,7 +36,7 @@ const STEP_DOUBLES_AT: f32 = 560_000.0;
 const INITIAL_OUTPUT_TOKENS: f32 = 200.0;
 
 /// Uncached bytes, each weighted by the attention it pays to what precedes it.
-pub(super) fn prefill_bytes(length: f32, cached: f32) -> f32 {
+pub(crate) fn prefill_bytes(length: f32, cached: f32) -> f32 {
     (length - cached) * (1.0 + (length + cached) * (0.5 / PREFILL_DOUBLES_AT))
 }
 

@@ -21,6 +21,7 @@ use crate::fleet::FleetState;
 use crate::pools::ModelKey;
 use crate::tracked::TrackedRequest;
 use crate::{EngineGauges, RequestId, RoutingRequest, Seconds, TokenUsage, UpstreamEstimates};
+pub(crate) use cost::prefill_bytes;
 use planner::{AttemptForecast, Planner};
 
 #[derive(Debug, Default)]
@@ -38,6 +39,11 @@ impl Policy for LeastDelay {
             prompt.and_then(|prompt| self.planner.prepare(prompt, request.max_tokens, candidates));
         let Some(inputs) = inputs else { return LeastLoaded.choose(candidates, now) };
         let offer = self.planner.offer(&inputs, candidates, now)?;
+        if let Some(better) = self.planner.offer_without_headroom(&inputs, &offer, candidates, now)
+        {
+            self.planner.reserve(&better);
+            return None;
+        }
         let has_room = candidates.loads().tier(offer.choice.slot).is_open();
         if has_room && !offer.can_start && candidates.may_defer() {
             self.planner.reserve(&offer);

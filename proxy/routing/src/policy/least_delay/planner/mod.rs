@@ -24,6 +24,8 @@ const SHARED_FROM: f32 = 0.2;
 /// home.
 const HOME_TRUST: f32 = 0.9;
 const FIRST_TURN_TRUST: f32 = 0.5;
+/// A held request waits for an upstream where its prefill is at most this share of that elsewhere.
+const WORTH_WAITING: f32 = 0.5;
 
 /// The best upstream for a request.
 #[derive(Debug, Clone, Copy)]
@@ -147,6 +149,24 @@ impl Planner {
         let overtakes = !demand.is_long() && self.is_open_to_short(slot);
         let can_start = (forecast.is_open(ahead, now) || overtakes) && !lacks_room;
         Some(Offer { choice: UpstreamChoice { slot, reason }, can_start, demand })
+    }
+
+    /// For a held request, a cheaper upstream than `offer` that has more of the prompt but no
+    /// headroom yet, and so is worth waiting for.
+    pub fn offer_without_headroom(
+        &mut self,
+        inputs: &CostInputs,
+        offer: &Offer,
+        candidates: &Candidates,
+        now: Seconds,
+    ) -> Option<Offer> {
+        if !candidates.is_held() || !candidates.may_defer() {
+            return None;
+        }
+        let best = self.offer(inputs, &candidates.with_headroom(None), now)?;
+        (best.demand.work < WORTH_WAITING * offer.demand.work
+            && self.matches[best.choice.slot].cached > self.matches[offer.choice.slot].cached)
+            .then_some(best)
     }
 
     /// Reserves a deferred request's demand on its upstream, against the requests behind it in the
