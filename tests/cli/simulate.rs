@@ -48,6 +48,24 @@ fn least_delay_beats_every_peer_at_the_peak() {
 }
 
 #[test]
+fn a_low_job_barely_delays_a_high_key_and_fills_the_fleet_under_every_policy() {
+    let sizes =
+        "--input-tokens 200 --output-tokens 40 --max-running 32 --step-ms 40 --token-us 200";
+    for flags in ["--job-answers streamed", "--job-answers whole"] {
+        let rules = "--policy least_delay,least_loaded,round_robin,leastconn";
+        let point = &points(&format!(
+            "--replicas 2 --rate 3 --requests 500 --job 2 {sizes} {rules} {flags}"
+        ))[0];
+        let added =
+            |run| figure(point, run, "/ttft_s/p99") - figure(point, run, "/p99_ttft_alone_s");
+        for run in 0..3 {
+            assert!(added(run) < 0.5 && figure(point, run, "/work_share") > 0.85, "{point}");
+        }
+        assert!(added(3) > 10.0, "{point}");
+    }
+}
+
+#[test]
 fn four_proxies_load_the_busiest_replica_within_a_tenth_of_one() {
     let mut trace = String::new();
     for request in 0..2000_u32 {

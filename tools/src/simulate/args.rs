@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
+use plimsoll_protocol::Priority;
 
 use super::replica::BLOCK_TOKENS;
-use super::{ReportMode, ResponseMode, Rule, Scenario};
+use super::{JobSpec, ReportMode, ResponseMode, Rule, Scenario};
 use crate::flags::positive;
 use crate::modelled::{CostModel, H100_8B_KV_TOKENS};
 use crate::workload::{Workload, WorkloadArgs, WorkloadKind};
@@ -19,7 +21,8 @@ const H100: CostModel = CostModel::H100_8B;
 #[command(after_help = "Examples:
   plimsoll simulate --workload agent --replicas 8 --plot load.svg
   plimsoll simulate --trace conversation.jsonl --speedup 3 --replicas 7,8,10,12
-  plimsoll simulate --workload chat --rate 50 --replicas 4 --policy least_delay,least_loaded")]
+  plimsoll simulate --workload chat --rate 50 --replicas 4 --policy least_delay,least_loaded
+  plimsoll simulate --workload chat --rate 30 --job 2")]
 pub struct Args {
     /// The fleet sizes to try
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "8", value_parser = value_parser!(u16).range(1..=4096))]
@@ -43,6 +46,8 @@ pub struct Args {
     /// Write an SVG plot of the sweep
     #[arg(long, value_name = "FILE")]
     pub(super) plot: Option<PathBuf>,
+    #[command(flatten)]
+    job: JobArgs,
     #[command(flatten)]
     fleet: FleetArgs,
     #[command(flatten)]
@@ -82,6 +87,28 @@ struct FleetArgs {
     /// The cost of each token of context being decoded, in nanoseconds [default: 48]
     #[arg(long, value_name = "NS", value_parser = cost_up_to(1e6))]
     decode_context_ns: Option<f64>,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Background job (the workload has high priority)")]
+struct JobArgs {
+    /// Add a batch job that offers this many times the fleet's capacity
+    #[arg(long, value_name = "FACTOR", value_parser = cost_up_to(100.0))]
+    job: Option<f64>,
+    /// The job's priority
+    #[arg(long, value_name = "PRIORITY", default_value = "low", value_parser = priority_parser(), requires = "job")]
+    job_priority: Priority,
+    /// Give the job's requests the lengths in this trace [default: the workload's]
+    #[arg(long, value_name = "FILE", requires = "job")]
+    job_trace: Option<PathBuf>,
+    /// What routers see of the job's answers [default: as --answers]
+    #[arg(long, value_enum, value_name = "ANSWERS", requires = "job")]
+    job_answers: Option<ResponseMode>,
+}
+
+fn priority_parser() -> impl TypedValueParser<Value = Priority> {
+    PossibleValuesParser::new(Priority::ALL.map(Priority::name))
+        .map(|name| Priority::from_name(name.as_bytes()).expect("the name is in the list"))
 }
 
 fn cost_up_to(most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
@@ -124,6 +151,16 @@ impl Args {
         };
         let per_replica = if self.workload.workload == WorkloadKind::Agent { 2000 } else { 6000 };
         self.workload.load((per_replica * replicas).min(MOST_DEFAULT_REQUESTS), DEFAULT_SEED)
+    }
+
+    pub(super) fn job_trace(&self) -> anyhow::Result<Option<Workload>> {
+        self.job.job_trace.as_deref().map(|path| Workload::read(path, DEFAULT_SEED)).transpose()
+    }
+
+    pub(super) fn job<'a>(&self, lengths_of: &'a Workload) -> Option<JobSpec<'a>> {
+        let (priority, answers) =
+            (self.job.job_priority, self.job.job_answers.unwrap_or(self.fleet.answers));
+        self.job.job.map(|load| JobSpec { lengths_of, load, priority, answers })
     }
 
     pub(super) fn scenario(&self, replicas: usize) -> Scenario {

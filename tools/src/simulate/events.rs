@@ -9,10 +9,17 @@ use plimsoll_routing::Seconds;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum SimulationEvent {
     Arrival { conversation: u32, turn: u32 },
+    JobArrival { number: u32 },
     StepEnd { replica: u32 },
     Push { replica: u32 },
     PollLoad { proxy: u32, replica: u32 },
     PollGauges { proxy: u32, replica: u32 },
+}
+
+impl SimulationEvent {
+    fn is_arrival(self) -> bool {
+        matches!(self, Self::Arrival { .. } | Self::JobArrival { .. })
+    }
 }
 
 #[derive(Default)]
@@ -34,7 +41,7 @@ impl EventQueue {
 
     pub fn pop(&mut self) -> Option<SimulationEvent> {
         let Reverse((_, event)) = self.heap.pop()?;
-        self.next_arrival.take_if(|_| matches!(event, SimulationEvent::Arrival { .. }));
+        self.next_arrival.take_if(|_| event.is_arrival());
         Some(event)
     }
 
@@ -42,8 +49,7 @@ impl EventQueue {
     pub fn next_arrival(&mut self) -> Seconds {
         *self.next_arrival.get_or_insert_with(|| {
             let events = self.heap.iter().map(|Reverse(timed)| timed);
-            let arrivals =
-                events.filter(|(_, event)| matches!(event, SimulationEvent::Arrival { .. }));
+            let arrivals = events.filter(|(_, event)| event.is_arrival());
             arrivals.map(|(at, _)| f64::from_bits(*at)).fold(Seconds::INFINITY, f64::min)
         })
     }

@@ -2,6 +2,7 @@
 
 mod args;
 mod events;
+mod job;
 mod peak;
 mod peers;
 mod prompts;
@@ -22,6 +23,7 @@ use anyhow::{Context, ensure};
 pub use args::Args;
 use args::OfferedLoad;
 use indicatif::{ProgressBar, ProgressStyle};
+pub use job::{JobFigures, JobSpec, possible_work, simulate_with_job};
 pub use peak::find_peak;
 use replica::BLOCK_TOKENS;
 use report::{RuleResult, SweepPoint, SweepReport};
@@ -53,6 +55,9 @@ fn sweep(
 ) -> anyhow::Result<Vec<SweepPoint>> {
     let workload = args.workload(scenario.replicas)?;
     check_fits(&workload, &scenario)?;
+    let job_trace = args.job_trace()?;
+    job_trace.iter().try_for_each(|trace| check_fits(trace, &scenario))?;
+    let job = args.job(job_trace.as_ref().unwrap_or(&workload));
     let (speedups, peak) = match args.load(&workload) {
         OfferedLoad::Speedups(speedups) => (speedups.to_vec(), None),
         OfferedLoad::Rates(rates) => {
@@ -68,14 +73,24 @@ fn sweep(
 
     progress.set_message(format!("Simulating {} replicas", scenario.replicas));
     let rules = args.rules();
-    let jobs: Vec<_> = speedups
-        .iter()
-        .flat_map(|&speedup| rules.iter().map(move |&rule| (speedup, rule)))
-        .collect();
-    let runs = on_all_cores(&jobs, |&(speedup, rule)| {
-        let figures = simulate(&workload, &Scenario { speedup, ..scenario }, rule);
+    let loads = on_all_cores(&speedups, |&speedup| {
+        let scenario = Scenario { speedup, ..scenario };
+        (scenario, job.map(|job| (job, possible_work(&workload, &scenario, job))))
+    });
+    ensure!(
+        loads.iter().all(|(_, job)| job.is_none_or(|(_, possible)| possible > 0.0)),
+        "the workload ends before the job completes a request; give more --requests, or a lower load"
+    );
+    let cases: Vec<_> =
+        loads.iter().flat_map(|load| rules.iter().map(move |&rule| (load, rule))).collect();
+    let runs = on_all_cores(&cases, |&((scenario, job), rule)| {
+        let result = match *job {
+            None => simulate(&workload, scenario, rule).map(|figures| (figures, None)),
+            Some((job, possible)) => simulate_with_job(&workload, scenario, rule, job, possible)
+                .map(|(figures, job)| (figures, Some(job))),
+        };
         progress.inc(1);
-        figures.map(|figures| RuleResult { policy: rule, figures })
+        result.map(|(figures, job)| RuleResult { policy: rule, figures, job })
     });
     let runs: Vec<_> = runs.into_iter().collect::<Option<_>>().context("no request completed")?;
     let point = |(&speedup, runs): (&f64, &[RuleResult])| SweepPoint {
@@ -102,17 +117,18 @@ fn check_fits(workload: &Workload, scenario: &Scenario) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn on_all_cores<T: Sync, R: Send + Sync>(jobs: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let results: Vec<_> = jobs.iter().map(|_| OnceLock::new()).collect();
+fn on_all_cores<T: Sync, R: Send + Sync>(cases: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    let results: Vec<_> = cases.iter().map(|_| OnceLock::new()).collect();
     let next = AtomicUsize::new(0);
     let worker = || {
-        while let Some(index) = Some(next.fetch_add(1, Relaxed)).filter(|&index| index < jobs.len())
+        while let Some(index) =
+            Some(next.fetch_add(1, Relaxed)).filter(|&index| index < cases.len())
         {
-            results[index].get_or_init(|| work(&jobs[index]));
+            results[index].get_or_init(|| work(&cases[index]));
         }
     };
     thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(jobs.len()) {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(cases.len()) {
             scope.spawn(worker);
         }
     });

@@ -16,25 +16,10 @@ const MOST_SPEEDUP_OVER_LIGHT: f64 = 1e4;
 
 /// The speed-up at which every replica would be busy if no prefix were ever cached.
 fn uncached_capacity(workload: &Workload, scenario: &Scenario) -> f64 {
-    let cost = scenario.cost;
-    let turns = workload.conversations.iter().flat_map(|conversation| {
-        (0..conversation.turns.len()).map(move |turn| (conversation, turn))
-    });
-    let seconds = turns.map(|(conversation, turn)| {
-        let (prompt, answer) = (
-            conversation.prompt_tokens(turn) as f64,
-            f64::from(conversation.turns[turn].answer.tokens),
-        );
-        let step_share =
-            ((prompt + answer) / scenario.kv_tokens as f64).max(1.0 / scenario.max_running as f64);
-        let prefill = prompt * (cost.per_token + cost.per_prefill_pair * prompt / 2.0);
-        prefill
-            + answer
-                * (cost.per_token + cost.per_decode_context * prompt + cost.per_step * step_share)
-    });
-    let fleet =
-        scenario.replicas.div_ceil(2) as f64 + (scenario.replicas / 2) as f64 / scenario.slow_half;
-    fleet * workload.requests() as f64 / seconds.sum::<f64>() / workload.rate()
+    let seconds = workload
+        .lengths()
+        .map(|(prompt, answer)| scenario.work_with(prompt, 0, answer, prompt, prompt + answer));
+    scenario.fleet_speed() * workload.requests() as f64 / seconds.sum::<f64>() / workload.rate()
 }
 
 /// The speed-up at the peak. `on_run` is called after each simulation.

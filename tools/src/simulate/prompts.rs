@@ -43,11 +43,18 @@ pub(super) fn fingerprinted(
     Fingerprint::new(0, &[json])
 }
 
-/// Writes text that is equal where the tokens are. It takes 3.5 to 5.5 bytes a token, as code and
-/// prose differ.
+pub(super) fn text_bytes(conversation: &ScriptedConversation, turn: usize) -> u64 {
+    conversation.prompt(turn).map(|segment| filler_bytes(segment) as u64).sum()
+}
+
+/// Text takes 3.5 to 5.5 bytes a token, as code and prose differ.
+fn filler_bytes(segment: &TokenRun) -> usize {
+    (f64::from(segment.tokens) * (3.5 + (segment.id % 201) as f64 / 100.0)) as usize
+}
+
+/// Writes text that is equal where the tokens are.
 fn write_filler(segment: &TokenRun, json: &mut Vec<u8>) {
-    let bytes_per_token = 3.5 + (segment.id % 201) as f64 / 100.0;
-    let end = json.len() + (f64::from(segment.tokens) * bytes_per_token) as usize;
+    let end = json.len() + filler_bytes(segment);
     json.extend((0..16).map(|digit| b'a' + (segment.id >> (4 * digit) & 15) as u8));
     json.resize(end, b' ');
 }

@@ -1,6 +1,6 @@
 //! One simulated proxy: Plimsoll's real router, or a peer's rule.
 
-use plimsoll_protocol::LoadReport;
+use plimsoll_protocol::{LoadReport, Priority};
 use plimsoll_routing::{
     Decision, EngineGauges, Outcome, ProbeResult, RequestId, Router, RouterSettings,
     RoutingRequest, Seconds, TokenUsage, UpstreamId, UpstreamSpec,
@@ -14,6 +14,13 @@ use crate::workload::ScriptedConversation;
 
 /// A request's number, and the replica that it goes to or `None` if it was refused.
 pub(super) type PlacementResult = (usize, Option<usize>);
+
+/// What the requests of one client have in common.
+#[derive(Clone, Copy)]
+pub(super) struct Sender {
+    pub priority: Priority,
+    pub answers: ResponseMode,
+}
 
 /// A proxy knows each request by the caller's number for it, which is small and reused.
 pub(super) enum SimulatedProxy {
@@ -31,7 +38,6 @@ pub(super) struct OurProxy {
     upstreams: Vec<UpstreamId>,
     ids: Vec<Option<RequestId>>,
     numbers: Vec<usize>,
-    answers: ResponseMode,
     json: Vec<u8>,
 }
 
@@ -53,7 +59,9 @@ impl SimulatedProxy {
                 return Self::Peer { peer, placed: Vec::new(), placement: None };
             }
         };
-        let mut router = Router::new(RouterSettings { policy, ..RouterSettings::default() }, seed);
+        let settings =
+            RouterSettings { policy, top_priority: Priority::High, ..RouterSettings::default() };
+        let mut router = Router::new(settings, seed);
         let upstreams = router.set_fleet(
             (0..scenario.replicas).map(|index| UpstreamSpec::new(index.to_string())).collect(),
             0.0,
@@ -64,7 +72,6 @@ impl SimulatedProxy {
             upstreams,
             ids: Vec::new(),
             numbers: Vec::new(),
-            answers: scenario.answers,
             json: Vec::new(),
         }))
     }
@@ -74,6 +81,7 @@ impl SimulatedProxy {
         number: usize,
         conversation: &ScriptedConversation,
         turn: usize,
+        sender: Sender,
         engine: impl FnMut(usize) -> Stats,
         now: Seconds,
     ) {
@@ -86,7 +94,9 @@ impl SimulatedProxy {
                 let id = ours.router.admit(
                     RoutingRequest {
                         prompt,
-                        streamed: ours.answers != ResponseMode::Whole,
+                        priority: sender.priority,
+                        streamed: sender.answers != ResponseMode::Whole,
+                        body_bytes: prompts::text_bytes(conversation, turn),
                         ..RoutingRequest::default()
                     },
                     now,
@@ -136,7 +146,13 @@ impl SimulatedProxy {
         }
     }
 
-    pub fn finish(&mut self, number: usize, usage: TokenUsage, now: Seconds) {
+    pub fn finish(
+        &mut self,
+        number: usize,
+        usage: TokenUsage,
+        answers: ResponseMode,
+        now: Seconds,
+    ) {
         let tokens = usage.completion_tokens as u32;
         match self {
             Self::Ours(ours) => {
@@ -144,7 +160,7 @@ impl SimulatedProxy {
                 ours.router.measured(
                     id,
                     tokens,
-                    (ours.answers != ResponseMode::Streamed).then_some(usage),
+                    (answers != ResponseMode::Streamed).then_some(usage),
                     now,
                 );
                 ours.router.end(id, &Outcome::Success, now);

@@ -6,7 +6,7 @@ use std::path::Path;
 use plimsoll_routing::PolicyKind;
 use serde::Serialize;
 
-use super::{ReportMode, ResponseMode, Rule, RunFigures, Scenario};
+use super::{JobFigures, ReportMode, ResponseMode, Rule, RunFigures, Scenario};
 use crate::plot::{PlotPanel, PlotSeries, write_svg};
 
 #[derive(Debug, Clone, Copy, Serialize)]
@@ -14,6 +14,8 @@ pub(super) struct RuleResult {
     pub policy: Rule,
     #[serde(flatten)]
     pub figures: RunFigures,
+    #[serde(flatten)]
+    pub job: Option<JobFigures>,
 }
 
 /// One fleet at one load.
@@ -141,7 +143,10 @@ impl fmt::Display for SweepPoint {
             "\n{:<16}{:>11}{:>11}{:>12}{:>9}{:>9}{:>9}",
             "Seconds", "mean TTFT", "p99 TTFT", "end to end", "cached", "busiest", "dropped"
         )?;
-        for RuleResult { policy, figures } in &self.runs {
+        if self.runs.iter().any(|run| run.job.is_some()) {
+            write!(f, "{:>14}{:>11}", "p99, no job", "work done")?;
+        }
+        for RuleResult { policy, figures, job } in &self.runs {
             let [mean, p99, end_to_end] = METRICS.map(|(_, metric)| metric(figures));
             let (name, cached) = (policy.name(), figures.cached_share * 100.0);
             write!(
@@ -149,6 +154,9 @@ impl fmt::Display for SweepPoint {
                 "\n{name:<16}{mean:>11.3}{p99:>11.3}{end_to_end:>12.3}{cached:>8.1}%{:>9.1}{:>9}",
                 figures.busiest_replica, figures.dropped
             )?;
+            if let Some(job) = job {
+                write!(f, "{:>14.3}{:>10.1}%", job.p99_ttft_alone_s, job.work_share * 100.0)?;
+            }
         }
         let ours = self.runs.iter().find(|run| run.policy == Rule::Ours(PolicyKind::LeastDelay));
         let peers = self.runs.iter().filter(|run| !run.policy.is_ours());

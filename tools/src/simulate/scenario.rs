@@ -58,6 +58,39 @@ impl Default for Scenario {
     }
 }
 
+impl Scenario {
+    /// The seconds of a fast replica's time that a request takes in a full batch.
+    pub(super) fn work(&self, prompt: u32, cached: u32, answer: u32) -> f64 {
+        let mean_length = prompt + answer / 2;
+        self.work_with(prompt, cached, answer, mean_length, mean_length)
+    }
+
+    /// As [`Self::work`], if each token of the answer reads `context` tokens while `held` are in the cache.
+    pub(super) fn work_with(
+        &self,
+        prompt: u32,
+        cached: u32,
+        answer: u32,
+        context: u32,
+        held: u32,
+    ) -> f64 {
+        let [prompt, cached, answer, context, held] =
+            [prompt, cached, answer, context, held].map(f64::from);
+        let cost = self.cost;
+        let step_share = (held / self.kv_tokens as f64).max(1.0 / self.max_running as f64);
+        let prefill =
+            (prompt - cached) * (cost.per_token + cost.per_prefill_pair * (prompt + cached) / 2.0);
+        prefill
+            + answer
+                * (cost.per_token + cost.per_decode_context * context + cost.per_step * step_share)
+    }
+
+    /// How many fast replicas the fleet is worth.
+    pub(super) fn fleet_speed(&self) -> f64 {
+        self.replicas.div_ceil(2) as f64 + (self.replicas / 2) as f64 / self.slow_half
+    }
+}
+
 /// Times are in seconds, and include any wait in the proxy.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct RunFigures {

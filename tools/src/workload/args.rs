@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::Context;
 use clap::value_parser;
 
 use super::generated::{self, WorkloadKind};
-use super::{MAX_TOKENS, Workload, traces};
+use super::{MAX_TOKENS, Workload};
 
 #[derive(Debug, Clone, clap::Args)]
 #[command(next_help_heading = "Workload")]
@@ -54,8 +53,7 @@ impl WorkloadArgs {
             workload.truncate(requests);
             return Ok(workload);
         };
-        let read = || traces::parse(&std::fs::read(path)?, seed);
-        let mut workload = read().with_context(|| format!("cannot read {}", path.display()))?;
+        let mut workload = Workload::read(path, seed)?;
         workload.truncate(requests.unwrap_or(usize::MAX));
         Ok(workload)
     }

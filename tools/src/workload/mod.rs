@@ -5,8 +5,10 @@ mod generated;
 mod traces;
 pub mod words;
 
+use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::Context;
 use plimsoll_scheduler::BlockHash;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -80,6 +82,11 @@ impl ScriptedConversation {
         self.prompt(turn).map(|segment| segment.tokens as usize).sum()
     }
 
+    /// The tokens of a turn's prompt and of its answer.
+    pub fn lengths(&self, turn: usize) -> (u32, u32) {
+        (self.prompt_tokens(turn) as u32, self.turns[turn].answer.tokens)
+    }
+
     /// Hashes for each full block of a turn's prompt and answer, equal where the tokens are.
     pub fn block_hashes(&self, turn: usize, block_tokens: usize) -> Vec<BlockHash> {
         let mut hashes = Vec::new();
@@ -112,8 +119,19 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// Reads a trace. `seed` makes up what the file lacks.
+    pub fn read(path: &Path, seed: u64) -> anyhow::Result<Self> {
+        let read = || traces::parse(&std::fs::read(path)?, seed);
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
     pub fn requests(&self) -> usize {
         self.conversations.iter().map(|conversation| conversation.turns.len()).sum()
+    }
+
+    /// The prompt and answer tokens of every request.
+    pub fn lengths(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.conversations.iter().flat_map(|it| (0..it.turns.len()).map(|turn| it.lengths(turn)))
     }
 
     /// Requests a second. Infinite for a trace whose requests all start together.

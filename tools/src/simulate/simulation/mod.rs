@@ -1,47 +1,67 @@
 //! A discrete-event simulation of proxies and modelled replicas. The network takes no time.
 
 mod reports;
+mod steps;
+mod tally;
 
-use plimsoll_routing::{Seconds, TokenUsage};
+use std::borrow::Cow;
+
+use plimsoll_protocol::Priority;
+use plimsoll_routing::Seconds;
 use plimsoll_scheduler::SequenceSpec;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
+use rand_distr::Exp1;
 use slab::Slab;
+pub(super) use tally::RunOutcome;
+use tally::Tally;
 
 use super::Rule;
 use super::events::{EventQueue, SimulationEvent};
-use super::proxy::SimulatedProxy;
+use super::job::BackgroundJob;
+use super::proxy::{Sender, SimulatedProxy};
 use super::replica::{BLOCK_TOKENS, SimulatedReplica};
-use super::scenario::{ReportMode, ResponseMode, RunFigures, Scenario};
-use crate::stats::Summary;
-use crate::workload::Workload;
+use super::scenario::{ReportMode, RunFigures, Scenario};
+use crate::workload::{ScriptedConversation, Workload};
 
-struct OpenRequest {
-    conversation: usize,
+struct OpenRequest<'a> {
+    conversation: Cow<'a, ScriptedConversation>,
+    /// The conversation's place in the workload. `None` for the background job's.
+    index: Option<usize>,
     turn: usize,
+    sender: Sender,
     proxy: usize,
     arrived_at: Seconds,
 }
 
 struct Simulation<'a> {
     workload: &'a Workload,
+    job: Option<&'a BackgroundJob>,
     scenario: &'a Scenario,
     now: Seconds,
     events: EventQueue,
     proxies: Vec<SimulatedProxy>,
     replicas: Vec<SimulatedReplica>,
-    requests: Slab<OpenRequest>,
+    requests: Slab<OpenRequest<'a>>,
     random: Xoshiro256PlusPlus,
-    ttfts: Vec<f64>,
-    end_to_ends: Vec<f64>,
-    dropped: usize,
-    busiest_sum: usize,
+    tally: Tally,
 }
 
 /// Every request of the workload must fit in a replica's KV cache. `None` if none completes.
 pub fn simulate(workload: &Workload, scenario: &Scenario, rule: Rule) -> Option<RunFigures> {
+    run(workload, None, scenario, rule).figures
+}
+
+/// The workload has high priority.
+pub(super) fn run(
+    workload: &Workload,
+    job: Option<&BackgroundJob>,
+    scenario: &Scenario,
+    rule: Rule,
+) -> RunOutcome {
     let mut simulation = Simulation {
         workload,
+        job,
         scenario,
         now: 0.0,
         events: EventQueue::default(),
@@ -53,27 +73,13 @@ pub fn simulate(workload: &Workload, scenario: &Scenario, rule: Rule) -> Option<
             .collect(),
         requests: Slab::new(),
         random: Xoshiro256PlusPlus::seed_from_u64(1),
-        ttfts: Vec::new(),
-        end_to_ends: Vec::new(),
-        dropped: 0,
-        busiest_sum: 0,
+        tally: Tally::default(),
     };
     simulation.run(rule.is_ours() && scenario.reports != ReportMode::None);
-    let totals = simulation.replicas.iter().map(|replica| replica.engine.scheduler.stats());
-    let (cached, prompt) = totals.fold((0, 0), |sum, stats| {
-        (sum.0 + stats.cached_tokens_total, sum.1 + stats.prompt_tokens_total)
-    });
-    Some(RunFigures {
-        completed: simulation.end_to_ends.len(),
-        dropped: simulation.dropped,
-        cached_share: cached as f64 / prompt as f64,
-        busiest_replica: simulation.busiest_sum as f64 / simulation.ttfts.len() as f64,
-        ttft_s: Summary::of(simulation.ttfts)?,
-        end_to_end_s: Summary::of(simulation.end_to_ends)?,
-    })
+    simulation.tally.outcome()
 }
 
-impl Simulation<'_> {
+impl<'a> Simulation<'a> {
     fn schedule(&mut self, delay: Seconds, event: SimulationEvent) {
         self.events.push(self.now + delay, event);
     }
@@ -87,6 +93,9 @@ impl Simulation<'_> {
 
     fn run(&mut self, polls: bool) {
         self.schedule_start(0);
+        if self.job.is_some() {
+            self.schedule(0.0, SimulationEvent::JobArrival { number: 0 });
+        }
         for proxy in 0..if polls { self.proxies.len() as u32 } else { 0 } {
             for replica in 0..self.replicas.len() as u32 {
                 self.schedule(0.0, SimulationEvent::PollLoad { proxy, replica });
@@ -94,7 +103,7 @@ impl Simulation<'_> {
             }
         }
         let requests = self.workload.requests();
-        while self.end_to_ends.len() + self.dropped < requests {
+        while self.tally.closed() < requests || self.job.is_some_and(|job| self.now < job.until) {
             let due = self.events.next_time();
             if !self.tick_before(due) {
                 let Some(event) = self.events.pop() else { return };
@@ -128,6 +137,7 @@ impl Simulation<'_> {
             SimulationEvent::Arrival { conversation, turn } => {
                 self.arrive(conversation as usize, turn as usize)
             }
+            SimulationEvent::JobArrival { number } => self.arrive_from_job(number),
             SimulationEvent::StepEnd { replica } => self.end_step(replica as usize),
             SimulationEvent::Push { replica } => self.push(replica as usize),
             SimulationEvent::PollLoad { proxy, replica }
@@ -137,33 +147,49 @@ impl Simulation<'_> {
         }
     }
 
-    fn arrive(&mut self, conversation: usize, turn: usize) {
+    fn arrive(&mut self, index: usize, turn: usize) {
         if turn == 0 {
-            self.schedule_start(conversation + 1);
+            self.schedule_start(index + 1);
         }
+        let conversation = Cow::Borrowed(&self.workload.conversations[index]);
+        let sender = Sender { priority: Priority::High, answers: self.scenario.answers };
+        self.open_request(conversation, Some(index), turn, sender);
+    }
+
+    fn arrive_from_job(&mut self, number: u32) {
+        let Some(job) = self.job.filter(|job| self.now < job.until) else { return };
+        let gap = self.random.sample::<f64, _>(Exp1) / job.requests_per_s;
+        self.schedule(gap, SimulationEvent::JobArrival { number: number + 1 });
+        let sender = Sender { priority: job.priority, answers: job.answers };
+        self.open_request(Cow::Owned(job.request(number as usize)), None, 0, sender);
+    }
+
+    fn open_request(
+        &mut self,
+        conversation: Cow<'a, ScriptedConversation>,
+        index: Option<usize>,
+        turn: usize,
+        sender: Sender,
+    ) {
         let proxy = self.random.random_range(..self.proxies.len());
-        let number =
-            self.requests.insert(OpenRequest { conversation, turn, proxy, arrived_at: self.now });
+        let request =
+            OpenRequest { conversation, index, turn, sender, proxy, arrived_at: self.now };
+        let number = self.requests.insert(request);
         let stats = |replica: usize| self.replicas[replica].engine.scheduler.stats();
-        self.proxies[proxy].arrive(
-            number,
-            &self.workload.conversations[conversation],
-            turn,
-            stats,
-            self.now,
-        );
+        let conversation = &self.requests[number].conversation;
+        self.proxies[proxy].arrive(number, conversation, turn, sender, stats, self.now);
         self.send_placed(proxy);
     }
 
     fn send_placed(&mut self, proxy: usize) {
         while let Some((number, placement)) = self.proxies[proxy].next_placement(self.now) {
+            let OpenRequest { ref conversation, turn, index, .. } = self.requests[number];
+            let is_of_workload = index.is_some();
             let Some(index) = placement else {
-                self.dropped += 1;
+                self.tally.dropped += usize::from(is_of_workload);
                 self.close_request(number);
                 continue;
             };
-            let OpenRequest { conversation, turn, .. } = self.requests[number];
-            let conversation = &self.workload.conversations[conversation];
             let request = SequenceSpec {
                 prompt_tokens: conversation.prompt_tokens(turn),
                 max_new_tokens: conversation.turns[turn].answer.tokens as usize,
@@ -177,78 +203,21 @@ impl Simulation<'_> {
             if !replica.is_stepping {
                 self.start_step(index);
             }
-            self.busiest_sum += self.replicas.iter().map(|replica| replica.load).max().unwrap_or(0);
+            if is_of_workload {
+                self.tally.busiest_sum +=
+                    self.replicas.iter().map(|replica| replica.load).max().unwrap_or(0);
+            }
             self.load_changed(index);
-        }
-    }
-
-    fn start_step(&mut self, replica: usize) {
-        let seconds = self.replicas[replica].engine.start_step();
-        self.replicas[replica].is_stepping = seconds.is_some();
-        if let Some(seconds) = seconds {
-            self.schedule(seconds, SimulationEvent::StepEnd { replica: replica as u32 });
-        }
-    }
-
-    fn end_step(&mut self, replica: usize) {
-        let mut progress = Vec::new();
-        self.replicas[replica].engine.finish_step(|sequence| {
-            let (is_first, is_last) = (sequence.data.produced == 1, sequence.data.is_finished());
-            if is_first || is_last {
-                progress.push((
-                    sequence.data.data,
-                    is_first,
-                    is_last.then(|| sequence.cached_tokens()),
-                ));
-            }
-        });
-        // An engine starts its next step before any proxy can react to the last.
-        self.start_step(replica);
-        for (number, is_first, cached_if_last) in progress {
-            let OpenRequest { conversation, turn, proxy, arrived_at } = self.requests[number];
-            if is_first {
-                self.ttfts.push(self.now - arrived_at);
-            }
-            let is_whole = self.scenario.answers == ResponseMode::Whole;
-            let is_first_byte = if is_whole { cached_if_last.is_some() } else { is_first };
-            if is_first_byte {
-                self.proxies[proxy].first_byte(number, self.now);
-            }
-            if let Some(cached) = cached_if_last {
-                let conversation = &self.workload.conversations[conversation];
-                let (prompt_tokens, completion_tokens) = (
-                    conversation.prompt_tokens(turn) as u64,
-                    conversation.turns[turn].answer.tokens.into(),
-                );
-                self.proxies[proxy].finish(
-                    number,
-                    TokenUsage {
-                        prompt_tokens,
-                        cached_tokens: Some(cached as u64),
-                        completion_tokens,
-                    },
-                    self.now,
-                );
-                self.end_to_ends.push(self.now - arrived_at);
-                self.replicas[replica].load -= 1;
-                self.replicas[replica].load_by_proxy[proxy] -= 1;
-                self.close_request(number);
-            }
-            self.send_placed(proxy);
-            self.load_changed(replica);
         }
     }
 
     /// Forgets a request that has ended, and schedules its conversation's next turn.
     fn close_request(&mut self, number: usize) {
-        let OpenRequest { conversation, turn, .. } = self.requests.remove(number);
-        if let Some(next) = self.workload.conversations[conversation].turns.get(turn + 1) {
+        let OpenRequest { conversation, index, turn, .. } = self.requests.remove(number);
+        if let Some((index, next)) = index.zip(conversation.turns.get(turn + 1)) {
             self.schedule(
                 next.pause,
-                SimulationEvent::Arrival {
-                    conversation: conversation as u32,
-                    turn: turn as u32 + 1,
-                },
+                SimulationEvent::Arrival { conversation: index as u32, turn: turn as u32 + 1 },
             );
         }
     }
