@@ -176,7 +176,7 @@ def test_a_long_prompt_can_be_truncated(llama):
         {"guided_json": {"type": "object"}},
         {"functions": [{"name": "f"}]},
         {"chat_template": "{{ 1 }}"},
-        {"priority": 1},
+        {"priority": "soon"},
         {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])},
         {"messages": []},
         {"messages": [{"content": "no role"}]},

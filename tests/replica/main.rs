@@ -10,5 +10,6 @@ mod lifecycle;
 mod limits;
 mod load;
 mod models;
+mod priorities;
 mod replica;
 mod resume;

@@ -25,6 +25,8 @@ pub struct SequenceSpec {
     pub block_hashes: Vec<BlockHash>,
     /// False where every prompt position must be computed, as for prompt log-probabilities.
     pub reads_cache: bool,
+    /// Lower is sooner. It is the same for all of a group.
+    pub priority: i64,
 }
 
 #[derive(Debug)]
@@ -37,6 +39,7 @@ pub struct Sequence<T> {
     pub paused: bool,
     pub(crate) serial: u64,
     pub(crate) group: GroupId,
+    pub(crate) priority: i64,
     pub(crate) reads_cache: bool,
     /// The prompt, plus a token for each sample scheduled so far.
     pub(crate) tokens: usize,
@@ -60,6 +63,7 @@ impl<T> Sequence<T> {
             paused: false,
             serial,
             group,
+            priority: spec.priority,
             reads_cache: spec.reads_cache,
             tokens: spec.prompt_tokens,
             max_tokens: spec.prompt_tokens + spec.max_new_tokens,

@@ -140,6 +140,7 @@ fn decode_and_plan<E>(
     let fields = parse_body(model, body)?;
     // A model that cannot generate says so, whatever else is wrong with the request.
     model.generator()?;
+    context.caller.priority = context.caller.priority.or(fields.get("priority")?);
     let (request, encoder) = decode(model, &fields, context)?;
     Ok((GenerationPlan::new(model, request, context.caller, origin)?, encoder))
 }

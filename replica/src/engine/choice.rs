@@ -54,6 +54,7 @@ impl ChoiceState {
             max_new_tokens: self.tokens.max_tokens - self.tokens.generated().len(),
             block_hashes: std::mem::take(&mut self.tokens.block_hashes),
             reads_cache: self.scored_from != Some(1),
+            priority: self.tokens.options.priority,
         }
     }
 

@@ -32,6 +32,8 @@ pub struct GenerationOptions {
     /// Whether each token is wanted at once. Otherwise a choice's tokens are sent together at its
     /// end, which saves a wake-up for each.
     pub sends_each_token: bool,
+    /// Lower is sooner.
+    pub priority: i64,
 }
 
 /// A prompt with the hashes by which the prefix cache finds its blocks.

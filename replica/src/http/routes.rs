@@ -10,7 +10,7 @@ use hyper::header::{ACCEPT, AUTHORIZATION, EXPECT, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Request, Response};
 use plimsoll_protocol::resume::VERSION;
-use plimsoll_protocol::{ApiError, ErrorShape, Route, bearer_token, header, sse};
+use plimsoll_protocol::{ApiError, ErrorShape, Priority, Route, bearer_token, header, sse};
 
 use super::response::{ResponseBody, to_response};
 use super::timeout::ClientTimer;
@@ -99,6 +99,7 @@ async fn dispatch(
         arrived: Instant::now(),
         wants_points: resume::wants_points(&head.headers),
         state_bytes: resume::state_bytes(&head.headers)?,
+        priority: priority(head)?,
     };
     let model = ready_model(server)?;
     let body = upload::read(server, body, caller.state_bytes.unwrap_or(0)).await?;
@@ -141,6 +142,13 @@ fn identity(server: &ServerState, head: &Parts) -> u64 {
         keys => keys,
     };
     server.hasher.hash_one((keys, head.headers.get(header::TENANT)))
+}
+
+fn priority(head: &Parts) -> Result<Option<i64>, ApiError> {
+    let Some(name) = head.headers.get(header::PRIORITY) else { return Ok(None) };
+    let priority = Priority::from_name(name.as_bytes()).map(Priority::number);
+    let message = || format!("The header `{}` must be high, normal or low.", header::PRIORITY);
+    priority.map(Some).ok_or_else(|| ApiError::new(400, message()))
 }
 
 fn proxy_id(server: &ServerState, head: &Parts) -> Option<u64> {

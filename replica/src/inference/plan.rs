@@ -37,6 +37,8 @@ pub struct Caller {
     pub wants_points: bool,
     /// Set if the request resumes a stream. Its body starts with this many bytes of state.
     pub state_bytes: Option<usize>,
+    /// Lower is sooner. The header sets it, or else the body.
+    pub priority: Option<i64>,
 }
 
 /// A request that has been checked and tokenised, and is ready to be queued.
@@ -82,8 +84,9 @@ impl GenerationPlan {
             ));
         }
         let mut limits = OutputLimits::new(inputs.len(), choices_per_prompt, output, &wording)?;
-        let options =
+        let mut options =
             engine_options(model, request.sampling, &stop, output, origin.random_seed, &wording)?;
+        options.priority = caller.priority.unwrap_or(0);
 
         let tokenizer = PromptTokenizer::new(model, tokenization, stop.reserved_tokens(), &wording);
         let salt = BlockHash::salt([&caller.identity.to_le_bytes(), request.cache_salt.as_bytes()]);

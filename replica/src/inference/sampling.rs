@@ -34,6 +34,7 @@ pub fn engine_options(
     let defaults = &model.defaults;
     let default_top_k = defaults.top_k.and_then(|top_k| u32::try_from(top_k).ok());
     Ok(GenerationOptions {
+        priority: 0,
         temperature: sampling.temperature.or(defaults.temperature).unwrap_or(1.0),
         top_k: sampling.top_k.or(default_top_k).unwrap_or(0),
         top_p: sampling.top_p.or(defaults.top_p).unwrap_or(1.0),

@@ -19,7 +19,7 @@ async fn start_with(tokenizer: &Value, template: &str, flags: &[&str]) -> TestRe
     TestReplica::spawn(checkpoint::command(&folder).args(flags), folder).await.ready().await
 }
 
-async fn start(flags: &[&str]) -> TestReplica {
+pub async fn start(flags: &[&str]) -> TestReplica {
     start_with(&checkpoint::tokenizer(), checkpoint::TEMPLATE, flags).await
 }
 

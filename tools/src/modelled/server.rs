@@ -165,6 +165,7 @@ async fn generate(
         max_new_tokens: max_new_tokens - produced,
         block_hashes,
         reads_cache: true,
+        priority: 0,
     };
     let id = written.id.unwrap_or_else(|| {
         format!("modelled-{}-{}", std::process::id(), server.requests.fetch_add(1, Relaxed))

@@ -1,5 +1,5 @@
-//! Which sequences run. Groups are admitted round robin, a fair share of sequences at a turn, and a
-//! group that holds more than its share is the first to be preempted.
+//! Which sequences run. Groups are admitted by priority and then round robin, a fair share of
+//! sequences at a turn.
 
 use super::{SHARES, Scheduler};
 use crate::{BlockId, GroupId};
@@ -16,31 +16,16 @@ enum NotAdmitted {
 }
 
 impl<T> Scheduler<T> {
-    /// Finds a block for each running sequence's newest token, by preemption if need be.
-    pub(super) fn extend_block_tables(&mut self) {
-        let mut next = 0;
-        while let Some(&slot) = self.running.get(next) {
-            let sequence = &mut self.sequences[slot];
-            let has_room = sequence.blocks.len() * self.config.block_tokens >= sequence.tokens;
-            if has_room || !sequence.is_ready() {
-                next += 1;
-            } else if let Some(block) = self.pool.allocate() {
-                sequence.blocks.push(block);
-            } else {
-                let victim = self.newest_over_share().unwrap_or(self.running.len() - 1);
-                self.preempt(victim);
-                next -= usize::from(victim < next);
-            }
-        }
-    }
-
     pub(super) fn admit_waiting(&mut self) {
         let (share, mut skipped, mut reserved) = (self.config.fair_share(), 0, 0);
         // The first group that waits for room with nothing running. Later arrivals could keep
         // taking that room, so they get only a share of the blocks in all while it waits.
         let mut blocked: Option<GroupId> = None;
+        // A lower priority would only take the room that a higher one is waiting for.
+        let mut last_priority = i64::MAX;
         while skipped <= self.config.max_batch()
             && let Some(&id) = self.admission_order.get(skipped)
+            && self.groups[&id].priority <= last_priority
         {
             let idle = self.pool.idle();
             let yielded = blocked.map(|blocked| self.groups[&blocked].yielded_blocks);
@@ -61,13 +46,14 @@ impl<T> Scheduler<T> {
                 Ok(()) if group.waiting.is_empty() => drop(self.admission_order.remove(skipped)),
                 Ok(()) if group.admitted.is_multiple_of(share) => {
                     self.admission_order.remove(skipped);
-                    self.admission_order.push_back(id);
+                    self.line_up_last(id);
                 }
                 Ok(()) => {}
                 // The group was preempted, so the idle blocks hold its cached work. Admitting a
                 // later group would evict that.
                 Err(NotAdmitted::NoRoom) if group.running == 0 && group.admitted > 0 => break,
                 Err(NotAdmitted::NoRoom) => {
+                    last_priority = group.priority;
                     blocked = blocked.or((group.running == 0).then_some(id));
                     skipped += 1;
                 }
@@ -84,10 +70,13 @@ impl<T> Scheduler<T> {
     /// Starts a group's next sequence if its whole prompt fits, so that no prefill stalls halfway.
     fn admit(&mut self, id: GroupId, reserved_blocks: usize) -> Result<(), NotAdmitted> {
         let (group, block_tokens) = (&self.groups[&id], self.config.block_tokens);
+        let priority = group.priority;
         let victim = if self.running.len() < self.config.max_batch() {
             None
+        } else if self.lowest_running() > priority {
+            Some(self.next_victim())
         } else if group.running < self.config.fair_share() {
-            Some(self.newest_over_share().ok_or(NotAdmitted::NoRoom)?)
+            Some(self.newest_over_share(priority).ok_or(NotAdmitted::NoRoom)?)
         } else {
             return Err(NotAdmitted::NoRoom);
         };
@@ -97,12 +86,12 @@ impl<T> Scheduler<T> {
         }
         let hits = self.cached_prefix(slot)?;
         let fresh = self.sequences[slot].tokens.div_ceil(block_tokens) - hits.len();
-        let idle_hits = hits.iter().filter(|&&block| self.pool.is_idle(block)).count();
-        if fresh + idle_hits + reserved_blocks > self.pool.idle() {
+        if !self.make_room(fresh + reserved_blocks, &hits, priority) {
             return Err(NotAdmitted::NoRoom);
         }
 
-        if let Some(victim) = victim {
+        // Making room for blocks may have freed a place in the batch too.
+        if let Some(victim) = victim.filter(|_| self.running.len() == self.config.max_batch()) {
             self.preempt(victim);
         }
         let sequence = &mut self.sequences[slot];
@@ -134,7 +123,7 @@ impl<T> Scheduler<T> {
     }
 
     /// The cached blocks that a waiting sequence starts with. If a running sequence is about to
-    /// compute the next, waiting for that is cheaper than computing it twice.
+    /// compute the next, waiting for that is cheaper than computing it twice, unless its priority is lower.
     fn cached_prefix(&self, slot: usize) -> Result<Vec<BlockId>, NotAdmitted> {
         let (sequence, block_tokens) = (&self.sequences[slot], self.config.block_tokens);
         // The last token is always computed, because sampling needs its logits.
@@ -145,37 +134,10 @@ impl<T> Scheduler<T> {
         let is_being_computed = hashes.get(next).is_some_and(|missing| {
             self.running_sequences().any(|other| {
                 (other.published..other.tokens / block_tokens).contains(&next)
+                    && other.priority <= sequence.priority
                     && other.block_hashes.get(next) == Some(missing)
             })
         });
         if is_being_computed { Err(NotAdmitted::TooEarly) } else { Ok(hits) }
-    }
-
-    /// The index in `running` of the largest group's newest sequence, if that group is over its
-    /// share.
-    fn newest_over_share(&self) -> Option<usize> {
-        let sizes = self.running_sequences().map(|sequence| self.groups[&sequence.group].running);
-        let (index, size) = sizes.enumerate().max_by_key(|&(_, size)| size)?;
-        (size > self.config.fair_share()).then_some(index)
-    }
-
-    /// Frees the blocks of `running[index]`, and makes it the next of its group to be admitted.
-    fn preempt(&mut self, index: usize) {
-        let slot = self.running.remove(index);
-        let sequence = &mut self.sequences[slot];
-        sequence.release_blocks(&mut self.pool, self.config.block_tokens);
-        let group = self.groups.get_mut(&sequence.group).expect("it has this sequence");
-        group.running -= 1;
-        if group.waiting.is_empty() {
-            if group.running < self.config.fair_share() {
-                self.admission_order.push_front(sequence.group);
-            } else {
-                self.admission_order.push_back(sequence.group);
-            }
-        }
-        group.waiting.push_front(slot);
-        group.waiting_tokens += sequence.prefill_left();
-        self.totals.prefill_tokens_waiting += sequence.prefill_left();
-        self.totals.preemptions_total += 1;
     }
 }

@@ -1,8 +1,10 @@
 //! Chooses the tokens of each step, with chunked prefill and preemption.
 //!
-//! Groups of sequences get fair shares of each step. Within a group it is first come, first served.
+//! A higher priority goes first, and preempts a lower one if it must. Groups of sequences of one
+//! priority get fair shares of each step. Within a group it is first come, first served.
 
 mod admission;
+mod preemption;
 mod rollback;
 mod step;
 
@@ -77,6 +79,7 @@ pub struct TooLong {
 
 #[derive(Debug, Default)]
 struct SequenceGroup {
+    priority: i64,
     running: usize,
     /// The waiting sequences' slots in `sequences`, in order of arrival.
     waiting: VecDeque<usize>,
@@ -100,7 +103,7 @@ pub struct Scheduler<T> {
     groups: HashMap<GroupId, SequenceGroup>,
     /// The running sequences' slots in `sequences`, in order of admission.
     running: Vec<usize>,
-    /// The groups that have a sequence waiting, next to be admitted first.
+    /// The groups that have a sequence waiting, by priority, and then next to be admitted first.
     admission_order: VecDeque<GroupId>,
     next_serial: u64,
     /// The counters, and the prefill of the sequences that wait.
@@ -144,13 +147,18 @@ impl<T> Scheduler<T> {
         }
         self.next_serial += 1;
         let slot = self.sequences.insert(Sequence::new(self.next_serial, group, spec, data));
-        let (members, prefill) =
-            (self.groups.entry(group).or_default(), self.sequences[slot].prefill_left());
-        if members.waiting.is_empty() {
-            self.admission_order.push_back(group);
-        }
+        let (priority, prefill) =
+            (self.sequences[slot].priority, self.sequences[slot].prefill_left());
+        let members = self
+            .groups
+            .entry(group)
+            .or_insert_with(|| SequenceGroup { priority, ..Default::default() });
+        assert_eq!(members.priority, priority, "a group has one priority");
         members.waiting.push_back(slot);
         members.waiting_tokens += prefill;
+        if members.waiting.len() == 1 {
+            self.line_up_last(group);
+        }
         self.totals.prefill_tokens_waiting += prefill;
         Ok(SequenceId { slot, serial: self.next_serial })
     }
@@ -217,6 +225,17 @@ impl<T> Scheduler<T> {
             prefill_tokens_waiting: self.totals.prefill_tokens_waiting + unscheduled,
             ..self.totals
         }
+    }
+
+    /// Puts a group in `admission_order`, behind the others of its priority.
+    fn line_up_last(&mut self, id: GroupId) {
+        let (groups, order) = (&self.groups, &mut self.admission_order);
+        order.insert(order.partition_point(|it| groups[it].priority <= groups[&id].priority), id);
+    }
+
+    fn line_up_first(&mut self, id: GroupId) {
+        let (groups, order) = (&self.groups, &mut self.admission_order);
+        order.insert(order.partition_point(|it| groups[it].priority < groups[&id].priority), id);
     }
 
     fn running_sequences(&self) -> impl Iterator<Item = &Sequence<T>> {

@@ -1,7 +1,10 @@
 //! Divides a step's tokens. Every decode gets one, and prefill goes shortest remaining first.
+//! Only the highest priority that has prefill left gets any, since more would make its step longer.
 //!
 //! A stream gets one token a step, so a long prompt that makes the steps long slows every stream.
 //! Prompts that need several steps therefore take short chunks while others run.
+
+use std::cmp::Ordering;
 
 use super::{Chunk, SHARES, Scheduler};
 use crate::{GroupId, SequenceId};
@@ -9,6 +12,7 @@ use crate::{GroupId, SequenceId};
 /// One group's prefill in a step.
 struct PrefillDemand {
     group: GroupId,
+    priority: i64,
     /// The prefill that the group's running sequences have left.
     wanted: usize,
     granted: usize,
@@ -27,9 +31,15 @@ impl<T> Scheduler<T> {
                 chunks.push(self.advance(slot, 1));
                 continue;
             }
+            let priority = sequence.priority;
+            match demands.first().map_or(Ordering::Equal, |first| priority.cmp(&first.priority)) {
+                Ordering::Less => (prefills, demands) = (Vec::new(), Vec::new()),
+                Ordering::Equal => {}
+                Ordering::Greater => continue,
+            }
             let demand =
                 demands.iter().rposition(|demand| demand.group == group).unwrap_or_else(|| {
-                    demands.push(PrefillDemand { group, wanted: 0, granted: 0 });
+                    demands.push(PrefillDemand { group, priority, wanted: 0, granted: 0 });
                     demands.len() - 1
                 });
             demands[demand].wanted += wanted;
@@ -58,7 +68,11 @@ impl<T> Scheduler<T> {
         };
         let long: Vec<_> =
             demands.iter().filter(|c| is_long(c)).map(|demand| demand.group).collect();
-        let is_other_group = |chunk: &Chunk| !long.contains(&self.sequences[chunk.id.slot].group);
+        // A long prompt does not slow down for streams of lower priority.
+        let is_other_group = |chunk: &Chunk| {
+            let sequence = &self.sequences[chunk.id.slot];
+            sequence.priority <= demands[0].priority && !long.contains(&sequence.group)
+        };
         let mut budget = step_tokens - decodes.len();
         // The long prompts' budget grows with the decodes, which would otherwise take most of the
         // time of a short step.

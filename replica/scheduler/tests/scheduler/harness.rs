@@ -23,8 +23,9 @@ pub struct Harness {
     /// Each chunk, with the number of its guesses that were right.
     in_flight: VecDeque<Vec<(Chunk, usize)>>,
     pub finished_with_cached: Vec<usize>,
-    /// The group that `add` adds to.
+    /// The group that `add` adds to, and its priority.
     pub group: GroupId,
+    pub priority: i64,
     /// Gives the draft for each chunk that samples. The stand-in model always samples 0.
     pub propose: Box<dyn FnMut() -> Vec<u32>>,
 }
@@ -38,6 +39,7 @@ impl Harness {
             in_flight: VecDeque::new(),
             finished_with_cached: Vec::new(),
             group: 0,
+            priority: 0,
             propose: Box::new(Vec::new),
         }
     }
@@ -51,7 +53,13 @@ impl Harness {
         let (salt, prompt_tokens) = (BlockHash::salt([key.as_bytes()]), tokens.len());
         let mut block_hashes = Vec::new();
         salt.extend_chain(&mut block_hashes, &tokens, self.scheduler.config().block_tokens);
-        let spec = SequenceSpec { prompt_tokens, max_new_tokens, block_hashes, reads_cache: true };
+        let spec = SequenceSpec {
+            prompt_tokens,
+            max_new_tokens,
+            block_hashes,
+            reads_cache: true,
+            priority: self.priority,
+        };
         let final_len = prompt_tokens + max_new_tokens;
         self.scheduler.add(
             self.group,

@@ -2,6 +2,7 @@
 
 mod drafts;
 mod harness;
+mod priorities;
 mod sharing;
 
 use plimsoll_scheduler::{SchedulerConfig, TooLong};
@@ -45,6 +46,7 @@ fn run_random_traffic(longest_draft: usize) {
                         .collect();
                     let key = ["a", "b"][random.random_range(0..2)];
                     harness.group += u64::from(random.random_bool(new_groups));
+                    harness.priority = (harness.group * 7 % [1, 3][seed as usize % 2]) as i64;
                     ids.extend(harness.add(key, prompt, random.random_range(1..20)));
                 }
                 3 if !ids.is_empty() => {

@@ -27,7 +27,6 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("logprob_token_ids", ""),
     ("media_io_kwargs", ""),
     ("mm_processor_kwargs", ""),
-    ("priority", "0"),
     ("prompt_embeds", ""),
     ("prompt_logprobs", ""),
     ("repetition_detection", ""),

@@ -195,6 +195,8 @@ impl<'a> Simulation<'a> {
                 max_new_tokens: conversation.turns[turn].answer.tokens as usize,
                 block_hashes: conversation.block_hashes(turn, BLOCK_TOKENS),
                 reads_cache: true,
+                // Engines serve first come, first served.
+                priority: 0,
             };
             let replica = &mut self.replicas[index];
             replica.engine.add(request, number).expect("every request fits in the cache");
