@@ -17,6 +17,7 @@ mod lifecycle;
 mod limits;
 mod moving;
 mod passing;
+mod priorities;
 mod queue;
 mod real_replicas;
 mod replay;

@@ -27,6 +27,7 @@ pub struct RequestSummary {
     pub is_model_unreadable: bool,
     pub streamed: bool,
     pub max_tokens: Option<u32>,
+    pub has_priority: bool,
     pub stored_ids: StoredIds,
     /// Where the model, the cache salt, the tools, the system prompt and the input lie in the body.
     /// This is the order in which an engine reads them.
@@ -69,6 +70,7 @@ impl RequestSummary {
             b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => {
                 summary.max_tokens = json::parse(value).or(summary.max_tokens);
             }
+            b"priority" => summary.has_priority = true,
             b"temperature" | b"top_k" | b"seed" => summary.determinism.note(key, value),
             _ => other_field(key, value),
         });

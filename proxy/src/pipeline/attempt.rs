@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::future::{Either, select};
 use pingora::upstreams::peer::HttpPeer;
-use plimsoll_protocol::{header, resume};
+use plimsoll_protocol::{Priority, header, resume};
 use plimsoll_routing::{Failure, Fault, Lease};
 use tokio::time::sleep;
 
@@ -142,6 +142,9 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         UpstreamHead::new(&request.method, target, host, shared, Some(length), |headers| {
             headers.push(header::REQUEST_ID, id.as_bytes());
             headers.push(header::PROXY, self.proxy_id);
+            if let priority @ (Priority::High | Priority::Low) = request.identity.priority() {
+                headers.push(header::PRIORITY, priority.name().as_bytes());
+            }
             if let Some(parent) = &request.headers.trace_parent {
                 headers.push(TRACE_PARENT, parent.as_bytes());
             }

@@ -15,6 +15,7 @@ mod error;
 mod headers;
 mod keep_alive;
 mod local;
+mod priority;
 mod read;
 mod record;
 mod relay;
@@ -86,6 +87,7 @@ impl Pipeline {
         let mut request = read::body(config, memory, route, head, identity, responder).await?;
         let mut target = resolve::target(fleet, stored, &request).await?;
         stored.replayed.rename_ids(&mut request)?;
+        priority::remove_claim(&mut request)?;
         request.apply_edits();
         let mut next = NextStep::Admit(admit::enqueue(fleet, &request, &target));
         let mut state = RetryState::default();

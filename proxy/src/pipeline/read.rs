@@ -7,6 +7,7 @@ use super::authorise::ClientIdentity;
 use super::cors;
 use super::error::RequestError;
 use super::headers::{self, ForwardedHeaders};
+use super::priority;
 use super::request::ClientRequest;
 use super::responder::Responder;
 use crate::config::ProxyConfig;
@@ -64,7 +65,7 @@ pub async fn body<'m>(
         // Ollama would judge an allowed origin again, by a list of its own.
         "origin" => cors::allowed_origin(config, &head).is_some(),
         TRACE_PARENT => responder.record.is_traced(),
-        _ => false,
+        _ => identity.is_authenticated && priority::is_header(name),
     };
     Ok(ClientRequest {
         route,
