@@ -26,6 +26,7 @@ pub fn run(Args { config, up }: Args) -> anyhow::Result<()> {
     }
     let source = ConfigSource { config: Some(config), ..ConfigSource::default() };
     let loaded = if up { source.load_settings() } else { source.load() }?;
+    loaded.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
     println!("valid: a proxy on {} for", loaded.listen);
     if up {
         println!("  the replicas that `plimsoll up` starts");

@@ -13,8 +13,14 @@ proxy:
   image: plimsoll-proxy:0.1.0
   count: 2
   policy: least_loaded
-  # A Secret whose key api-keys holds the clients' keys, one a line. If empty, clients need none.
+  # A Secret whose key api-keys holds the clients' keys, one a line. With no keys here or below,
+  # clients need none.
   apiKeysSecret: ""
+  # A [[key]] for each name, such as { search: { priority: high, tokens_per_minute: 200000 } }.
+  # Each proxy pod applies the limits by itself.
+  keys: {}
+  # A Secret that holds the secrets of each of those keys under its name, one a line.
+  keysSecret: ""
   # Further Services in this namespace to balance, such as http://vllm:8000.
   services: []
   # Keys of [timeouts], such as { idle: 5m }.

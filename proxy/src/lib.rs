@@ -5,6 +5,7 @@
 //! upstreams, and `telemetry` and `admin` show what happens.
 
 pub mod admin;
+pub mod allowance;
 pub mod config;
 mod dialect;
 pub mod engine;

@@ -27,9 +27,9 @@ pub use value::{ByteSize, Setting, listen_address};
 
 use mistakes::MistakeCollector;
 
-/// The limit on a file leaves room for tens of thousands of upstreams, and refuses a huge file that
+/// The limit on a file leaves room for 100,000 keys with every setting, and refuses a huge file that
 /// was named by accident.
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 32 << 20;
 
 /// Reads the file at `path` with `build`, whose result is dropped if anything was wrong.
 pub fn read<T>(path: &Path, build: impl FnOnce(&mut Table) -> T) -> Result<T, Mistakes> {

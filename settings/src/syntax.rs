@@ -7,6 +7,9 @@ use toml::de::{DeTable, DeValue};
 
 use crate::mistakes::MAX_SHOWN;
 
+/// The most bytes parsed in the search for further broken lines, so that a large file fails quickly.
+const MAX_PARSED_BYTES: usize = 32 << 20;
+
 /// A syntax error: its offset, and what to tell the user.
 pub type SyntaxError = (Option<usize>, String);
 
@@ -14,7 +17,7 @@ pub type SyntaxError = (Option<usize>, String);
 /// an error spans lines, and what follows that cannot be judged.
 pub fn blank_broken_lines(text: &mut String) -> Vec<SyntaxError> {
     let mut broken = Vec::new();
-    while broken.len() < MAX_SHOWN {
+    while broken.len() < MAX_SHOWN && broken.len() * text.len() < MAX_PARSED_BYTES {
         let (_, errors) = DeTable::parse_recoverable(text);
         let start = |error: &toml::de::Error| error.span().map(|span| span.start);
         let Some(first) = errors.iter().min_by_key(|error| start(error)) else { break };

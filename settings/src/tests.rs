@@ -120,8 +120,8 @@ fn keys_that_went_missing_are_a_mistake_and_none_is_echoed() {
 
 #[test]
 fn huge_and_deep_files_are_refused() {
-    let huge = read_sample(&"#".repeat(5 << 20)).unwrap_err();
-    assert!(huge.contains("larger than 4MiB"), "{huge}");
+    let huge = read_sample(&"#".repeat(33 << 20)).unwrap_err();
+    assert!(huge.contains("larger than 32MiB"), "{huge}");
     assert!(read_sample(&format!("threads = {}", "[".repeat(100_000))).is_err());
 }
 

@@ -10,6 +10,7 @@ use crate::support::{Mock, Process, client};
 async fn check(path: &Path) -> Result<String, String> {
     let mut command = Process::command();
     command.envs([("PLIMSOLL_ADMIN_TOKEN", "token"), ("REPLICA_KEY", "key")]);
+    command.envs(["SEARCH_KEY", "SUPPORT_KEY", "BATCH_KEY"].map(|name| (name, name)));
     run(command.args(["check", "--config"]).arg(path)).await
 }
 

@@ -13,6 +13,8 @@ mod handover;
 mod helpers;
 mod http2;
 mod keep_alives;
+mod keys;
+mod keys_models;
 mod lifecycle;
 mod limits;
 mod moving;

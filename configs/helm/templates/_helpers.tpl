@@ -44,6 +44,15 @@ policy = {{ quote .Values.proxy.policy }}
 api_keys = { file = "api-keys" }
 {{- end }}
 {{ .Values.proxy.extraConfig }}
+{{- range $name, $settings := .Values.proxy.keys }}
+
+[[key]]
+name = {{ quote $name }}
+secret = { file = {{ printf "keys/%s" $name | quote }} }
+{{- range $setting, $value := $settings }}
+{{ $setting }} = {{ toJson $value }}
+{{- end }}
+{{- end }}
 
 [timeouts]
 drain = "{{ int .Values.drainSeconds }}s"

@@ -62,6 +62,14 @@ spec:
               {{- with .Values.proxy.apiKeysSecret }}
               - secret: { name: {{ quote . }}, items: [{ key: api-keys, path: api-keys }] }
               {{- end }}
+              {{- with .Values.proxy.keys }}
+              - secret:
+                  name: {{ required "proxy.keys needs proxy.keysSecret" $.Values.proxy.keysSecret | quote }}
+                  items:
+                    {{- range $name, $_ := . }}
+                    - { key: {{ quote $name }}, path: {{ printf "keys/%s" $name | quote }} }
+                    {{- end }}
+              {{- end }}
 ---
 apiVersion: v1
 kind: Service

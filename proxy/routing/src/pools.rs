@@ -124,6 +124,11 @@ impl ModelPools {
         pool.map(|pool| &pool.slots[..]).or(may_guess.then_some(&self.ignoring))
     }
 
+    pub fn is_served_by_guess(&self, key: ModelKey) -> bool {
+        let is_listed = |key| self.listed.contains_key(key);
+        !is_listed(&key) && !is_listed(&ANY) && self.serving_slots(key).is_some()
+    }
+
     pub fn takes_by_default(&self, key: ModelKey) -> bool {
         !self.listed.contains_key(&key)
             && self.serving_slots(key).is_some_and(|slots| slots.len() < self.all.len())

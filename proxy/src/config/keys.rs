@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::fmt;
 use std::num::NonZero;
 use std::sync::Arc;
+use std::time::Instant;
 
 use plimsoll_protocol::{ApiKeys, Priority, stable_hash};
 use plimsoll_settings::{Secret, Table};
 
 use super::upstream::plain_name;
+use crate::allowance::{Allowance, KeyLimits, Owed};
 
 /// One `[[key]]`.
 #[derive(Clone)]
@@ -20,14 +22,8 @@ pub struct NamedKey {
     pub models: Option<Vec<String>>,
     pub limits: KeyLimits,
     pub priority: Priority,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct KeyLimits {
-    pub requests_per_minute: Option<NonZero<u64>>,
-    /// Prompt plus output.
-    pub tokens_per_minute: Option<NonZero<u64>>,
-    pub max_in_flight: Option<NonZero<u64>>,
+    /// Its counts, which pass from each configuration to the next.
+    pub allowance: Arc<Allowance>,
 }
 
 /// Every key that the proxy accepts. With none, clients need no key.
@@ -64,6 +60,28 @@ impl ClientKeys {
 
     pub fn with_id(&self, id: u64) -> Option<&NamedKey> {
         self.by_id.get(&id).map(|&place| &self.named[place])
+    }
+
+    /// Gives each key the counts of its namesake in `old`, which take on the new limits.
+    pub fn keep_counts_of(&mut self, old: &Self, now: Instant) {
+        for key in &mut self.named {
+            if let Some(namesake) = old.with_id(key.id) {
+                key.allowance = namesake.allowance.clone();
+                key.allowance.set_limits(key.limits, now);
+            }
+        }
+    }
+
+    /// What each key owes, by its id, for the process that takes over from this one.
+    pub fn save_counts(&self, now: Instant) -> Vec<(u64, Owed)> {
+        let owed = self.named.iter().map(|key| (key.id, key.allowance.owed(now)));
+        owed.filter(|(_, owed)| *owed != Owed::default()).collect()
+    }
+
+    pub fn restore_counts(&self, saved: &[(u64, Owed)], now: Instant) {
+        for &(id, owed) in saved {
+            self.with_id(id).inspect(|key| key.allowance.add_owed(owed, now));
+        }
     }
 
     pub(super) fn top_priority(&self) -> Priority {
@@ -118,7 +136,8 @@ impl ClientKeys {
             };
             table.mistake("secret", format!("{holder}; each key needs its own"));
         }
-        self.named.push(NamedKey { name: name.into(), id, models, limits, priority });
+        let allowance = Arc::new(Allowance::new(limits, Instant::now()));
+        self.named.push(NamedKey { name: name.into(), id, models, limits, priority, allowance });
     }
 }
 

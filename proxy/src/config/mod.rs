@@ -3,6 +3,7 @@
 mod base_url;
 mod cors;
 mod file;
+mod key_models;
 mod keys;
 mod route;
 mod source;
@@ -18,7 +19,7 @@ use plimsoll_routing::RouterSettings;
 
 pub use base_url::BaseUrl;
 pub use cors::AllowedOrigin;
-pub use keys::{ClientKeys, KeyLimits, NamedKey};
+pub use keys::{ClientKeys, NamedKey};
 pub use plimsoll_routing::PolicyKind;
 pub use route::CustomRoute;
 pub use source::{ConfigSource, policy_parser};

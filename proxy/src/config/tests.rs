@@ -101,6 +101,28 @@ fn each_mistake_is_reported_once_at_its_line() {
 }
 
 #[test]
+fn each_mistake_in_a_key_is_reported_without_its_secret() {
+    const KEY: &str = "[[key]]\nname = 'a'\nsecret = 'hunter2'\n";
+    for (before, after, line, says) in [
+        ("", "tokens_per_min = 1", 4, "mean `tokens_per_minute`"),
+        ("", "requests_per_minute = 0", 4, "leave it out"),
+        ("", "priority = 'hihg'", 4, r#"mean "high""#),
+        ("", "models = []", 4, "is empty"),
+        ("", "models = ['gpt-*']", 4, "wildcard"),
+        ("", "[[key]]\nname = 'a'\nsecret = 'b'", 5, "several secrets"),
+        ("", "[[key]]\nname = 'b'\nsecret = 'hunter2'", 6, "that of the key a"),
+        ("", "[[key]]\nname = 'b'", 4, "`secret` in [[key]]: is required"),
+        ("api_keys = 'hunter2'\n", "", 4, "`api_keys`"),
+    ] {
+        let report = load(&format!("{before}{KEY}{after}\n{UPSTREAM}")).unwrap_err();
+        assert!(report.starts_with(&format!("f:{line}: ")), "{report}");
+        assert!(report.contains(says) && !report.contains("hunter2"), "{report}");
+    }
+    let misspelt = load(&format!("{KEY}models = 'chta'\n{UPSTREAM}models = 'chat'")).unwrap();
+    assert!(misspelt.warnings()[0].ends_with("did you mean `chat`?"));
+}
+
+#[test]
 fn a_file_without_upstreams_is_refused() {
     for text in ["", "upstream = []"] {
         assert!(load(text).unwrap_err().contains("one is required"));

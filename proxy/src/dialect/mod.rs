@@ -9,8 +9,12 @@ mod choices;
 mod completions;
 mod continuation;
 mod edit;
+mod estimate;
+#[cfg(test)]
+mod estimate_tests;
 mod interface;
 mod messages;
+mod other_model;
 mod plain;
 mod request;
 mod response;
@@ -26,7 +30,9 @@ pub use continuation::{
     ContinuationError, Obstacle, Pending, Preparation, RenamedIds, SideRequests, StreamRequest, Way,
 };
 pub use edit::FieldEdits;
+pub use estimate::TokenEstimate;
 pub use interface::Dialect;
+pub use other_model::other_model_field;
 pub use request::{RawRequest, RequestSummary};
 pub use response::{BodyRule, ResponseFields, UsageTail};
 pub use stored_id::{ResponseId, ResponseOwner};

@@ -25,6 +25,8 @@ pub struct RequestSummary {
     pub model: Option<String>,
     /// The body may name a model in a way that only the upstream can read.
     pub is_model_unreadable: bool,
+    /// The body is a form with more than one `model`, in any case.
+    pub has_several_form_models: bool,
     pub streamed: bool,
     pub max_tokens: Option<u32>,
     pub has_priority: bool,
@@ -86,10 +88,11 @@ impl RequestSummary {
     }
 
     fn of_form(request: &RawRequest) -> Self {
-        let model = form_model(request.content_type, request.body);
-        let is_model_unreadable = model.is_err() && !request.body.is_empty();
-        let model = model.unwrap_or_default().filter(|model| !model.is_empty());
-        Self { model, is_model_unreadable, ..Self::default() }
+        let read = form_model(request.content_type, request.body);
+        let is_model_unreadable = read.is_err() && !request.body.is_empty();
+        let (model, count) = read.unwrap_or_default();
+        let model = model.filter(|model| !model.is_empty());
+        Self { model, is_model_unreadable, has_several_form_models: count > 1, ..Self::default() }
     }
 
     /// The JSON values in `body` that make up the prompt, in the order in which an engine reads them.
@@ -124,19 +127,22 @@ fn prompt_part(key: &[u8]) -> Option<usize> {
     })
 }
 
-/// The `model` field of a multipart form. Of several the last counts, as in Python's servers.
-fn form_model(content_type: &str, body: &Bytes) -> multer::Result<Option<String>> {
+/// The `model` field of a multipart form, and how many fields a server might take for it. Of several
+/// the last counts, as in Python's servers.
+fn form_model(content_type: &str, body: &Bytes) -> multer::Result<(Option<String>, usize)> {
     let boundary = multer::parse_boundary(content_type)?;
     let whole = futures::stream::iter([Ok::<_, multer::Error>(body.clone())]);
     let mut form = multer::Multipart::new(whole, boundary);
     let reading = async {
-        let mut model = None;
+        let (mut model, mut count) = (None, 0);
         while let Some(field) = form.next_field().await? {
+            count +=
+                usize::from(field.name().is_none_or(|name| name.eq_ignore_ascii_case("model")));
             if field.name() == Some("model") {
                 model = Some(field.text().await?);
             }
         }
-        Ok(model)
+        Ok((model, count))
     };
     reading.now_or_never().unwrap_or(Err(multer::Error::IncompleteStream))
 }

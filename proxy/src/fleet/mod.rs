@@ -19,6 +19,7 @@ use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
+use std::time::Instant;
 
 use anyhow::ensure;
 use arc_swap::Guard;
@@ -107,12 +108,14 @@ impl Fleet {
 
     fn apply_reload(&self) -> anyhow::Result<usize> {
         ensure!(self.source.config.is_some(), "this proxy was started without --config");
-        let config = Arc::new(self.source.load()?);
+        let mut config = self.source.load()?;
         // Applying only the other settings could drop the keys of a port that stays open to the network.
         let fixed = self.config().needing_restart(&config).join(", ");
         ensure!(fixed.is_empty(), "changing {fixed} needs a restart");
         let opens_to_all = config.keys.is_empty() && !self.config().keys.named().is_empty();
         ensure!(!opens_to_all, "removing the last [[key]] lets everyone in, so it needs a restart");
+        config.keys.keep_counts_of(&self.config().keys, Instant::now());
+        let config = Arc::new(config);
         self.balancer().configure(config.routing);
         self.context.config.store(config.clone());
         self.membership.apply_config();
@@ -176,6 +179,11 @@ impl Fleet {
     /// an upstream that takes any name would get it, although another may just have loaded it.
     pub fn needs_model_lookup(&self, model: &str) -> bool {
         self.lookups.is_needed(model)
+    }
+
+    /// Whether `model` is in no list, and would go to upstreams that ignore the name.
+    pub fn is_served_by_guess(&self, model: &str) -> bool {
+        self.context.has_catch_all.load(Relaxed) && self.balancer().is_served_by_guess(model)
     }
 
     pub async fn look_up_model(&self, model: &str) {

@@ -3,6 +3,8 @@
 
 use plimsoll_protocol::{ApiError, Route};
 
+use super::authorise::ClientIdentity;
+use super::permit::AllowedModels;
 use super::responder::Responder;
 use crate::fleet::Fleet;
 use crate::transport::{HeaderLines, RequestHead};
@@ -12,6 +14,7 @@ pub fn respond(
     fleet: &Fleet,
     route: Route,
     head: &RequestHead,
+    identity: &ClientIdentity,
     responder: &mut Responder,
 ) -> Result<bool, ApiError> {
     let arrival = responder.exchange.arrival();
@@ -28,10 +31,17 @@ pub fn respond(
             let message = "The proxy has as many connections as its open-file limit allows.";
             return Err(refusal(429, "too_many_connections", message));
         }
+        Route::Models if let Some(allowed) = AllowedModels::of(identity) => {
+            Some(allowed.list_json(fleet))
+        }
         // While no model list is known, an upstream is asked for its own.
         Route::Models => fleet.models_json(),
         Route::Model => {
-            let card = Route::model_id(head.uri.path()).and_then(|id| fleet.model_json(&id));
+            let card =
+                Route::model_id(head.uri.path()).and_then(|id| match AllowedModels::of(identity) {
+                    Some(allowed) => Some(allowed.card(fleet, &id)?.to_string().into()),
+                    None => fleet.model_json(&id),
+                });
             let unknown = || refusal(404, "model_not_found", "No upstream lists this model.");
             Some(card.ok_or_else(unknown)?)
         }

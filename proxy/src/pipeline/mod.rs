@@ -1,4 +1,4 @@
-//! The path of one request: read, authorise, resolve the model, admit, attempt, relay, record.
+//! The path of one request: read, authorise, limit, permit, resolve the model, admit, attempt, relay, record.
 //!
 //! Each stage is a module of that name, and `Pipeline::run` calls them in order. A stage is given
 //! what it needs and returns a value. The only way back is `retry`, which turns a failed attempt
@@ -14,7 +14,10 @@ mod deadline;
 mod error;
 mod headers;
 mod keep_alive;
+mod limit;
+mod limit_headers;
 mod local;
+mod permit;
 mod priority;
 mod read;
 mod record;
@@ -35,6 +38,7 @@ use crate::telemetry::Telemetry;
 use crate::transport::{BodyMemory, Exchange, Handler, UpstreamClient};
 use attempt::UpstreamAttempt;
 use error::RequestError;
+use limit::KeyCharge;
 use responder::Responder;
 use retry::{NextStep, RetryState};
 pub use stored::SavedResponse;
@@ -80,12 +84,22 @@ impl Pipeline {
         }
         let identity = authorise::identify(config, route, &head.headers)?;
         responder.record.key = identity.named.map(|key| key.name.clone());
+        responder.charge = identity.named.map(KeyCharge::new);
         let route = route.ok_or_else(|| read::unknown_route(config, &head))?;
-        if local::respond(fleet, route, &head, responder)? {
+        if local::respond(fleet, route, &head, &identity, responder)? {
             return Ok(());
         }
+        if limit::refuse_head(route, responder) {
+            return Ok(());
+        }
+        let is_form = permit::check_head(&identity, &head)?;
         let mut request = read::body(config, memory, route, head, identity, responder).await?;
+        permit::check_body(&request, is_form)?;
         let mut target = resolve::target(fleet, stored, &request).await?;
+        permit::check_served(fleet, &request)?;
+        if limit::refuse_body(&request, responder)? {
+            return Ok(());
+        }
         stored.replayed.rename_ids(&mut request)?;
         priority::remove_claim(&mut request)?;
         request.apply_edits();

@@ -11,6 +11,7 @@ pub async fn finish(result: Result<(), RequestError>, responder: &mut Responder<
         Err(RequestError::Refused(error)) => responder.queue_error(&error, None),
         Err(RequestError::ClientGone) => responder.cancel(),
     }
+    responder.settle();
     let _ = responder.flush().await;
     responder.record.end();
 }

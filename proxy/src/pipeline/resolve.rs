@@ -5,6 +5,7 @@ use plimsoll_protocol::ApiError;
 use plimsoll_protocol::stored::not_found;
 use plimsoll_routing::{ANY_MODEL, UpstreamId, UpstreamState};
 
+use super::permit::AllowedModels;
 use super::request::ClientRequest;
 use super::stored::{ResponseHolder, StoredResponses};
 use crate::dialect::{ResponseId, ResponseOwner};
@@ -51,7 +52,14 @@ pub async fn target(
     let (ids, owner) = (&request.summary.stored_ids, request.identity.owner());
     ids.check_chosen(owner)?;
     if let Some(id) = &ids.previous {
-        return Ok(RoutingTarget { holders: possible_holders(fleet, stored, id, owner, model)? });
+        let mut holders = possible_holders(fleet, stored, id, owner, model)?;
+        // A holder gets the request whatever it serves, and may ignore the model's name.
+        if AllowedModels::of(&request.identity).is_some() && !holders.is_empty() {
+            let status = |&holder: &UpstreamId| fleet.balancer().status(holder);
+            holders.retain(|it| status(it).is_none_or(|it| takes_model(&it.upstream, model)));
+            holders.first().ok_or_else(not_found)?;
+        }
+        return Ok(RoutingTarget { holders });
     }
     if model.is_none() {
         check_any_model_will_do(fleet, request)?;
@@ -97,14 +105,8 @@ fn possible_holders(
         return Err(not_found());
     }
     let is_named = |it: &Upstream| parsed.as_ref().is_some_and(|id| id.points_to(&it.url));
-    let has_model = |it: &Upstream| {
-        let serves = |(model, names): (&str, Vec<String>)| {
-            names.iter().any(|name| name == model || name == ANY_MODEL)
-        };
-        model.zip(it.models()).is_none_or(serves)
-    };
     let mut upstreams = fleet.balancer().snapshot().upstreams;
-    upstreams.retain(|it| is_named(&it.upstream) || has_model(&it.upstream));
+    upstreams.retain(|it| is_named(&it.upstream) || takes_model(&it.upstream, model));
     // A drained upstream still answers. One that is down or stopping would only refuse.
     upstreams.retain(|it| {
         let state = it.undrained.as_ref().map_or(it.state, |(state, _)| *state);
@@ -112,4 +114,11 @@ fn possible_holders(
     });
     upstreams.sort_by_cached_key(|it| !is_named(&it.upstream));
     Ok(upstreams.iter().take(MAX_HOLDERS).rev().map(|it| it.id).collect())
+}
+
+fn takes_model(upstream: &Upstream, model: Option<&str>) -> bool {
+    let serves = |(model, names): (&str, Vec<String>)| {
+        names.iter().any(|name| name == model || name == ANY_MODEL)
+    };
+    model.zip(upstream.models()).is_none_or(serves)
 }

@@ -8,6 +8,7 @@ use plimsoll_protocol::{ApiError, ErrorShape, header};
 use super::buffered::BufferedResponse;
 use super::headers;
 use super::keep_alive::KeepAlive;
+use super::limit::KeyCharge;
 use crate::config::ProxyConfig;
 use crate::telemetry::{RefusalReason, RequestRecorder, ResponseEnding};
 use crate::transport::{ClientGone, Exchange, HeaderLines};
@@ -21,6 +22,8 @@ pub struct Responder<'a> {
     /// Headers that the response gets, whatever it turns out to be.
     pub added_headers: HeaderLines,
     pub keep_alive: Option<KeepAlive>,
+    /// Set for a request with a `[[key]]`.
+    pub charge: Option<Box<KeyCharge<'a>>>,
     write_timeout: Duration,
 }
 
@@ -33,6 +36,7 @@ impl<'a> Responder<'a> {
             added_headers: HeaderLines::default(),
             saved_error: None,
             keep_alive: None,
+            charge: None,
             error_shape,
             write_timeout,
         }
@@ -49,6 +53,9 @@ impl<'a> Responder<'a> {
         }
         if let Some(upstream) = &self.record.upstream {
             headers.push(header::UPSTREAM, upstream.name_header.as_bytes());
+        }
+        if let Some(charge) = &self.charge {
+            charge.add_headers(&mut headers, self.error_shape);
         }
         headers.append(&std::mem::take(&mut self.added_headers));
         self.record.status = Some(status);
@@ -75,15 +82,26 @@ impl<'a> Responder<'a> {
         let why = || error.code.map_or_else(|| error.message.clone(), str::to_owned);
         self.record.error.get_or_insert_with(why);
         self.record.refusal = self.record.refusal.or(error.code.and_then(RefusalReason::of_code));
+        self.record.status = Some(error.status);
+        self.settle();
         self.queue_json(error.status, headers, &error.body_in(self.error_shape));
     }
 
     /// Writes a whole response, which keeps its memory reservation until the client has taken it.
     pub async fn send(&mut self, response: BufferedResponse<'_>) {
+        self.record.status = Some(response.status);
+        self.settle();
         self.queue_head(response.status, response.headers, Some(response.body.len()));
         self.exchange.queue_body(&response.body);
         drop(response.body);
         let _ = self.flush().await;
+    }
+
+    /// Ends the request's claim on its key's allowance, once the record has all that it used.
+    pub fn settle(&mut self) {
+        if let Some(charge) = &mut self.charge {
+            charge.settle(&self.record);
+        }
     }
 
     /// Writes what is queued. A client that is gone is recorded as such.

@@ -7,6 +7,7 @@ use plimsoll_protocol::ApiError;
 use plimsoll_routing::{Failure, Fault, Lease, Outcome, Refusal, Ticket};
 
 use super::error::{AttemptError, RequestError};
+use super::permit::AllowedModels;
 use super::relay::{ClientStream, Handover};
 use super::request::ClientRequest;
 use super::responder::Responder;
@@ -97,10 +98,15 @@ impl RetryState {
     /// Ends a request to which the balancer gives no further upstream.
     pub async fn give_up(
         &self,
-        refusal: Refusal,
+        mut refusal: Refusal,
         request: &ClientRequest<'_>,
         responder: &mut Responder<'_>,
     ) -> Result<(), RequestError> {
+        if let Refusal::UnknownModel { known } = &mut refusal
+            && let Some(allowed) = AllowedModels::of(&request.identity)
+        {
+            known.retain(|model| allowed.contains(model));
+        }
         if responder.exchange.has_responded() {
             let reason = self.unfit_reason.as_deref().unwrap_or_default();
             let why = format!("No replica could continue it: {refusal}. {reason}");

@@ -20,6 +20,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::wait::until;
+use crate::allowance::Owed;
 use crate::fleet::SavedDrains;
 use crate::pipeline::SavedResponse;
 
@@ -36,6 +37,7 @@ pub struct HandoverState {
     #[serde(flatten)]
     pub drains: SavedDrains,
     pub responses: Vec<SavedResponse>,
+    pub keys: Vec<(u64, Owed)>,
 }
 
 /// The new process's side of a hand-over.

@@ -8,7 +8,7 @@ mod listener;
 mod wait;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use tokio::runtime::{Builder, Handle};
@@ -65,7 +65,9 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let sockets = Sockets::open(&config, takeover.as_mut())?;
     let inherited = takeover.as_ref().map(Takeover::state).transpose()?.unwrap_or_default();
     fleet.inherit_drains(&inherited.drains);
+    config.keys.restore_counts(&inherited.keys, Instant::now());
     fleet.start();
+    tokio::spawn(fleet.clone().check_key_models());
     let telemetry = Arc::new(Telemetry::new());
     let admin_listener = sockets.admin.try_clone()?;
     let mut admin = tokio::spawn(admin::serve(fleet.clone(), telemetry.clone(), admin_listener));
@@ -76,8 +78,11 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let server = Arc::new(HttpServer::new(Pipeline::new(fleet.clone(), telemetry.clone())));
     let pipeline = server.handler();
     pipeline.restore_responses(inherited.responses);
-    let state =
-        || HandoverState { drains: fleet.save_drains(), responses: pipeline.save_responses() };
+    let state = || HandoverState {
+        drains: fleet.save_drains(),
+        responses: pipeline.save_responses(),
+        keys: fleet.config().keys.save_counts(Instant::now()),
+    };
     let (handed_over, watching) = watch::channel(false);
     let workers = start_workers(config.threads)?;
     workers.spawn(sockets.serve(&fleet, server.clone(), watching)?);

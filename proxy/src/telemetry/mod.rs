@@ -27,7 +27,7 @@ use serde::Serialize;
 use tokio::time::{Instant, MissedTickBehavior};
 
 pub use self::metrics::new_recorder;
-pub use record::{RequestRecord, ResponseEnding};
+pub use record::{RequestRecord, ResponseEnding, TokenCounts};
 pub use recorder::RequestRecorder;
 pub use refusal::RefusalReason;
 pub use search::ActivityQuery;

@@ -36,6 +36,18 @@ impl HeaderLines {
         self.push_raw([other.as_bytes()]);
     }
 
+    /// Removes each header whose line, which starts with its name, `is_unwanted`.
+    pub fn remove(&mut self, is_unwanted: impl Fn(&[u8]) -> bool) {
+        let mut start = 0;
+        while let Some(length) = memchr::memchr(b'\n', &self.0[start..]) {
+            if is_unwanted(&self.0[start..]) {
+                self.0.drain(start..=start + length);
+            } else {
+                start += length + 1;
+            }
+        }
+    }
+
     pub(super) fn push_raw<const N: usize>(&mut self, pieces: [&[u8]; N]) {
         for piece in pieces {
             self.0.extend_from_slice(piece);

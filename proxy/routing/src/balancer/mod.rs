@@ -88,6 +88,11 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, now| inner.router.set_ignores_name(id, ignores, now));
     }
 
+    /// See [`Router::is_served_by_guess`](crate::Router::is_served_by_guess).
+    pub fn is_served_by_guess(&self, model: &str) -> bool {
+        self.shared.with(|inner, _| inner.router.is_served_by_guess(model))
+    }
+
     /// See [`Router::takes_by_default`](crate::Router::takes_by_default).
     pub fn takes_by_default(&self, model: &str) -> bool {
         self.shared.with(|inner, _| inner.router.takes_by_default(model))

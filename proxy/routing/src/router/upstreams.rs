@@ -88,6 +88,11 @@ impl Router {
         }
     }
 
+    /// Whether `model` is in no list, and would go to upstreams that ignore the name.
+    pub fn is_served_by_guess(&self, model: &str) -> bool {
+        self.fleet.pools.is_served_by_guess(ModelKey::of(model))
+    }
+
     /// Whether `model` is in no list and would go to only some upstreams, so that reading the
     /// others' lists again could change where it goes.
     pub fn takes_by_default(&self, model: &str) -> bool {

@@ -169,6 +169,14 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
             self.attempt.lease.progress(batch.output_events);
             self.responder.record.count_events(batch.output_events);
         }
+        if let Some(charge) = &mut self.responder.charge {
+            charge.note_output(&self.responder.record);
+            // A client sends its next request on seeing the last event, before the upstream's body ends.
+            if self.stream.tracker.is_closed() {
+                self.responder.record.usage = self.stream.tracker.usage();
+                self.responder.settle();
+            }
+        }
         result
     }
 

@@ -80,6 +80,7 @@ pub async fn run<'a>(
         let mut forwarder = EventForwarder::new(attempt, stored, request, stream, responder, held);
         events::relay(source, &mut forwarder).await?
     };
+    responder.settle();
     attempt.finish_writing(pin!(attempt.flush(responder))).await;
     Ok(outcome)
 }

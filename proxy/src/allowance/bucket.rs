@@ -1,0 +1,74 @@
+//! A token bucket that holds one minute's limit, and refills evenly.
+//!
+//! It counts what is owed, so a charge may take it past empty and is then repaid like any other.
+
+use std::num::NonZero;
+use std::time::Duration;
+
+const MINUTE: f64 = 60.0;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Bucket {
+    limit: Option<NonZero<u64>>,
+    pub owed: f64,
+    /// How often the bucket has filled up. What was charged before then has been forgotten.
+    pub fills: u32,
+}
+
+/// How a bucket stands, as a client is told it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct BucketLevel {
+    pub limit: u64,
+    pub remaining: u64,
+    pub until_full: Duration,
+}
+
+impl Bucket {
+    /// What is owed stays, but a lower limit does not make the wait longer than a minute.
+    pub fn set_limit(&mut self, limit: Option<NonZero<u64>>) {
+        let (old, new) = (self.capacity(), Self { limit, ..*self }.capacity());
+        if new < old {
+            self.owed = self.owed.min((2.0 * new - 1.0).max(self.owed * new / old).max(0.0));
+        }
+        self.limit = limit;
+    }
+
+    pub fn limit(&self) -> Option<u64> {
+        self.limit.map(NonZero::get)
+    }
+
+    pub fn refill(&mut self, seconds: f64) {
+        self.owed -= seconds * self.capacity() / MINUTE;
+        if self.owed <= 0.0 {
+            (self.owed, self.fills) = (0.0, self.fills.wrapping_add(1));
+        }
+    }
+
+    /// A negative `amount` is a refund.
+    pub fn charge(&mut self, amount: f64) {
+        if self.limit.is_some() {
+            self.owed = (self.owed + amount).max(0.0);
+        }
+    }
+
+    /// How long until the bucket holds one unit, unless it does.
+    pub fn wait(&self) -> Option<Duration> {
+        let lacking = self.owed + 1.0 - self.limit()? as f64;
+        (lacking > 0.0).then(|| self.time_to_refill(lacking))
+    }
+
+    pub fn level(&self) -> Option<BucketLevel> {
+        let limit = self.limit()?;
+        let remaining = (limit as f64 - self.owed) as u64;
+        Some(BucketLevel { limit, remaining, until_full: self.time_to_refill(self.owed) })
+    }
+
+    fn capacity(&self) -> f64 {
+        self.limit().unwrap_or(0) as f64
+    }
+
+    fn time_to_refill(&self, amount: f64) -> Duration {
+        // An upstream may report any usage.
+        Duration::from_secs_f64((amount * MINUTE / self.capacity()).min(f64::from(u32::MAX)))
+    }
+}

@@ -1,0 +1,82 @@
+//! One request's claim on its key's allowance.
+
+use std::time::Instant;
+
+use super::{Allowance, LimitKind, LimitReached, TokenDemand, TokensUsed};
+
+/// Dropping it is the only release. Unless it was settled, the tokens that it holds stay charged.
+pub struct AllowanceLease<'a> {
+    allowance: &'a Allowance,
+    admitted: Instant,
+    reservation: Option<TokenReservation>,
+}
+
+struct TokenReservation {
+    demand: TokenDemand,
+    /// The tokens that have been charged, and those of them that are for the prompt.
+    charged: u64,
+    prompt: u64,
+    /// The bucket's count of fills when the tokens were reserved.
+    fills: u32,
+}
+
+impl<'a> AllowanceLease<'a> {
+    pub(super) fn new(allowance: &'a Allowance, admitted: Instant) -> Self {
+        Self { allowance, admitted, reservation: None }
+    }
+
+    /// Reserves the most that the request is likely to use, up to one minute's limit. If other
+    /// requests have taken the last tokens since it was admitted, it does not count as a request.
+    pub fn reserve(&mut self, demand: TokenDemand, now: Instant) -> Result<(), LimitReached> {
+        let mut counts = self.allowance.counts_at(now);
+        if counts.tokens.wait().is_some() {
+            counts.requests.charge(-1.0);
+            return counts.check(&[LimitKind::Tokens]);
+        }
+        let Some(limit) = counts.tokens.limit() else { return Ok(()) };
+        let prompt = counts.forecast.prompt(&demand);
+        let charged = prompt.saturating_add(counts.forecast.output(&demand)).min(limit);
+        counts.tokens.charge(charged as f64);
+        let (prompt, fills) = (prompt.min(charged), counts.tokens.fills);
+        self.reservation = Some(TokenReservation { demand, charged, prompt, fills });
+        Ok(())
+    }
+
+    /// Charges a stream's `output` so far, where that has passed its reservation.
+    #[inline]
+    pub fn extend(&mut self, output: u64, now: impl FnOnce() -> Instant) {
+        let Some(reservation) = &mut self.reservation else { return };
+        let used = reservation.prompt.saturating_add(output);
+        if used > reservation.charged {
+            let mut counts = self.allowance.counts_at(now());
+            counts.tokens.charge((used - reservation.charged) as f64);
+            counts.forecast.raise_output(&reservation.demand, output);
+            reservation.charged = used;
+        }
+    }
+
+    pub fn demand(&self) -> Option<&TokenDemand> {
+        self.reservation.as_ref().map(|reservation| &reservation.demand)
+    }
+
+    /// Charges what was `used` in place of what was reserved, and ends the lease.
+    pub fn settle(self, used: TokensUsed, now: Instant) {
+        let mut counts = self.allowance.counts_at(now);
+        let took = now.saturating_duration_since(self.admitted);
+        counts.duration = Some(counts.duration.map_or(took, |mean| (mean * 3 + took) / 4));
+        if let Some(reservation) = &self.reservation {
+            let excess = used.prompt as f64 + used.output as f64 - reservation.charged as f64;
+            // A bucket that has filled up since has already given the reservation back.
+            if excess > 0.0 || counts.tokens.fills == reservation.fills {
+                counts.tokens.charge(excess);
+            }
+            counts.forecast.learn(&reservation.demand, used);
+        }
+    }
+}
+
+impl Drop for AllowanceLease<'_> {
+    fn drop(&mut self) {
+        self.allowance.counts.lock().in_flight -= 1;
+    }
+}
