@@ -76,8 +76,7 @@ fn load_and_run(settings: &ReplicaSettings, server: &ServerState) -> anyhow::Res
         Checkpoint::fetch(&settings.checkpoint)?
     };
     let (files, model) = thread::scope(|scope| {
-        let folder = checkpoint.folder();
-        let files = scope.spawn(|| TextFiles::load(folder, settings.chat_template.as_deref()));
+        let files = scope.spawn(|| TextFiles::load(&checkpoint, settings.chat_template.as_deref()));
         let model = LoadedModel::open(&checkpoint, &settings.model_options());
         (files.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
     });

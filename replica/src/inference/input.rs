@@ -51,7 +51,7 @@ impl PreparedInput {
             prompts: vec![(PromptInput::Text(chat.prompt), Some(chat.assistant_text))],
             tokenization: tokenization.for_chat(),
             tools,
-            reasoning: chat.reasoning.filter(|_| !has_grammar || model.think_tokens().is_some()),
+            reasoning: chat.reasoning.filter(|_| !has_grammar || model.think_tokens.is_some()),
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The model as requests see it: its names, tokenizer and template, and the engine that runs it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use plimsoll_protocol::ApiError;
@@ -11,8 +11,8 @@ use super::workers::BlockingWorkers;
 use crate::engine::{EngineHandle, Generator, Pooler, Service};
 use crate::settings::ReplicaSettings;
 use crate::store::ResponseStore;
+use crate::text::Vocabulary;
 use crate::text::{ChatTemplate, GenerationDefaults, GrammarCompiler, TextFiles, Tokenizer};
-use crate::text::{THINK_CLOSE, THINK_OPEN, Vocabulary};
 
 pub struct ServedModel {
     /// Never empty. Responses carry the first.
@@ -33,18 +33,18 @@ pub struct ServedModel {
     pub(super) engine: EngineHandle,
     pub(super) defaults: GenerationDefaults,
     pub(super) eos_tokens: Vec<u32>,
+    pub(super) think_tokens: Option<[u32; 2]>,
     /// Texts to embed are put in lower case first.
     pub(super) lower_case: bool,
     tokenizer: Option<Tokenizer>,
     template: Option<ChatTemplate>,
-    /// Built on first use: it costs time and memory that many replicas never need.
-    grammar_compiler: OnceLock<anyhow::Result<GrammarCompiler>>,
+    grammar_compiler: Option<anyhow::Result<GrammarCompiler>>,
 }
 
 impl ServedModel {
     pub fn new(
         settings: &ReplicaSettings,
-        mut files: TextFiles,
+        files: TextFiles,
         mut engine: EngineHandle,
         draining: CancellationToken,
     ) -> Self {
@@ -56,7 +56,6 @@ impl ServedModel {
             let trained_for = files.sentences.max_seq_length.unwrap_or(usize::MAX);
             engine.max_tokens = engine.max_tokens.min(trained_for);
         }
-        files.eos_tokens.retain(|&id| (id as usize) < engine.vocabulary_size);
         let vocabulary = vocabulary.unwrap_or_else(|| Vocabulary::numeric(engine.vocabulary_size));
         Self {
             names: settings.served_model_name.clone(),
@@ -70,10 +69,11 @@ impl ServedModel {
             engine,
             defaults: files.defaults,
             eos_tokens: files.eos_tokens,
+            think_tokens: files.think_tokens,
             lower_case: files.sentences.do_lower_case,
             tokenizer,
             template: files.template,
-            grammar_compiler: OnceLock::new(),
+            grammar_compiler: files.grammar_compiler,
         }
     }
 
@@ -160,19 +160,9 @@ impl ServedModel {
         }
     }
 
-    /// The tokens around the model's reasoning, if it reasons and has a token for each end.
-    pub(super) fn think_tokens(&self) -> Option<[u32; 2]> {
-        let tokenizer = self.tokenizer.as_ref()?;
-        self.template.as_ref().filter(|template| template.reasons)?;
-        Some([tokenizer.id(THINK_OPEN)?, tokenizer.id(THINK_CLOSE)?])
-    }
-
     pub(super) fn grammar_compiler(&self) -> Result<&GrammarCompiler, ApiError> {
         self.tokenizer()?;
-        let built = self.grammar_compiler.get_or_init(|| {
-            let size = self.engine.vocabulary_size;
-            GrammarCompiler::new(&self.vocabulary, size, &self.eos_tokens, self.think_tokens())
-        });
+        let built = self.grammar_compiler.as_ref().ok_or_else(|| self.wrong_task())?;
         built.as_ref().map_err(|error| {
             ApiError::new(400, format!("This model's output cannot be constrained: {error}."))
         })

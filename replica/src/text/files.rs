@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use anyhow::Context;
+use plimsoll_model::Checkpoint;
+use plimsoll_model::config::ModelKind;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::tokenizer_files::{add_listed_tokens, content, word_piece};
-use super::{ChatTemplate, Tokenizer, Vocabulary};
+use super::{ChatTemplate, GrammarCompiler, THINK_CLOSE, THINK_OPEN, Tokenizer, Vocabulary};
 
 /// What a checkpoint holds beside its weights. Without a tokenizer, prompts must be token ids.
 pub struct TextFiles {
@@ -16,6 +18,10 @@ pub struct TextFiles {
     pub defaults: GenerationDefaults,
     pub eos_tokens: Vec<u32>,
     pub sentences: SentenceConfig,
+    /// The tokens around the model's reasoning, if it reasons and has a token for each end.
+    pub think_tokens: Option<[u32; 2]>,
+    /// `None` unless the model writes text. Building it on first use would pause a resumed stream.
+    pub grammar_compiler: Option<anyhow::Result<GrammarCompiler>>,
 }
 
 /// The entries of `generation_config.json` that vLLM takes as defaults.
@@ -38,7 +44,8 @@ pub struct SentenceConfig {
 }
 
 impl TextFiles {
-    pub fn load(folder: &Path, template_file: Option<&Path>) -> anyhow::Result<Self> {
+    pub fn load(checkpoint: &Checkpoint, template_file: Option<&Path>) -> anyhow::Result<Self> {
+        let (folder, size) = (checkpoint.folder(), checkpoint.config().vocab_size);
         let mut tokenizer_config = read_json(&folder.join("tokenizer_config.json"))?;
         let special_tokens = read_json(&folder.join("special_tokens_map.json"))?;
         for (name, token) in special_tokens.as_object().into_iter().flatten() {
@@ -71,21 +78,27 @@ impl TextFiles {
             .into_iter()
             .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
             .filter_map(|id| u32::try_from(id.as_u64()?).ok());
+        let eos_tokens = of_tokenizer.into_iter().chain(listed).filter(|&id| (id as usize) < size);
+        let eos_tokens = Vec::from_iter(eos_tokens);
+        let template =
+            ChatTemplate::new(&tokenizer_config, default.as_deref(), tool_use.as_deref())?;
+        let think_tokens = (tokenizer.as_ref())
+            .filter(|_| template.as_ref().is_some_and(|template| template.reasons))
+            .and_then(|tokenizer| Some([tokenizer.id(THINK_OPEN)?, tokenizer.id(THINK_CLOSE)?]));
+        let vocabulary = tokenizer.as_ref().map(Tokenizer::vocabulary);
+        let grammar_compiler = (vocabulary.as_ref())
+            .filter(|_| matches!(checkpoint.config().kind, ModelKind::Decoder(_)))
+            .map(|vocabulary| GrammarCompiler::new(vocabulary, size, &eos_tokens, think_tokens));
         Ok(Self {
-            eos_tokens: of_tokenizer.into_iter().chain(listed).collect(),
-            template: ChatTemplate::new(
-                &tokenizer_config,
-                default.as_deref(),
-                tool_use.as_deref(),
-            )?,
+            eos_tokens,
+            template,
+            think_tokens,
+            grammar_compiler,
             defaults: GenerationDefaults::deserialize(&generation)
                 .context("in generation_config.json")?,
             sentences: SentenceConfig::deserialize(&sentences)
                 .context("in sentence_bert_config.json")?,
-            tokenizer: tokenizer.map(|tokenizer| {
-                let vocabulary = tokenizer.vocabulary();
-                (tokenizer, vocabulary)
-            }),
+            tokenizer: tokenizer.zip(vocabulary),
         })
     }
 }
