@@ -80,9 +80,9 @@ fn load_and_run(settings: &ReplicaSettings, server: &ServerState) -> anyhow::Res
         let model = LoadedModel::open(&checkpoint, &settings.model_options());
         (files.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
     });
-    let (model, files) = (model?, files?);
+    let (model, files, digest) = (model?, files?, checkpoint.digest()?);
     let ran = crate::engine::run(model, settings, &server.metrics, server.load.clone(), |engine| {
-        let model = ServedModel::new(settings, files, engine, server.draining.clone());
+        let model = ServedModel::new(settings, digest, files, engine, server.draining.clone());
         let model = server.model.get_or_init(|| Arc::new(model));
         // Reading a tokenizer frees tens of megabytes, which the allocator would otherwise keep.
         mimalloc::collect(true);

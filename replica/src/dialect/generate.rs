@@ -108,8 +108,8 @@ fn plan_new<E>(
     let (plan, encoder) = decode_and_plan(model, body, &mut context, &origin, decode)?;
     let points = (caller.wants_points && plan.output().stream).then(|| {
         let carried = context.carry.map(|carry| carry()).unwrap_or_default();
-        let (identity, prompt_digest) = (context.identity, plan.prompt_digest(model));
-        let header = StateHeader { identity, origin, prompt_digest, carried };
+        let (identity, digests) = (context.identity, plan.digests(model));
+        let header = StateHeader { identity, origin, digests, carried };
         PointWriter::begin(model, &plan, header.to_log())
     });
     Ok((plan, encoder, ResponseStart::New(points)))

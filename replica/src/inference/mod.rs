@@ -8,6 +8,7 @@
 
 mod chat;
 mod constraint;
+mod digests;
 mod errors;
 mod event;
 mod event_builder;
@@ -28,6 +29,7 @@ mod tools;
 mod workers;
 
 pub use constraint::{MAX_GRAMMAR_SOURCE_BYTES, grammar_too_large};
+pub use digests::PlanDigests;
 pub use errors::{ContextOverflow, PromptLength, Wording, abbreviate, unsupported};
 pub use event::{ChoiceEnd, FinishReason, GenerationEvent, GenerationUsage};
 pub use model::{ServedModel, unix_seconds};

@@ -19,6 +19,7 @@ pub struct ServedModel {
     pub names: Vec<String>,
     /// The Hugging Face id or the folder that the model was loaded from.
     pub checkpoint: String,
+    pub(super) checkpoint_digest: u64,
     /// In seconds since 1970.
     pub loaded_at: u64,
     pub vocabulary: Arc<Vocabulary>,
@@ -44,6 +45,7 @@ pub struct ServedModel {
 impl ServedModel {
     pub fn new(
         settings: &ReplicaSettings,
+        checkpoint_digest: u64,
         files: TextFiles,
         mut engine: EngineHandle,
         draining: CancellationToken,
@@ -60,6 +62,7 @@ impl ServedModel {
         Self {
             names: settings.served_model_name.clone(),
             checkpoint: settings.checkpoint.clone(),
+            checkpoint_digest,
             loaded_at: unix_seconds(),
             vocabulary: vocabulary.into(),
             draining,

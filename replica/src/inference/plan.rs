@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use plimsoll_protocol::ApiError;
 use plimsoll_scheduler::BlockHash;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::constraint::OutputConstraint;
+use super::digests::PlanDigests;
 use super::errors::{PromptLength, Wording, unsupported};
 use super::event_builder::{EventBuilder, OutputPlan, PromptEcho};
 use super::input::PreparedInput;
@@ -47,6 +47,8 @@ pub struct GenerationPlan {
     options: GenerationOptions,
     constraint: Option<OutputConstraint>,
     reasoning: Option<ReasoningStart>,
+    /// The checkpoint's limit on an answer, if the request has none of its own.
+    default_limit: Option<usize>,
     output: OutputPlan,
     arrived: Instant,
 }
@@ -99,6 +101,7 @@ impl GenerationPlan {
             prompts.push(generator.prompt(tokens, max_tokens, salt));
         }
 
+        let default_limit = model.defaults.max_new_tokens.filter(|_| stop.limit().is_none());
         let output = OutputPlan {
             options: output,
             prompts: prompts.len(),
@@ -110,7 +113,15 @@ impl GenerationPlan {
             detokenizer: Detokenizer::new(stop.strings.into(), output.include_stop),
             parser: OutputParser::new(reasoning, output.hide_reasoning, tools.parser),
         };
-        Ok(Self { prompts, options, constraint, reasoning, output, arrived: caller.arrived })
+        Ok(Self {
+            prompts,
+            options,
+            constraint,
+            reasoning,
+            default_limit,
+            output,
+            arrived: caller.arrived,
+        })
     }
 
     pub fn output(&self) -> OutputOptions {
@@ -121,13 +132,8 @@ impl GenerationPlan {
         self.output.choices()
     }
 
-    /// Equal on two replicas if they give the same name to their model, and the same tokens to it.
-    pub fn prompt_digest(&self, model: &ServedModel) -> u64 {
-        let start = xxh3_64_with_seed(model.names[0].as_bytes(), model.vocabulary_size() as u64);
-        self.prompts.iter().fold(start, |digest, prompt| {
-            let tokens = Vec::from_iter(prompt.tokens().iter().map(|token| token.to_le_bytes()));
-            xxh3_64_with_seed(tokens.as_flattened(), digest)
-        })
+    pub fn digests(&self, model: &ServedModel) -> PlanDigests {
+        PlanDigests::new(model, &self.prompts, &self.options, self.default_limit)
     }
 
     /// Compiles the grammar, if there is one, and queues every choice on the engine.
@@ -174,7 +180,7 @@ fn max_output_tokens(
     if output > room {
         return Err(tokenizer.too_long(PromptLength::WithOutput { prompt, output }));
     }
-    let limit = stop.max_tokens.or(stop.default_max_tokens).or(model.defaults.max_new_tokens);
+    let limit = stop.limit().or(model.defaults.max_new_tokens);
     let limit = limit.unwrap_or(room).clamp(1, room);
     if stop.min_tokens > limit {
         let (min, max) = (wording.min_tokens, wording.max_tokens);

@@ -133,6 +133,11 @@ pub struct StopConditions {
 }
 
 impl StopConditions {
+    /// `None` if neither the request nor its API limits the answer.
+    pub(super) fn limit(&self) -> Option<usize> {
+        self.max_tokens.or(self.default_max_tokens)
+    }
+
     /// The room that the context must have after the prompt. The engine always generates a token.
     pub(super) fn reserved_tokens(&self) -> usize {
         self.max_tokens.unwrap_or(1).max(1)

@@ -60,6 +60,30 @@ async fn a_replica_that_would_write_otherwise_says_why() {
 }
 
 #[tokio::test]
+async fn another_revision_of_the_model_takes_only_streams_that_it_would_write_alike() {
+    let first = start(&[]).await;
+    let revised = async |file: &str, key: &str, value: Value| {
+        let folder = checkpoint::write(&checkpoint::tokenizer(), checkpoint::TEMPLATE);
+        let path = folder.path().join(file);
+        let text = std::fs::read_to_string(&path).unwrap_or("{}".to_owned());
+        let mut content: Value = text.parse().unwrap();
+        content[key] = value;
+        std::fs::write(path, content.to_string()).unwrap();
+        TestReplica::spawn(&mut checkpoint::command(&folder), folder).await.ready().await
+    };
+    let kind = kinds::chat(json!({}), "");
+    let state = state_of(&read_groups(resumable(&first, &kind)).await[..4]);
+    let other = revised("config.json", "rope_theta", 77.into()).await;
+    assert_refused(resuming(&other, &kind, &state), "another config.json").await;
+    let other = revised("generation_config.json", "top_k", 2.into()).await;
+    assert_refused(resuming(&other, &kind, &state), "other defaults").await;
+
+    let kind = kinds::chat(json!({"top_k": 50}), "");
+    let whole = read_groups(resumable(&first, &kind)).await;
+    assert_eq!(shown(&finish(&other, &kind, &whole[..4]).await), shown(&whole));
+}
+
+#[tokio::test]
 async fn a_state_must_fit_its_request() {
     let replica = start(&[]).await;
     let kind = kinds::chat(json!({"allowed_token_ids": [97], "n": 2}), "");

@@ -7,6 +7,7 @@ mod tensor;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use sha2::{Digest, Sha256};
 
 use crate::config::{EncoderTask, ModelConfig, ModelKind};
 pub use store::{TensorScope, TensorStore};
@@ -54,6 +55,13 @@ impl Checkpoint {
 
     pub fn config(&self) -> &ModelConfig {
         &self.config
+    }
+
+    /// Tells this model from another revision of it, by `config.json` and a sample of each tensor.
+    pub fn digest(&self) -> Result<u64> {
+        let mut hasher = Sha256::new_with_prefix(std::fs::read(self.folder.join("config.json"))?);
+        self.tensors()?.hash_samples(&mut hasher)?;
+        Ok(bytemuck::pod_read_unaligned(&hasher.finalize()[..size_of::<u64>()]))
     }
 
     pub fn tensors(&self) -> Result<TensorStore> {

@@ -1,14 +1,16 @@
 //! The tensors of a checkpoint by name, from one safetensors file or from shards.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
+use sha2::{Digest, Sha256};
 
 use super::tensor::{Precision, Shard, Tensor, TensorSource};
 use crate::config::read_json;
@@ -18,6 +20,8 @@ pub(super) const SINGLE_FILE: &str = "model.safetensors";
 pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Training changes nearly every value of a tensor that it touches, so a few of them tell.
+const SAMPLE_BYTES: usize = 1024;
 
 struct StoredTensor {
     file: Arc<Shard>,
@@ -154,6 +158,20 @@ impl TensorStore {
             columns,
             source: TensorSource::File { file: file.clone(), offset, precision },
         })
+    }
+
+    /// Hashes a sample of each tensor, in an order that does not depend on the shards.
+    pub(super) fn hash_samples(&self, hasher: &mut Sha256) -> Result<()> {
+        let tensors = BTreeMap::from_iter(self.entries.iter().flatten());
+        for StoredTensor { file, data_start, info } in tensors.into_values() {
+            let (start, end) = info.data_offsets;
+            let mut sample = vec![0; SAMPLE_BYTES.min(end - start)];
+            let middle = start + (end - start - sample.len()) / 2;
+            let read = file.file.read_exact_at(&mut sample, data_start + middle as u64);
+            read.context("cannot read the weights")?;
+            hasher.update(sample);
+        }
+        Ok(())
     }
 
     pub(crate) fn scope(&self, prefix: &str) -> TensorScope<'_> {

@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD_NO_PAD as BASE64;
 use bytes::{Buf, BufMut};
 
 use crate::dialect::identity::ResponseIdentity;
-use crate::inference::RequestOrigin;
+use crate::inference::{PlanDigests, RequestOrigin};
 
 /// Ends the header. It is not in base64's alphabet.
 const END: u8 = b'.';
@@ -16,21 +16,23 @@ const MAX_CARRIED_BYTES: usize = 16 << 20;
 pub struct StateHeader {
     pub identity: ResponseIdentity,
     pub origin: RequestOrigin,
-    pub prompt_digest: u64,
+    pub digests: PlanDigests,
     pub carried: Vec<u8>,
 }
 
 impl StateHeader {
     pub fn to_log(&self) -> Vec<u8> {
-        let Self { identity, origin, prompt_digest, carried } = self;
+        let Self { identity, origin, digests, carried } = self;
         let chosen_id = identity.chosen_id.as_deref();
-        let mut bytes = Vec::with_capacity(64);
+        let mut bytes = Vec::with_capacity(128);
         bytes.put_u128(identity.random);
         bytes.put_u64(identity.created);
         bytes.put_u64(origin.random_seed);
         bytes.put_i64(origin.time.timestamp().as_second());
         bytes.put_i32(origin.time.offset().seconds());
-        bytes.put_u64(*prompt_digest);
+        for digest in [digests.checkpoint, digests.prompts, digests.options] {
+            bytes.put_u64(digest);
+        }
         bytes.put_u32(chosen_id.map_or(0, |id| id.len() as u32 + 1));
         bytes.put_slice(chosen_id.unwrap_or_default().as_bytes());
         if carried.len() <= MAX_CARRIED_BYTES {
@@ -49,7 +51,8 @@ impl StateHeader {
         let (random, created) = (bytes.try_get_u128().ok()?, bytes.try_get_u64().ok()?);
         let random_seed = bytes.try_get_u64().ok()?;
         let (seconds, offset) = (bytes.try_get_i64().ok()?, bytes.try_get_i32().ok()?);
-        let prompt_digest = bytes.try_get_u64().ok()?;
+        let mut digest = || bytes.try_get_u64().ok();
+        let digests = PlanDigests { checkpoint: digest()?, prompts: digest()?, options: digest()? };
         let chosen_id = match bytes.try_get_u32().ok()?.checked_sub(1) {
             Some(length) => Some(str::from_utf8(bytes.split_off(..length as usize)?).ok()?.into()),
             None => None,
@@ -57,7 +60,7 @@ impl StateHeader {
         let header = Self {
             identity: ResponseIdentity { random, created, chosen_id },
             origin: RequestOrigin::new(random_seed, seconds, offset)?,
-            prompt_digest,
+            digests,
             carried: bytes.to_vec(),
         };
         Some((header, &log[end + 1..]))

@@ -20,13 +20,13 @@ pub use points::PointWriter;
 use super::Payload;
 use super::generate::ResponseEncoder;
 use super::stream_writer::StreamWriter;
-use crate::inference::{GenerationPlan, Replay, ServedModel, cannot_resume};
+use crate::inference::{GenerationPlan, PlanDigests, Replay, ServedModel, cannot_resume};
 use log::DigestText;
 
 /// The part of a state that is read after the request has been planned.
 pub struct RecordedStream {
     header_digest: u64,
-    prompt_digest: u64,
+    plan_digests: PlanDigests,
     tokens: Vec<u8>,
     digest: DigestText,
 }
@@ -41,7 +41,7 @@ pub fn parse_state(
     let (header, tokens) = StateHeader::parse(log).ok_or_else(damaged)?;
     let recorded = RecordedStream {
         header_digest: xxh3_64(&log[..log.len() - tokens.len()]),
-        prompt_digest: header.prompt_digest,
+        plan_digests: header.digests,
         tokens: tokens.to_vec(),
         digest: digest.try_into().map_err(|_| damaged())?,
     };
@@ -88,10 +88,7 @@ impl RecordedStream {
         if !plan.output().stream {
             return Err(cannot_resume("the request does not ask for one"));
         }
-        if self.prompt_digest != plan.prompt_digest(model) {
-            return Err(cannot_resume("its model name, tokenizer or chat template is another"));
-        }
-        Ok(())
+        plan.digests(model).check(self.plan_digests)
     }
 
     /// Returns the number of events.
