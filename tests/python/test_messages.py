@@ -94,6 +94,12 @@ def test_thinking_is_shown_omitted_or_off(agent):
     assert answer({"type": "disabled"}, messages=user("go:plan")) == CALLS
 
 
+def test_thinking_ends_at_its_budget(agent):
+    thinking = {"type": "enabled", "budget_tokens": 1}
+    message = create_both_ways(agent, messages=user("go:think"), thinking=thinking)
+    assert blocks(message) == [("thinking", "Two and"), '{"sum": 4}']
+
+
 def test_tool_choice_is_obeyed(agent):
     def answer(**choice):
         return blocks(

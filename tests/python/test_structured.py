@@ -162,6 +162,32 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(hermes):
     assert direct.choices[0].message.to_dict() == {"role": "assistant", "content": '{"sum": 5}'}
 
 
+@pytest.mark.parametrize(
+    ("go", "budget", "reasoning"),
+    [
+        ("<go:think>", 0, None),
+        ("<go:think>", 1, "Two and"),
+        ("<go:think>", 3, "Two and two."),
+        ("<go:think>", -1, "Two and two."),
+        ("<think>", 0, None),
+        ("<think>", 1, "Two and"),
+    ],
+)
+def test_the_model_answers_once_it_has_used_its_budget(hermes, go, budget, reasoning):
+    fields = {"messages": user("Hi"), "chat_template_kwargs": {"go": go}}
+    for shape, answer in [({}, 4), ({"response_format": as_format({"const": {"sum": 5}})}, 5)]:
+        message = chat_both_ways(hermes, thinking_token_budget=budget, **fields, **shape).message
+        assert message.to_dict().get("reasoning") == reasoning
+        assert json.loads(message.content) == {"sum": answer}
+
+
+def test_a_budget_lets_the_reasoning_finish_its_character(hermes):
+    opened = [*user("Hi"), {"role": "assistant", "content": "<think><go:crab>"}]
+    fields = {"messages": opened, "continue_final_message": True, "thinking_token_budget": 2}
+    message = chat_both_ways(hermes, **fields).message
+    assert (message.reasoning, message.content) == (" crab🦀", '{"sum": 4}')
+
+
 def test_a_template_that_names_only_the_end_of_reasoning(fleet):
     message = chat_both_ways(fleet("direct", "r1"), **scripted("think")).message
     assert (message.reasoning, message.content) == ("Two and two.", '{"sum": 4}')

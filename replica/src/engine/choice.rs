@@ -66,11 +66,11 @@ impl ChoiceState {
     /// samples. Returns how many there are.
     pub fn propose_draft(&mut self, drafter: &mut dyn Drafter, chunk: Chunk, most: usize) -> usize {
         let (tokens, end) = (&self.tokens, chunk.start + chunk.len);
-        // All of a draft's rows are sampled under one mask and one list of bans. A grammar's mask
-        // changes with each token, and the bans end at `min_tokens`.
+        // All of a draft's rows are sampled under one mask and one list of bans. The bans end
+        // at `min_tokens`.
         let banned_samples = tokens.options.min_tokens.saturating_sub(end - tokens.prompt_tokens);
         let most = banned_samples.checked_sub(1).map_or(most, |guesses| guesses.min(most));
-        if most == 0 || tokens.grammar.is_some() {
+        if most == 0 || tokens.has_changing_mask() {
             return 0;
         }
         // The drafter cannot see a token that the step in flight is sampling, so it guesses that

@@ -8,6 +8,7 @@ use plimsoll_protocol::ApiError;
 use plimsoll_scheduler::BlockHash;
 
 use super::messages::{GenerationOptions, HashedPrompt, SequenceEnd};
+use super::reasoning_budget::ReasoningBudget;
 use crate::text::Grammar;
 
 pub struct ChoiceTokens {
@@ -23,6 +24,7 @@ pub struct ChoiceTokens {
     pub(super) grammar: Option<Grammar>,
     /// Set if the earlier tokens are to be sent again. It is the cached count that they report.
     pub(super) resend: Option<usize>,
+    reasoning_budget: Option<ReasoningBudget>,
     salt: Option<BlockHash>,
     seed: u64,
 }
@@ -44,6 +46,7 @@ impl ChoiceTokens {
             block_hashes: prompt.block_hashes,
             grammar: options.grammar.clone(),
             resend: None,
+            reasoning_budget: options.reasoning_budget.clone(),
             salt: prompt.salt,
             seed: match options.seed {
                 // As in vLLM, each prompt's choices take consecutive seeds.
@@ -66,6 +69,9 @@ impl ChoiceTokens {
     /// the next is sampled.
     pub fn push(&mut self, token: u32) -> Result<Option<SequenceEnd>, ApiError> {
         self.all.push(token);
+        if let Some(budget) = &mut self.reasoning_budget {
+            budget.push(token);
+        }
         if self.options.stop_tokens.contains(&token) {
             return Ok(Some(SequenceEnd::StopToken));
         }
@@ -123,9 +129,23 @@ impl ChoiceTokens {
             output,
             logit_bias: &options.logit_bias,
             banned: if generated < options.min_tokens { &options.banned_at_first } else { &[] },
-            allowed: self.grammar.as_ref().map(Grammar::mask).or(options.allowed.as_deref()),
+            allowed: self.mask(),
             logprobs: options.logprobs.map(|top| top.min(vocabulary_size)),
         }
+    }
+
+    /// Whether the tokens that are allowed can change from one to the next.
+    pub(super) fn has_changing_mask(&self) -> bool {
+        self.grammar.is_some() || self.reasoning_budget.is_some()
+    }
+
+    fn mask(&self) -> Option<&[u32]> {
+        let grammar = self.grammar.as_ref();
+        // A model may spell the opening marker as plain text, which a grammar takes for the answer.
+        let forced = (self.reasoning_budget.as_ref().and_then(ReasoningBudget::forced))
+            .filter(|forced| grammar.is_none_or(|grammar| grammar.allows(forced.id)));
+        let forced = forced.map(|forced| &forced.mask[..]);
+        forced.or(grammar.map(Grammar::mask)).or(self.options.allowed.as_deref())
     }
 }
 

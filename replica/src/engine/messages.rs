@@ -4,6 +4,7 @@ use plimsoll_model::Logprobs;
 use plimsoll_protocol::ApiError;
 use plimsoll_scheduler::BlockHash;
 
+use super::reasoning_budget::ReasoningBudget;
 use crate::text::Grammar;
 
 /// What all of a request's choices share. [`plimsoll_model::Sampling`] explains the numbers.
@@ -23,6 +24,7 @@ pub struct GenerationOptions {
     /// The tokens that may be sampled, as a mask with one bit for each.
     pub allowed: Option<Vec<u32>>,
     pub grammar: Option<Grammar>,
+    pub reasoning_budget: Option<ReasoningBudget>,
     pub stop_tokens: Vec<u32>,
     /// Tokens that cannot be sampled until `min_tokens` have been generated.
     pub banned_at_first: Vec<u32>,

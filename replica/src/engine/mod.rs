@@ -10,6 +10,7 @@ mod drafter;
 mod generator;
 mod messages;
 mod pooler;
+mod reasoning_budget;
 mod step_loop;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ pub use self::messages::{
     GenerationOptions, HashedPrompt, OutputToken, PrefillReport, SequenceEnd,
 };
 pub use self::pooler::Pooler;
+pub use self::reasoning_budget::{ForcedToken, ReasoningBudget};
 use crate::load::LoadCounter;
 use crate::metrics::Metrics;
 use crate::settings::ReplicaSettings;

@@ -86,8 +86,9 @@ impl GenerationPlan {
             ));
         }
         let mut limits = OutputLimits::new(inputs.len(), choices_per_prompt, output, &wording)?;
+        let (sampling, seed) = (request.sampling, origin.random_seed);
         let mut options =
-            engine_options(model, request.sampling, &stop, output, origin.random_seed, &wording)?;
+            engine_options(model, sampling, &stop, output, reasoning, seed, &wording)?;
         options.priority = caller.priority.unwrap_or(0);
 
         let tokenizer = PromptTokenizer::new(model, tokenization, stop.reserved_tokens(), &wording);

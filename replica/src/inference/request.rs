@@ -130,6 +130,8 @@ pub struct StopConditions {
     pub strings: Vec<String>,
     pub tokens: Vec<u32>,
     pub ignore_eos: bool,
+    /// After this many tokens of reasoning, the model is made to end it and answer.
+    pub max_reasoning_tokens: Option<usize>,
 }
 
 impl StopConditions {

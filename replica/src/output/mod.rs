@@ -11,6 +11,7 @@ mod reasoning;
 pub use calls::CallParser;
 pub use detokenizer::Detokenizer;
 pub use parser::OutputParser;
+pub use reasoning::ReasoningParser;
 
 /// A piece of a choice's output.
 #[derive(Debug, PartialEq, Eq)]

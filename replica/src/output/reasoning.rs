@@ -32,6 +32,10 @@ impl ReasoningParser {
         Self { state, held: String::new() }
     }
 
+    pub fn is_reasoning(&self) -> bool {
+        self.state == ReasoningState::Reasoning
+    }
+
     /// Returns the reasoning and the answer that `text` makes certain.
     pub fn push(&mut self, text: String, last: bool) -> (String, String) {
         use ReasoningState::{Answer, Gap, Reasoning, Start};

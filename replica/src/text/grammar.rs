@@ -217,6 +217,10 @@ impl Grammar {
         self.mask.as_slice()
     }
 
+    pub fn allows(&self, token: u32) -> bool {
+        self.mask.is_allowed(token)
+    }
+
     /// Returns whether the output is complete. If not, [`Self::update_mask`] must follow.
     pub fn advance(&mut self, token: u32) -> anyhow::Result<bool> {
         self.matcher.consume_token(token).map_err(simplify_error)?;

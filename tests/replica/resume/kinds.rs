@@ -129,9 +129,14 @@ pub fn messages() -> Vec<StreamKind> {
         "tools": [{"name": "f", "input_schema": schema()}],
         "tool_choice": {"type": "any", "disable_parallel_tool_use": true},
     });
+    let budgeted = json!({
+        "thinking": {"type": "enabled", "budget_tokens": 3}, "max_tokens": 7,
+        "allowed_token_ids": [97, 98],
+    });
     let stop = json!({"allowed_token_ids": [97, 98], "stop_sequences": ["aaab"], "seed": 3});
     vec![
         message(json!({}), r#""stop_reason":"max_tokens""#),
+        message(budgeted, r#""index":1,"delta":{"type":"text_delta""#),
         message(stop, r#""stop_sequence":"aaab""#),
         message(reasoning_then_call(call), r#""stop_reason":"tool_use""#),
     ]

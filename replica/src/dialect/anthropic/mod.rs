@@ -90,6 +90,9 @@ pub fn decode(
     // Agents ask for more than a small context holds. As at Anthropic, the answer then ends with it.
     request.stop.default_max_tokens = Some(max_tokens);
     request.stop.max_tokens = (max_tokens == 0).then_some(0);
+    if let Some(tokens) = thinking::budget(fields)? {
+        request.stop.max_reasoning_tokens = Some(tokens);
+    }
     request.output.hide_reasoning = thinking == Thinking::Disabled;
     Ok((request, MessageEncoder::new(model, context.identity(), thinking, max_tokens)))
 }

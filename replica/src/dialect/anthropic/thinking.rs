@@ -27,12 +27,12 @@ pub enum Thinking {
     Omitted,
 }
 
-/// `budget_tokens` is a target, which no template takes, so `enabled` is the same as `adaptive`.
 #[derive(Deserialize)]
 struct ThinkingField {
     #[serde(rename = "type")]
     kind: ThinkingKind,
     display: Option<ThinkingDisplay>,
+    budget_tokens: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -82,6 +82,11 @@ impl Thinking {
     pub fn is_on(self) -> bool {
         matches!(self, Self::Shown | Self::Omitted)
     }
+}
+
+/// The most tokens that the model may reason for.
+pub fn budget(fields: &BodyFields) -> Result<Option<usize>, ApiError> {
+    Ok(fields.get::<ThinkingField>("thinking")?.and_then(|thinking| thinking.budget_tokens))
 }
 
 /// The signature of a block whose text leaves out `hidden`.

@@ -36,11 +36,12 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("stream_interval", "1"),
     ("structural_tag", ""),
     ("suffix", ""),
-    ("thinking_token_budget", "-1"),
     ("use_beam_search", ""),
     ("vllm_xargs", ""),
     ("watermarking", ""),
 ];
+
+const REASONING_BUDGET: &str = "thinking_token_budget";
 
 /// Leaves the token limit and the log-probabilities unset, as the two routes spell them differently.
 pub fn decode_common(
@@ -55,6 +56,10 @@ pub fn decode_common(
     });
     let choices_per_prompt = fields.in_range(wording.choices, 1..=MAX_CHOICES)?.unwrap_or(1);
     fields.refuse(UNSUPPORTED)?;
+    // Only a chat's answer is read as reasoning.
+    if matches!(input, GenerationInput::Prompts(_)) {
+        fields.refuse(&[(REASONING_BUDGET, "-1")])?;
+    }
     Ok(GenerationRequest {
         input,
         choices_per_prompt,
@@ -81,6 +86,9 @@ fn stop_conditions(fields: &BodyFields, wording: &Wording) -> Result<StopConditi
         tokens: fields.list(wording.stop_tokens, MAX_STOP_TOKENS)?,
         min_tokens: fields.get(wording.min_tokens)?.unwrap_or(0),
         ignore_eos: fields.flag("ignore_eos", false)?,
+        // In vLLM, -1 asks for no budget.
+        max_reasoning_tokens: (fields.in_range::<i64>(REASONING_BUDGET, -1..)?)
+            .and_then(|tokens| tokens.try_into().ok()),
         ..StopConditions::default()
     })
 }
