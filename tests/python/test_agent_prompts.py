@@ -75,6 +75,18 @@ def test_system_messages_stay_where_they_are_with_any_template(templated, lead, 
     assert whole.startswith(rendered(server, messages=messages[:4]))
 
 
+def test_a_template_that_writes_the_system_message_last_keeps_it_after_a_result(templated):
+    system = "{{ messages[0].content ~ '\n\n' if loop.last and m.role == 'user' and has_system }}"
+    server = templated(
+        "{{ tools or '' }}{% set has_system = messages[0].role == 'system' %}"
+        "{% for m in messages if m.role != 'system' %}[" + system + "{{ m.content }}]{% endfor %}"
+    )
+    roles = ["system", "user", "assistant", "user", "assistant", "tool"]
+    messages = list(map(said, roles, "abcdef"))
+    assert rendered(server, messages=messages[:4]) == "[b][c][a\n\nd]"
+    assert rendered(server, messages=messages) == "[b][c][a\n\nd][e][f]"
+
+
 def test_a_template_without_tools_still_gets_turns_that_alternate(templated):
     server = templated("{% for m in messages %}" + TURN + "{% endfor %}")
     prompt = rendered(server, messages=[said("tool", "a"), said("user", "b")])

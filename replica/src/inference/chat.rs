@@ -6,7 +6,7 @@ use super::errors::Wording;
 use super::request::ChatInput;
 use super::system_messages;
 use super::tool_history::{calls_to_text, describe_tools, one_call_per_message};
-use crate::text::{ChatTemplate, ReasoningStart, RenderError, THINK_CLOSE, THINK_OPEN};
+use crate::text::{ChatTemplate, ReasoningStart, RenderError, SystemRole, THINK_CLOSE, THINK_OPEN};
 
 pub struct RenderedChat {
     pub prompt: String,
@@ -32,6 +32,9 @@ pub fn render(
         if let Some(tools) = conversation.tools.take().filter(|_| may_call) {
             describe_tools(&mut conversation.messages, &tools, template.system_role);
         }
+    }
+    if template.system_role == SystemRole::InLastMessage {
+        system_messages::move_into_last_question(&mut conversation.messages);
     }
     if let Some(thinking) = thinking {
         conversation.variables.entry("enable_thinking").or_insert(thinking.into());

@@ -30,7 +30,7 @@ pub fn adapt(mut messages: Vec<TemplateMessage>, system_role: SystemRole) -> Vec
                 message["content"] = last["content"].take();
                 (*last, awaits_input) = (message, false);
             }
-            None if system_role == SystemRole::First => turns.push(message),
+            None if system_role != SystemRole::Nowhere => turns.push(message),
             _ if is_system => {
                 turns.push(template_message("user", text(&message)));
                 awaits_input = true;
@@ -42,6 +42,19 @@ pub fn adapt(mut messages: Vec<TemplateMessage>, system_role: SystemRole) -> Vec
         }
     }
     turns
+}
+
+/// Puts the opening system message into the user's last, where a template that is
+/// [`SystemRole::InLastMessage`] would have put it if no call or answer had followed.
+pub fn move_into_last_question(messages: &mut Vec<TemplateMessage>) {
+    let last_user = messages.iter().rposition(|message| message["role"] == "user");
+    if let Some(at) = last_user.filter(|at| at + 1 < messages.len())
+        && messages[0]["role"] == "system"
+    {
+        messages[at]["content"] =
+            format!("{}\n\n{}", text(&messages[0]), text(&messages[at])).into();
+        messages.remove(0);
+    }
 }
 
 fn is_input(message: &TemplateMessage) -> bool {

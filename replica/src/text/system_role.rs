@@ -10,6 +10,8 @@ pub enum SystemRole {
     Nowhere,
     /// It takes one at the start. It refuses or drops the others, or moves them to the front.
     First,
+    /// As `First`, but it writes that one into the last message, and only if that is the user's.
+    InLastMessage,
     /// It writes each one where it stands.
     Anywhere,
 }
@@ -25,6 +27,10 @@ impl SystemRole {
         };
         if !render(&["system", "user"], None).contains(&format!("{PROBE}0")) {
             return Self::Nowhere;
+        }
+        let answered = render(&["system", "user", "assistant"], None);
+        if !answered.is_empty() && !answered.contains(&format!("{PROBE}0")) {
+            return Self::InLastMessage;
         }
         let roles = ["system", "system", "user", "system", "assistant", "system", "user"];
         let keeps_order = |tools| {
