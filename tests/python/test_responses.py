@@ -46,6 +46,25 @@ def test_the_token_limit_leaves_the_last_item_incomplete(agent, limit):
     assert (set(earlier) - {"completed"}, last) == (set(), "incomplete")
 
 
+def thought(words):
+    return {"type": "reasoning", "summary": [{"type": "summary_text", "text": words}]}
+
+
+def test_input_that_makes_no_message_is_refused(smol):
+    with pytest.raises(openai.BadRequestError, match="`input` has only empty reasoning"):
+        create(smol, input=[thought("")], tools=TOOLS)
+
+
+def test_the_context_of_the_current_turn_has_no_earlier_reasoning(agent):
+    def prompt_tokens(earlier, **fields):
+        answer = {"role": "assistant", "content": "a"}
+        items = [*user("a"), thought(earlier), answer, *user("b"), thought("New"), answer]
+        return create(agent, input=items, **fields).usage.input_tokens
+
+    cleared = prompt_tokens("Old", reasoning={"context": "current_turn"})
+    assert cleared == prompt_tokens("") < prompt_tokens("Old")
+
+
 def test_an_empty_answer_is_still_a_message(agent):
     assert outline(create_both_ways(agent, input="Hi", stop=" one")) == [("message", "")]
 

@@ -62,7 +62,18 @@ pub fn from_items<'a>(
         }
     }
     messages.extend(answer.into_message());
+    if messages.is_empty() {
+        let field = WORDING.input;
+        return Err(ApiError::invalid(field, format!("`{field}` has only empty reasoning.")));
+    }
     Ok(messages)
+}
+
+/// Drops the reasoning that comes before the user's last message.
+pub fn clear_earlier_reasoning(messages: &mut [TemplateMessage]) {
+    for message in messages.iter_mut().rev().skip_while(|message| message["role"] != "user") {
+        message.remove("reasoning");
+    }
 }
 
 impl PartialAnswer {

@@ -67,6 +67,7 @@ const MAX_ID_BYTES: usize = 128;
 
 #[derive(Deserialize, Default)]
 struct ReasoningOptions {
+    context: Option<String>,
     effort: Option<String>,
     mode: Option<String>,
 }
@@ -95,8 +96,12 @@ pub fn decode(
     let tools = ToolSet::decode(fields)?;
     let options = tool_choice::tool_options(fields, tools.functions, &tools.names)?;
     let conversation = Conversation::gather(&model.responses, fields, &id, context)?;
-    let messages = messages::from_items(fields.get("instructions")?, conversation.items())?;
-    let chat = chat_input_of(fields, messages, tools.described, reasoning_effort(fields)?)?;
+    let mut messages = messages::from_items(fields.get("instructions")?, conversation.items())?;
+    let reasoning = reasoning_options(fields)?;
+    if reasoning.context.as_deref() == Some("current_turn") {
+        messages::clear_earlier_reasoning(&mut messages);
+    }
+    let chat = chat_input_of(fields, messages, tools.described, reasoning.effort)?;
 
     let mut request =
         decode_common(model, fields, GenerationInput::Chat(chat.into(), options), WORDING)?;
@@ -142,11 +147,11 @@ fn response_id(fields: &BodyFields, context: &mut DecodeContext) -> Result<Strin
     Ok(context.identity().response_id("resp_"))
 }
 
-fn reasoning_effort(fields: &BodyFields) -> Result<Option<String>, ApiError> {
+fn reasoning_options(fields: &BodyFields) -> Result<ReasoningOptions, ApiError> {
     let options: ReasoningOptions = fields.get("reasoning")?.unwrap_or_default();
-    match options.mode.filter(|mode| mode != "standard") {
+    match options.mode.as_deref().filter(|&mode| mode != "standard") {
         Some(mode) => Err(unsupported("reasoning", &format!("a `reasoning.mode` of `{mode}`"))),
-        None => Ok(options.effort),
+        None => Ok(options),
     }
 }
 
