@@ -75,12 +75,13 @@ fn load_and_run(settings: &ReplicaSettings, server: &ServerState) -> anyhow::Res
     } else {
         Checkpoint::fetch(&settings.checkpoint)?
     };
+    let digest = checkpoint.digest()?;
     let (files, model) = thread::scope(|scope| {
         let files = scope.spawn(|| TextFiles::load(&checkpoint, settings.chat_template.as_deref()));
         let model = LoadedModel::open(&checkpoint, &settings.model_options());
         (files.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
     });
-    let (model, files, digest) = (model?, files?, checkpoint.digest()?);
+    let (model, files) = (model?, files?);
     let ran = crate::engine::run(model, settings, &server.metrics, server.load.clone(), |engine| {
         let model = ServedModel::new(settings, digest, files, engine, server.draining.clone());
         let model = server.model.get_or_init(|| Arc::new(model));

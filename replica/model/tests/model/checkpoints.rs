@@ -190,6 +190,20 @@ fn an_encoders_files_decide_its_pooling() {
 }
 
 #[test]
+fn a_digest_follows_the_weights_and_not_their_folder() {
+    let digest = |folder: &TempDir| {
+        Checkpoint::fetch(folder.path().to_str().unwrap()).unwrap().digest().unwrap()
+    };
+    let (folder, other) = (copy("v4-qwen3"), copy("v4-qwen3"));
+    assert_eq!(digest(&folder), digest(&other));
+    let path = other.path().join("model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    bytes.iter_mut().rev().take(4096).for_each(|byte| *byte ^= 1);
+    fs::write(path, bytes).unwrap();
+    assert_ne!(digest(&folder), digest(&other));
+}
+
+#[test]
 fn weights_overwritten_during_the_load_are_refused_and_deleted_ones_are_not() {
     for is_overwritten in [true, false] {
         let folder = copy("v4-qwen3");
