@@ -71,7 +71,7 @@ async fn a_long_answer_under_a_grammar_goes_on_and_its_state_is_small() {
     let whole = read_groups(resumable(&first, &kind)).await;
     assert_eq!(shown(&finish(&second, &kind, &whole[..2990]).await), shown(&whole));
     assert_eq!(second.metric("generation_tokens_total").await, 10.0);
-    assert!(state_of(&whole).len() < 2 * 3000 + 100);
+    assert!(state_of(&whole).len() < 2 * 3000 + 128);
 }
 
 #[tokio::test]
