@@ -75,7 +75,9 @@ class Client:
             await asyncio.sleep(due - time.monotonic())
             tasks.create_task(self.request())
 
-    async def send_in_turn(self) -> None:
+    async def send_in_turn(self, starts_in: float) -> None:
+        # Requests that started together would also end together, in waves.
+        await asyncio.sleep(starts_in)
         while True:
             await self.request()
 
@@ -100,7 +102,7 @@ async def run(
                 for key, rate in (rates or {}).items():
                     tasks.create_task(clients[key].send_at(rate, tasks))
                 for _ in range(0 if rates else OPEN_PER_REPLICA * args.replicas):
-                    tasks.create_task(clients["high"].send_in_turn())
+                    tasks.create_task(clients["high"].send_in_turn(random.uniform(0, seconds / 4)))
     return clients
 
 

@@ -10,6 +10,7 @@ const NEAR_MOST_REQUESTS: f64 = 0.9;
 const NEAR_MOST_BYTES: f64 = 0.6;
 /// Running this many times a ceiling disproves it.
 const DISPROOF: f64 = 1.05;
+/// How long a ceiling holds when gauges first show it, and when they are there but do not.
 const FIRST_LIFETIME: Seconds = 20.0;
 const DOUBTFUL_LIFETIME: Seconds = 5.0;
 const LIFETIME_GROWTH: f64 = 4.0;
@@ -131,6 +132,9 @@ impl Ceiling {
             let known = self.kv_bytes.unwrap_or(size);
             self.kv_bytes =
                 Some(known + (size - known) * if size > known { KV_RISE } else { KV_FALL });
+        } else if gauges.kv_usage.is_some_and(|usage| usage < MIN_KV_USAGE) {
+            // A size that was learned from very long answers must not hold back the next job.
+            self.kv_bytes = self.kv_bytes.map(|known| known.max(bytes / MIN_KV_USAGE));
         }
         let is_blocked = waiting > 0.0
             && running > 0.0

@@ -41,7 +41,7 @@ pub(super) struct FirstTokens {
     work_done: f64,
     time_taken: Seconds,
     quickest: Option<Seconds>,
-    /// The newest request that overtook another, and when it did.
+    /// The latest requests that overtook others, and when they did.
     overtaken: VecDeque<(u64, Seconds)>,
     /// How long a request goes on waiting after a later one has had its first token, on average. It
     /// is large where requests do not wait for each other, as at a hosted API.

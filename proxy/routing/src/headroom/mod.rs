@@ -40,7 +40,7 @@ const RECENT: Seconds = 600.0;
 /// A condition on the candidates of one request.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum HeadroomFilter {
-    /// Upstreams with room for a held request. `clear` upstreams are not obstructed, and `kept` must stay so.
+    /// Upstreams with room for a held request. Of the `clear` ones, `kept` must stay unobstructed.
     HasRoom { clear: usize, kept: usize, now: Seconds },
     /// Upstreams that would start a request about as soon as the quickest.
     IsClear { quickest: Seconds, now: Seconds },

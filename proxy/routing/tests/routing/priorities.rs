@@ -146,6 +146,10 @@ fn gauges_show_how_many_prompts_fit_in_the_cache() {
             .gauges(A, EngineGauges { running, waiting: Some(0), kv_usage, ..Default::default() });
     });
     assert_eq!(harness.counts(), [18]);
+    let (running, kv_usage) = (Some(18), Some(0.01));
+    harness.gauges(A, EngineGauges { running, waiting: Some(0), kv_usage, ..Default::default() });
+    harness.pass(0.1);
+    assert_eq!(harness.counts(), [19], "the cache holds more of these than it did");
 }
 
 #[test]
