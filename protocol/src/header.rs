@@ -6,6 +6,8 @@ pub const REQUEST_ID: &str = "x-request-id";
 pub const ANTHROPIC_REQUEST_ID: &str = "request-id";
 /// On a response: the name, never the address, of the upstream that answered.
 pub const UPSTREAM: &str = "x-plimsoll-upstream";
+/// On a response to a request for a `[[model]]`: the upstream's name for the model that answered.
+pub const MODEL: &str = "x-plimsoll-model";
 /// On a request: a random id of the sending proxy, so that a replica can report that proxy's share.
 pub const PROXY: &str = "x-plimsoll-proxy";
 /// On a request: a hash of the client key that the proxy removed. It keeps prefix caches apart.

@@ -23,7 +23,7 @@ pub use listen::{bound_address, listen};
 pub use mistakes::{Mistakes, closest};
 pub use secret::Secret;
 pub use table::Table;
-pub use value::{ByteSize, Setting, listen_address};
+pub use value::{ByteSize, Setting, Weights, listen_address};
 
 use mistakes::MistakeCollector;
 

@@ -77,11 +77,22 @@ impl<'a> Table<'a> {
 
     /// Records a mistake if `key` is missing, unless a misspelling of it is about to be reported.
     pub fn expect(&mut self, key: &'static str) {
-        let written = self.entries.keys().map(|key| key.get_ref().as_ref());
-        let unasked = written.filter(|written| !self.asked.contains(written));
-        if !self.has(key) && closest(key, unasked).is_none() {
+        if self.lacks(key) {
             self.mistake(key, "is required");
         }
+    }
+
+    /// As [`expect`](Self::expect), for two keys of which either will do.
+    pub fn expect_either(&mut self, key: &'static str, other: &'static str) {
+        if self.lacks(key) && self.lacks(other) {
+            self.mistake(key, format!("this or `{other}` is required"));
+        }
+    }
+
+    fn lacks(&self, key: &str) -> bool {
+        let written = self.entries.keys().map(|key| key.get_ref().as_ref());
+        let unasked = written.filter(|written| !self.asked.contains(written));
+        !self.has(key) && closest(key, unasked).is_none()
     }
 
     /// Reads a value and passes it through `check`, whose error follows the key's name.

@@ -82,6 +82,32 @@ impl<T: Setting> Setting for Vec<T> {
     }
 }
 
+/// Names with weights, written `{ "A" = 9, "B" = 1 }`, or one name standing for itself alone.
+pub struct Weights(pub Vec<(String, f64)>);
+
+impl Setting for Weights {
+    fn from_toml(value: &DeValue) -> Result<Self, String> {
+        let entries = match value {
+            DeValue::String(_) => return Ok(Self(vec![(String::from_toml(value)?, 1.0)])),
+            DeValue::Table(entries) => entries,
+            _ => return Err(expected(r#"a name, or weights such as { "A" = 9, "B" = 1 }"#, value)),
+        };
+        let mut weights = Vec::new();
+        for (name, weight) in entries {
+            let (name, weight) = (name.get_ref().trim(), weight.get_ref());
+            if weight.is_table() || name.is_empty() {
+                return Err(r#"write each name whole and in quotes, as in "A-3.5" = 9"#.into());
+            }
+            match f64::from_toml(weight).map_err(|why| format!("the weight of {name:?} {why}"))? {
+                weight @ 0.0..=1e9 => weights.push((name.to_owned(), weight)),
+                _ => return Err(format!("the weight of {name:?} must be from 0 to 1000000000")),
+            }
+        }
+        let has_weight = weights.iter().any(|(_, weight)| *weight > 0.0);
+        has_weight.then_some(Self(weights)).ok_or_else(|| "needs a weight above 0".into())
+    }
+}
+
 /// A duration must have its unit: a bare 30 is seconds to nginx and milliseconds to HAProxy.
 impl Setting for Duration {
     fn from_toml(value: &DeValue) -> Result<Self, String> {

@@ -18,6 +18,7 @@ mod cors;
 mod dashboard;
 mod dns;
 mod engines;
+mod hosted;
 mod kubernetes;
 mod listening;
 mod llama;

@@ -4,11 +4,13 @@
 pub mod support;
 
 mod access;
+mod aliases;
 mod blame;
 mod continuation;
 mod counting;
 mod engine_samples;
 mod failure;
+mod fallback;
 mod handover;
 mod helpers;
 mod http2;

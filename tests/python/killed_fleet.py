@@ -17,7 +17,7 @@ VARYING = {"id", "item_id", "call_id", "created", "created_at", "completed_at"}
 class KilledFleet:
     """Two replicas behind a proxy. Each has a relay before it, which can hold a stream back."""
 
-    def __init__(self, stack, folders):
+    def __init__(self, stack, folders, settings=""):
         self.hold_at, self.victim = None, Future()
         checkpoint, upstreams = write_checkpoint(folders.mktemp("model"), "agent"), []
         for _ in range(2):
@@ -25,8 +25,11 @@ class KilledFleet:
             # The count of cached tokens would differ between two runs too.
             flags += ["--no-prefix-cache"]
             replica = stack.enter_context(serving(folders.mktemp("replica"), "replica", *flags))
-            upstreams += ["--upstream", stack.enter_context(relaying(self, replica))]
-        proxy = serving(folders.mktemp("proxy"), "proxy", "--admin", "0", *upstreams)
+            url = stack.enter_context(relaying(self, replica))
+            upstreams.append(f"[[upstream]]\nurl = '{url}'\n")
+        self.config = folders.mktemp("proxy") / "plimsoll.toml"
+        self.config.write_text(settings + "".join(upstreams))
+        proxy = serving(self.config.parent, "proxy", "--admin", "0", "--config", self.config)
         self.client = stack.enter_context(proxy)
 
     def read_through_kill(self, start, point):

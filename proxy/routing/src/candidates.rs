@@ -4,7 +4,7 @@ use crate::fleet::FleetState;
 use crate::headroom::HeadroomFilter;
 use crate::health::Tier;
 use crate::load::LoadTable;
-use crate::tracked::TrackedRequest;
+use crate::tracked::{RequestStage, TrackedRequest};
 use crate::upstream::UpstreamEntry;
 use crate::{ContinuationSpec, Seconds};
 
@@ -141,6 +141,24 @@ impl<'a> Candidates<'a> {
 
     pub fn has_healthy(&self) -> bool {
         self.healthy().next().is_some()
+    }
+
+    /// The first of the request's fallbacks that has an upstream in tier `worst` or a better one.
+    pub fn fallback(&self, worst: Tier) -> Option<usize> {
+        let request = &self.tracked.request;
+        request.fallbacks.iter().position(|&model| {
+            self.fleet.pools.slots(Some(model)).any(|slot| {
+                let exclusions = &self.fleet.upstreams[slot].exclusions;
+                self.fleet.tier(slot) <= worst
+                    && !exclusions.excludes((request.route, Some(model)), request.key)
+            })
+        })
+    }
+
+    /// Whether a placed request would have a healthy upstream to go to, if it gave its attempt up.
+    pub fn has_alternative(&self) -> bool {
+        let has_output = matches!(self.tracked.stage, RequestStage::Placed(it) if it.responded);
+        self.has_healthy() || (!has_output && self.fallback(Tier::Full).is_some())
     }
 
     /// Whether some upstream of the model cannot take this request, though it can take others. If so,

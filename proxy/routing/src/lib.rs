@@ -39,7 +39,7 @@ pub use load::{EngineGauges, PollStart};
 pub use outcome::{Failure, Fault, Outcome, Refusal};
 pub use placement::Placement;
 pub use policy::{PlacementReason, PolicyKind};
-pub use pools::ANY_MODEL;
+pub use pools::{ANY_MODEL, ModelKey};
 pub use prefix::Fingerprint;
 pub use request::{ContinuationSpec, RoutingRequest, TokenUsage};
 pub use router::{Decision, Router};

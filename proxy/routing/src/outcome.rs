@@ -66,6 +66,12 @@ pub enum Refusal {
     RetriesExhausted,
     /// Upstreams crashed or disconnected just after receiving the request, too often for chance.
     PoisonRequest,
+    /// The request should ask for the fallback with this `index`. It `may_return` if its own model is
+    /// only down.
+    Fallback {
+        index: usize,
+        may_return: bool,
+    },
 }
 
 impl fmt::Display for Refusal {
@@ -75,6 +81,7 @@ impl fmt::Display for Refusal {
             Self::Deadline { cause } => write!(f, "the request waited too long in the queue: {cause}"),
             Self::UnknownModel { known } => write!(f, "no replica serves this model; the models are: {}", known.join(", ")),
             Self::RetriesExhausted => f.write_str("no further replica could be tried"),
+            Self::Fallback { .. } => f.write_str("only another model can serve the request"),
             Self::PoisonRequest => f.write_str("several replicas died or broke off just after receiving this request, so it was not sent to another"),
         }
     }

@@ -2,8 +2,9 @@
 //!
 //! A name that no upstream lists goes to those that list [`ANY_MODEL`]. Failing those, it goes to the
 //! upstreams that ignore the name, provided that they have the same model and every list is known.
+//! A hosted API gets only the names that it lists, unless the fleet has nothing else.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
 use xxhash_rust::xxh3::xxh3_128;
@@ -19,7 +20,7 @@ static ANY: LazyLock<ModelKey> = LazyLock::new(|| ModelKey::of(ANY_MODEL));
 
 /// A model's name, hashed so that what a client sends is never kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct ModelKey(u128);
+pub struct ModelKey(u128);
 
 impl ModelKey {
     pub fn of(name: &str) -> Self {
@@ -35,24 +36,44 @@ struct ModelPool {
 }
 
 #[derive(Debug, Default)]
+struct SlotSet {
+    all: Vec<usize>,
+    /// Those whose list is unknown, which take any model.
+    unlisted: Vec<usize>,
+}
+
+impl SlotSet {
+    fn add(&mut self, slot: usize, is_unlisted: bool) {
+        self.all.push(slot);
+        self.unlisted.extend(is_unlisted.then_some(slot));
+    }
+
+    fn remove(&mut self, slot: usize) {
+        self.all.retain(|&member| member != slot);
+        self.unlisted.retain(|&member| member != slot);
+    }
+}
+
+#[derive(Debug, Default)]
 pub(crate) struct ModelPools {
     listed: HashMap<ModelKey, ModelPool>,
-    /// Upstreams whose list is unknown, which take any model.
-    unlisted: Vec<usize>,
+    members: SlotSet,
+    /// The members that are not in `hosted`.
+    own: SlotSet,
+    hosted: HashSet<usize>,
     /// The upstreams that serve any name with their one model, sorted.
     ignoring: Vec<usize>,
     /// Whether one name is in the lists of all of `ignoring`.
     ignoring_agree: bool,
-    all: Vec<usize>,
 }
 
 impl ModelPools {
     pub fn join(&mut self, slot: usize, models: Option<&[String]>) -> Option<Vec<ModelKey>> {
-        self.all.push(slot);
-        let Some(models) = models else {
-            self.unlisted.push(slot);
-            return None;
-        };
+        self.members.add(slot, models.is_none());
+        if !self.hosted.contains(&slot) {
+            self.own.add(slot, models.is_none());
+        }
+        let models = models?;
         let keys: Vec<_> = models.iter().map(|name| ModelKey::of(name)).collect();
         for (key, name) in keys.iter().zip(models) {
             let new_pool = || ModelPool {
@@ -77,6 +98,23 @@ impl ModelPools {
         true
     }
 
+    /// Returns whether the setting changed.
+    pub fn set_hosted(&mut self, slot: usize, is_hosted: bool) -> bool {
+        if is_hosted && self.hosted.insert(slot) {
+            self.own.remove(slot);
+        } else if !is_hosted && self.hosted.remove(&slot) {
+            self.own.add(slot, self.members.unlisted.contains(&slot));
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// The upstreams that may get a request for a model that they do not list.
+    fn open(&self) -> &SlotSet {
+        if self.own.all.is_empty() { &self.members } else { &self.own }
+    }
+
     fn check_agreement(&mut self) {
         let has_all = |pool: &ModelPool| {
             let found = pool.slots.iter().filter(|slot| self.ignoring.binary_search(slot).is_ok());
@@ -87,8 +125,8 @@ impl ModelPools {
 
     /// `left_at` is given when the upstream leaves the fleet, and not when it only changes its list.
     pub fn leave(&mut self, slot: usize, models: Option<&[ModelKey]>, left_at: Option<Seconds>) {
-        self.all.retain(|&member| member != slot);
-        self.unlisted.retain(|&member| member != slot);
+        self.members.remove(slot);
+        self.own.remove(slot);
         for key in models.unwrap_or_default() {
             if let Some(pool) = self.listed.get_mut(key) {
                 pool.slots.retain(|&member| member != slot);
@@ -101,6 +139,7 @@ impl ModelPools {
         }
         if left_at.is_some() {
             self.set_ignores_name(slot, false);
+            self.hosted.remove(&slot);
         }
     }
 
@@ -110,8 +149,8 @@ impl ModelPools {
 
     pub fn slots(&self, model: Option<ModelKey>) -> impl Iterator<Item = usize> + Clone + '_ {
         let (first, second): (&[usize], &[usize]) = match model {
-            None => (&self.all, &[]),
-            Some(key) => (self.serving_slots(key).unwrap_or_default(), &self.unlisted),
+            None => (&self.open().all, &[]),
+            Some(key) => (self.serving_slots(key).unwrap_or_default(), &self.open().unlisted),
         };
         first.iter().chain(second).copied()
     }
@@ -120,7 +159,7 @@ impl ModelPools {
     /// empty while the model's last upstream is being replaced.
     fn serving_slots(&self, key: ModelKey) -> Option<&[usize]> {
         let pool = self.listed.get(&key).or_else(|| self.listed.get(&ANY));
-        let may_guess = self.ignoring_agree && self.unlisted.is_empty();
+        let may_guess = self.ignoring_agree && self.open().unlisted.is_empty();
         pool.map(|pool| &pool.slots[..]).or(may_guess.then_some(&self.ignoring))
     }
 
@@ -131,13 +170,13 @@ impl ModelPools {
 
     pub fn takes_by_default(&self, key: ModelKey) -> bool {
         !self.listed.contains_key(&key)
-            && self.serving_slots(key).is_some_and(|slots| slots.len() < self.all.len())
+            && self.serving_slots(key).is_some_and(|slots| slots.len() < self.members.all.len())
     }
 
     /// Whether no upstream takes `model`. An empty fleet knows of no model, so its requests wait.
     pub fn is_unknown(&self, model: Option<ModelKey>) -> bool {
-        self.unlisted.is_empty()
-            && !self.all.is_empty()
+        self.open().unlisted.is_empty()
+            && !self.members.all.is_empty()
             && model.is_some_and(|key| self.serving_slots(key).is_none())
     }
 

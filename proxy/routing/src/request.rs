@@ -2,12 +2,14 @@
 
 use plimsoll_protocol::Priority;
 
-use crate::{Fingerprint, UpstreamId};
+use crate::{Fingerprint, ModelKey, UpstreamId};
 
 #[derive(Debug, Clone)]
 pub struct RoutingRequest {
     /// A request that names no model goes anywhere.
     pub model: Option<String>,
+    /// Other models that the request could ask for, best first. See [`Refusal::Fallback`](crate::Refusal).
+    pub fallbacks: Vec<ModelKey>,
     /// A hash of the client's API key. The queue is shared fairly between keys.
     pub key: u64,
     pub priority: Priority,
@@ -28,6 +30,7 @@ impl Default for RoutingRequest {
     fn default() -> Self {
         Self {
             model: None,
+            fallbacks: Vec::new(),
             key: 0,
             priority: Priority::Normal,
             prompt: None,

@@ -20,6 +20,7 @@ pub fn fleet_status(fleet: &Fleet) -> FleetStatus {
     let upstreams: Vec<_> = snapshot.upstreams.into_iter().map(row).collect();
     let mut problems = outages::describe(&upstreams);
     problems.extend(fleet.discovery_problems());
+    problems.extend(fleet.unserved_models(&fleet.config()).unwrap_or_default());
     let stays = "the last reload failed, so an earlier configuration is in use";
     problems.extend(fleet.reload_error().map(|why| format!("{stays}: {why}")));
     if fleet.is_shutting_down() {

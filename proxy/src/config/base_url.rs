@@ -6,6 +6,7 @@ use std::{
     str::FromStr,
 };
 
+use plimsoll_protocol::Route;
 use url::Url;
 
 /// Where an upstream's routes start. Every way of writing the same place gives an equal value.
@@ -17,6 +18,9 @@ pub struct BaseUrl {
     pub port: u16,
     /// Empty, or a prefix such as `/team-a`.
     pub path: String,
+    /// The path has a version other than a final `/v1`, as `/v1beta/openai` does. A hosted API's
+    /// routes follow such a path directly.
+    pub has_own_version: bool,
 }
 
 impl BaseUrl {
@@ -74,14 +78,18 @@ impl FromStr for BaseUrl {
         }
         let port = url.port_or_known_default().filter(|port| *port != 0);
         let path = url.path().trim_end_matches('/');
-        if let Some((_, route)) = path.split_once("/v1/") {
-            return Err(wrong(&format!("ends in the route /v1/{route}")));
+        let route = path.rfind("/v1/").map(|at| &path[at..]);
+        let is_route = |it: &&str| Route::of("POST", it).or(Route::of("GET", it)).is_some();
+        if let Some(route) = route.filter(|it| is_route(it) || *it == "/v1/chat") {
+            return Err(wrong(&format!("ends in the route {route}")));
         }
+        let is_version = |segment: &str| matches!(segment.as_bytes(), [b'v', b'0'..=b'9', ..]);
         Ok(Self {
             tls: url.scheme() == "https",
             host: host.to_owned(),
             port: port.ok_or_else(|| wrong("has port 0"))?,
             path: path.strip_suffix("/v1").unwrap_or(path).to_owned(),
+            has_own_version: !path.ends_with("/v1") && path.split('/').any(is_version),
         })
     }
 }

@@ -6,7 +6,7 @@ use plimsoll_protocol::ApiKeys;
 use plimsoll_routing::PolicyKind;
 use plimsoll_settings::{ByteSize, Secret, Table};
 
-use super::{BodyLimits, ProxyConfig, Timeouts, TlsConfig, UpstreamConfig};
+use super::{BodyLimits, ProxyConfig, PublicModels, Timeouts, TlsConfig, UpstreamConfig};
 
 pub const MAX_THREADS: usize = 1024;
 
@@ -54,6 +54,7 @@ pub fn read_settings(root: &mut Table, config: &mut ProxyConfig) {
         read_timeouts(table, &mut config.timeouts);
         set(&mut config.routing.frozen_after, timeout(table, "frozen"));
     });
+    config.models = PublicModels::read(root);
     root.table("limits", |table| read_limits(table, &mut config.limits));
 }
 

@@ -3,13 +3,14 @@
 mod base_url;
 mod cors;
 mod file;
-mod key_models;
 mod keys;
+mod models;
 mod route;
 mod source;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod unserved;
 mod upstream;
 
 use std::{net::SocketAddr, num::NonZero, sync::Arc, time::Duration};
@@ -20,6 +21,7 @@ use plimsoll_routing::RouterSettings;
 pub use base_url::BaseUrl;
 pub use cors::AllowedOrigin;
 pub use keys::{ClientKeys, NamedKey};
+pub use models::{ModelName, NamingTag, PublicModel, PublicModels};
 pub use plimsoll_routing::PolicyKind;
 pub use route::CustomRoute;
 pub use source::{ConfigSource, policy_parser};
@@ -45,6 +47,7 @@ pub struct ProxyConfig {
     pub routing: RouterSettings,
     pub timeouts: Timeouts,
     pub limits: BodyLimits,
+    pub models: PublicModels,
     pub upstreams: Vec<Arc<UpstreamConfig>>,
 }
 
@@ -111,6 +114,7 @@ impl Default for ProxyConfig {
                 drain: Duration::from_mins(10),
             },
             limits: BodyLimits { max_body_bytes: 64 << 20, max_buffered_bytes: 1 << 30 },
+            models: PublicModels::default(),
             upstreams: Vec::new(),
         }
     }

@@ -6,7 +6,7 @@ use plimsoll_routing::PolicyKind;
 
 use super::{BaseUrl, ConfigSource, ProxyConfig};
 
-const UPSTREAM: &str = "[[upstream]]\nurl = '127.0.0.1:8001'\n";
+pub const UPSTREAM: &str = "[[upstream]]\nurl = '127.0.0.1:8001'\n";
 
 fn load_with(flags: ConfigSource, text: &str) -> Result<ProxyConfig, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -16,7 +16,7 @@ fn load_with(flags: ConfigSource, text: &str) -> Result<ProxyConfig, String> {
     loaded.map_err(|why| why.to_string().replace(file.path().to_str().unwrap(), "f"))
 }
 
-fn load(text: &str) -> Result<ProxyConfig, String> {
+pub fn load(text: &str) -> Result<ProxyConfig, String> {
     load_with(ConfigSource::default(), text)
 }
 

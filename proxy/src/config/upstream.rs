@@ -15,6 +15,8 @@ pub struct UpstreamConfig {
     pub api_key: Option<Secret>,
     /// Replaces the list that the upstream gives, unless it is `["*"]`, which adds to that list.
     pub models: Option<Vec<String>>,
+    /// Whether it is a third party's API. Unless this says, probes tell.
+    pub hosted: Option<bool>,
     pub ca_certificates: Option<CaCertificates>,
     pub discovery: DiscoveryKind,
 }
@@ -36,6 +38,7 @@ impl UpstreamConfig {
             max_in_flight: None,
             api_key: None,
             models: None,
+            hosted: None,
             ca_certificates: None,
             discovery: DiscoveryKind::Dns,
         }
@@ -58,6 +61,7 @@ impl UpstreamConfig {
             0 => Err("is empty; leave it out to use the upstream's own list"),
             _ => Ok(models),
         });
+        let hosted = table.get("hosted");
         let ca_certificates = table.file("ca_file", CaCertificates::read);
         let kinds = [("dns", DiscoveryKind::Dns), ("kubernetes", DiscoveryKind::Kubernetes)];
         let discovery = table.choice("discovery", &kinds);
@@ -75,6 +79,7 @@ impl UpstreamConfig {
             max_in_flight,
             api_key,
             models,
+            hosted,
             ca_certificates,
             discovery: discovery.unwrap_or(defaults.discovery),
             url: defaults.url,

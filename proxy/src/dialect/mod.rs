@@ -16,6 +16,7 @@ mod interface;
 mod messages;
 mod other_model;
 mod plain;
+mod rename;
 mod request;
 mod response;
 mod responses;
@@ -29,10 +30,11 @@ use plimsoll_protocol::Route;
 pub use continuation::{
     ContinuationError, Obstacle, Pending, Preparation, RenamedIds, SideRequests, StreamRequest, Way,
 };
-pub use edit::FieldEdits;
+pub use edit::{FieldEdits, with_form_model};
 pub use estimate::TokenEstimate;
 pub use interface::Dialect;
 pub use other_model::other_model_field;
+pub use rename::{BodyRenamer, EventRenamer, ModelNaming};
 pub use request::{RawRequest, RequestSummary};
 pub use response::{BodyRule, ResponseFields, UsageTail};
 pub use stored_id::{ResponseId, ResponseOwner};

@@ -100,6 +100,11 @@ impl RequestSummary {
         self.prompt_parts.clone().map(|place| &body[place])
     }
 
+    /// Whether the model was read from a multipart form.
+    pub fn has_form_model(&self) -> bool {
+        self.model.is_some() && self.prompt_parts[0].is_empty()
+    }
+
     /// `body` with `edits`, which this summary then locates the prompt in. All else in the summary
     /// stays as the client wrote it.
     pub fn apply(&mut self, edits: &FieldEdits, body: &[u8]) -> Option<Vec<u8>> {

@@ -1,5 +1,7 @@
 //! What is read of a response that is not an event stream, in every API.
 
+use std::ops::Range;
+
 use memchr::memmem;
 use plimsoll_protocol::json;
 use plimsoll_protocol::json::ScanError;
@@ -31,6 +33,7 @@ pub struct ResponseFields<'a> {
     /// The JSON text of `type`. Empty if there is none.
     pub(super) kind: &'a [u8],
     id: Option<&'a [u8]>,
+    model: Option<&'a [u8]>,
     usage: Option<&'a [u8]>,
 }
 
@@ -40,6 +43,7 @@ impl<'a> ResponseFields<'a> {
         let mut fields = Self { body, ..Self::default() };
         let scanned = json::members(body, |key, value| match key {
             b"id" => fields.id = Some(value),
+            b"model" if value.starts_with(b"\"") => fields.model = Some(value),
             b"usage" => fields.usage = Some(value),
             b"error" if json::is_set(value) => fields.error = Some(value),
             b"type" => fields.kind = value,
@@ -47,6 +51,11 @@ impl<'a> ResponseFields<'a> {
         });
         fields.is_json = scanned != Err(ScanError::Malformed) || json::is_array(body);
         fields
+    }
+
+    /// Where the name of the model lies in the body.
+    pub fn model_place(&self) -> Option<Range<usize>> {
+        Some(json::place(self.body, self.model?))
     }
 
     pub fn id(&self) -> Option<String> {

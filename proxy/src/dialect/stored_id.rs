@@ -1,14 +1,18 @@
 //! The ids of stored responses. An id says whose it is, so that proxies need share no state.
 //!
-//! Some engines let a request choose its id. The proxy chooses one that holds a random part, a hint
-//! of the upstream, and a digest of both with the owner. No other owner can make that digest fit.
+//! Some engines let a request choose its id. The proxy chooses one that holds a hint of the upstream,
+//! the tag of the model's names, a random part, and a digest of all these with the owner. No other
+//! owner can make that digest fit.
 
 use plimsoll_protocol::{ApiError, json, stable_hash, stored};
+
+use crate::config::NamingTag;
 
 const PREFIX: &str = "resp_pl";
 /// The lengths of an id's parts after the prefix, in hexadecimal digits.
 const HINT: usize = 8;
-const RANDOM: usize = 24;
+const TAG: usize = 8;
+const RANDOM: usize = 16;
 const DIGEST: usize = 16;
 /// A longer item is not worth reading to see whether it is a reference.
 const MAX_REFERENCE_BYTES: usize = 256;
@@ -66,30 +70,36 @@ impl StoredIds {
 
 /// An id that a proxy chose.
 pub struct ResponseId<'a> {
-    hint_and_random: &'a str,
+    /// All that lies between the prefix and the digest.
+    start: &'a str,
 }
 
 impl<'a> ResponseId<'a> {
     /// The request's field that gives the id under which its response is to be stored.
     pub const FIELD: &'static str = "request_id";
 
-    pub fn generate(tenant: u64, upstream_url: &str) -> String {
-        let start = format!("{}{:0RANDOM$x}", hint(upstream_url), rand::random::<u128>() >> 32);
+    pub fn generate(tenant: u64, upstream_url: &str, NamingTag(tag): NamingTag) -> String {
+        let (hint, random) = (hint(upstream_url), rand::random::<u64>());
+        let start = format!("{hint}{tag:0TAG$x}{random:0RANDOM$x}");
         format!("{PREFIX}{start}{}", digest(tenant, &start))
     }
 
     /// `None` unless a proxy chose `id` for `owner`.
     pub fn parse_owned(id: &'a str, owner: ResponseOwner) -> Option<Self> {
         let rest = id.strip_prefix(PREFIX).filter(|rest| rest.is_ascii())?;
-        let (hint_and_random, given) = rest.split_at_checked(HINT + RANDOM)?;
-        let fits = |tenant| digest(tenant, hint_and_random) == given;
+        let (start, given) = rest.split_at_checked(HINT + TAG + RANDOM)?;
+        let fits = |tenant| digest(tenant, start) == given;
         let is_owned = fits(owner.tenant) || owner.outer_tenant.is_some_and(fits);
-        is_owned.then_some(Self { hint_and_random })
+        is_owned.then_some(Self { start })
+    }
+
+    pub fn tag(&self) -> NamingTag {
+        NamingTag(u32::from_str_radix(&self.start[HINT..][..TAG], 16).unwrap_or_default())
     }
 
     /// Proxies may reach one upstream by different URLs, so `false` proves nothing.
     pub fn points_to(&self, upstream_url: &str) -> bool {
-        self.hint_and_random.starts_with(&hint(upstream_url))
+        self.start.starts_with(&hint(upstream_url))
     }
 }
 
@@ -111,8 +121,9 @@ mod tests {
 
     #[test]
     fn an_id_fits_only_its_owner_and_names_its_upstream() {
-        let text = ResponseId::generate(7, "http://a:1");
+        let text = ResponseId::generate(7, "http://a:1", NamingTag(9));
         let id = parse(&text, 7).unwrap();
+        assert_eq!(id.tag(), NamingTag(9));
         assert!(parse(&text, 8).is_none());
         assert!(id.points_to("http://a:1") && !id.points_to("http://b:1"));
         assert!(parse("resp_b93f8dfeea3cc942", 7).is_none());

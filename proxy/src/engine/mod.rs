@@ -4,6 +4,7 @@
 //! Code elsewhere asks the profile what an engine does, and never which engine it is.
 
 mod error;
+mod hosted;
 mod llama_cpp;
 mod ollama;
 mod plimsoll;
@@ -23,6 +24,7 @@ use error::ErrorFields;
 pub use profile::{EngineProfile, LoadRoute, NativeRoute};
 
 static ENGINES: &[EngineProfile] = &[
+    hosted::PROFILE,
     vllm::PROFILE,
     plimsoll::PROFILE,
     sglang::PROFILE,
@@ -43,6 +45,8 @@ pub struct EngineKind(Option<u8>);
 impl EngineKind {
     /// An engine that does not name itself, or a proxy in front of several.
     pub const UNKNOWN: Self = Self(None);
+    /// A third party's API, which is known by its routes and not by its model cards.
+    pub const HOSTED: Self = Self(Some(0));
 
     /// The engine whose model cards have this `owned_by`.
     pub fn from_owner(owned_by: &str) -> Self {
@@ -60,6 +64,11 @@ impl EngineKind {
         self.0
     }
 
+    /// Whether the upstream's model cards name no engine.
+    pub fn is_nameless(self) -> bool {
+        self == Self::UNKNOWN || self == Self::HOSTED
+    }
+
     pub fn name(self) -> &'static str {
         self.profile().owner.unwrap_or("unknown")
     }
@@ -69,13 +78,15 @@ impl EngineKind {
     }
 
     /// Where load may be read, best first. `/load` is always first, because a proxy in front of the
-    /// engine answers only that. An unknown engine is asked on every engine's route.
+    /// engine answers only that. An unknown engine is asked on every engine's route, and a hosted
+    /// API on none.
     pub fn load_routes(self) -> Vec<LoadRoute> {
         let own = self.profile().load_route;
         let others = ENGINES.iter().filter(|_| self == Self::UNKNOWN);
         let guesses = others.filter_map(|engine| engine.load_route);
         let guesses = guesses.map(|route| LoadRoute { wakes_engine: false, ..route });
-        [LoadRoute::COMMON].into_iter().chain(own).chain(guesses).collect()
+        let common = (self != Self::HOSTED).then_some(LoadRoute::COMMON);
+        common.into_iter().chain(own).chain(guesses).collect()
     }
 
     /// Whether an upstream with these model cards answers to any model name.
@@ -156,6 +167,7 @@ mod tests {
         };
         let common = ("/load", false);
         assert_eq!(routes("vllm"), [common]);
+        assert_eq!(routes("hosted"), []);
         assert_eq!(routes("llamacpp"), [common, ("/slots", true)]);
         assert_eq!(
             routes("library"),

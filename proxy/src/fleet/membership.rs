@@ -204,7 +204,9 @@ impl Membership {
             let prober = member.prober.clone();
             Some(self.runtime.get()?.spawn(async move { prober.refresh_models().await }))
         };
-        self.table.lock().members.iter().filter_map(spawn).collect()
+        // A client's misspelt name must not cost a hosted API a request.
+        let is_own = |member: &&Member| !member.prober.upstream.is_hosted();
+        self.table.lock().members.iter().filter(is_own).filter_map(spawn).collect()
     }
 
     pub fn discovery_problems(&self) -> Vec<String> {

@@ -29,6 +29,7 @@ use parking_lot::Mutex;
 use plimsoll_routing::{Balancer, DrainMode};
 
 pub use drains::SavedDrains;
+pub use models::catalog::RELATIVES;
 pub use upstream::Upstream;
 
 use crate::config::{ConfigSource, ProxyConfig};
@@ -158,12 +159,12 @@ impl Fleet {
 
     /// The body of `GET /v1/models`, or `None` if no upstream's models are known.
     pub fn models_json(&self) -> Option<Bytes> {
-        catalog::list_json(&self.membership.upstreams())
+        catalog::list_json(&self.membership.upstreams(), &self.config().models)
     }
 
     /// The body of `GET /v1/models/ID`, if an upstream is known to serve that name.
     pub fn model_json(&self, id: &str) -> Option<Bytes> {
-        catalog::card_json(&self.membership.upstreams(), id)
+        catalog::card_json(&self.membership.upstreams(), &self.config().models, id)
     }
 
     /// Some of the models that upstreams of these engines serve, unless they all serve a common one.

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::engine::{EngineKind, aliases};
 
 /// An upstream's response to `GET /v1/models`.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct ModelList {
     /// The list's entries. Each has a string `id`. Empty when the list cannot be read.
     pub cards: Vec<Value>,
@@ -21,7 +21,9 @@ impl ModelList {
         struct List {
             data: Vec<Value>,
         }
-        let mut cards = serde_json::from_slice(body).map_or(Vec::new(), |list: List| list.data);
+        // Together's API gives the bare array.
+        let bare = |_| serde_json::from_slice(body).unwrap_or_default();
+        let mut cards = serde_json::from_slice(body).map_or_else(bare, |list: List| list.data);
         cards.retain(|card| card["id"].is_string());
         let engines = cards.iter().filter_map(|card| card["owned_by"].as_str());
         // The engine is unknown unless all cards agree, since the upstream may be a proxy in front

@@ -15,7 +15,10 @@ use pingora::{
 use plimsoll_routing::ANY_MODEL;
 
 use super::{group::MemberSpec, model_list::ModelList};
-use crate::{config::UpstreamConfig, engine::EngineKind};
+use crate::{config::UpstreamConfig, engine::EngineKind, transport::HeaderLines};
+
+/// The version that Anthropic's SDKs send.
+const ANTHROPIC_VERSION: &[u8] = b"2023-06-01";
 
 pub struct Upstream {
     /// Clients see the name, so it is never an address.
@@ -26,8 +29,6 @@ pub struct Upstream {
     /// The address and TLS settings, without timeouts.
     pub peer: HttpPeer,
     pub host: HeaderValue,
-    /// The prefix that goes before each request's path.
-    pub base_path: String,
     pub authorization: Option<HeaderValue>,
     pub(crate) config: Arc<UpstreamConfig>,
     pub(super) model_list: ArcSwap<ModelList>,
@@ -48,7 +49,6 @@ impl Upstream {
             url: spec.url.to_string(),
             peer: peer(&config, spec.endpoint.address),
             host: header(&config.url.authority()),
-            base_path: config.url.path.clone(),
             authorization,
             config,
             model_list: ArcSwap::new(model_list),
@@ -57,6 +57,45 @@ impl Upstream {
 
     pub fn engine(&self) -> EngineKind {
         self.model_list.load().engine
+    }
+
+    #[inline]
+    pub fn is_hosted(&self) -> bool {
+        self.can_be_hosted() && self.engine() == EngineKind::HOSTED
+    }
+
+    /// Whether the upstream is a hosted API, or may yet turn out to be one.
+    pub(super) fn may_be_hosted(&self) -> bool {
+        self.can_be_hosted() && self.engine().is_nameless()
+    }
+
+    fn can_be_hosted(&self) -> bool {
+        self.config.hosted.unwrap_or(self.authorization.is_some())
+    }
+
+    /// The two parts of the request target for one of the proxy's paths.
+    pub fn target<'p>(&'p self, path: &'p str) -> [&'p str; 2] {
+        let url = &self.config.url;
+        let drops_version = url.has_own_version && self.can_be_hosted() && path.starts_with("/v1/");
+        [&url.path, if drops_version { &path["/v1".len()..] } else { path }]
+    }
+
+    pub fn add_key(&self, headers: &mut HeaderLines) {
+        if let Some(authorization) = &self.authorization {
+            headers.push("authorization", authorization.as_bytes());
+        }
+    }
+
+    /// What Anthropic's API, and those that copy it, may need besides a bearer token.
+    pub fn add_anthropic_headers(&self, headers: &mut HeaderLines, has_version: bool) {
+        // Anthropic refuses one of its OAuth tokens in this header.
+        let key = self.config.api_key.as_ref().map(|key| key.expose());
+        if let Some(key) = key.filter(|key| !key.starts_with("sk-ant-oat")) {
+            headers.push("x-api-key", key.as_bytes());
+        }
+        if !has_version {
+            headers.push("anthropic-version", ANTHROPIC_VERSION);
+        }
     }
 
     /// Whether the upstream is known to serve `model`, as opposed to taking any name.

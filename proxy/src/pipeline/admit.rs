@@ -19,7 +19,8 @@ pub fn enqueue(fleet: &Fleet, request: &ClientRequest, target: &RoutingTarget) -
     let tenant = request.identity.owner().tenant;
     let fingerprint = || Fingerprint::new(tenant, &summary.prompt_parts(request.body()));
     balancer.admit(RoutingRequest {
-        model: summary.model.clone(),
+        model: request.served_model().map(str::to_owned),
+        fallbacks: target.plan.alternatives(),
         key: request.identity.key,
         priority: request.identity.priority(),
         prompt: (counted && balancer.wants_fingerprint()).then(fingerprint),
@@ -47,7 +48,13 @@ pub async fn wait(
         responder.exchange.wait(None, refreshing).await.map_err(|_| ClientGone)?;
         admission = await_ticket(enqueue(fleet, request, target), responder).await?;
     }
+    if let Err(Refusal::UnknownModel { known }) = &mut admission {
+        known.extend(fleet.config().models.iter().map(|model| model.name.text.to_string()));
+        known.sort_unstable();
+        known.dedup();
+    }
     if let Ok(lease) = &admission {
+        target.note_model(request, responder);
         responder.record.attempt_began(lease);
     }
     Ok(admission)

@@ -88,7 +88,10 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         id: &str,
     ) -> (UpstreamHead, Option<Vec<u8>>, Preparation) {
         let upstream = self.lease.upstream();
-        let new_id = || Some(ResponseId::generate(request.identity.owner().tenant, &upstream.url));
+        let new_id = || {
+            let tenant = request.identity.owner().tenant;
+            Some(ResponseId::generate(tenant, &upstream.url, request.naming_tag()))
+        };
         let mut edited = self.edited_body(request, new_id);
         let mut preparation = Preparation::default();
         if self.config.continue_streams {
@@ -137,8 +140,11 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         length: usize,
     ) -> UpstreamHead {
         let upstream = self.lease.upstream();
+        if upstream.is_hosted() {
+            return self.hosted_head(request, path, length);
+        }
         let (host, shared) = (upstream.host.as_bytes(), &request.headers.always);
-        let target = [&upstream.base_path, path];
+        let target = upstream.target(path);
         UpstreamHead::new(&request.method, target, host, shared, Some(length), |headers| {
             headers.push(header::REQUEST_ID, id.as_bytes());
             headers.push(header::PROXY, self.proxy_id);
@@ -149,13 +155,27 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
                 headers.push(TRACE_PARENT, parent.as_bytes());
             }
             added.into_iter().for_each(|(name, value)| headers.push(name, value.as_bytes()));
-            if let Some(authorization) = &upstream.authorization {
-                headers.push("authorization", authorization.as_bytes());
-            }
+            upstream.add_key(headers);
             if self.passes_credentials(request) {
                 headers.append(&request.headers.credentials);
             } else if let Some(tenant) = request.identity.tenant {
                 headers.push_display(header::TENANT, format_args!("{tenant:016x}"));
+            }
+        })
+    }
+
+    /// A third party gets none of the proxy's own headers, and few of the client's.
+    fn hosted_head(&self, request: &ClientRequest, path: &str, length: usize) -> UpstreamHead {
+        let (upstream, shared) = (self.lease.upstream(), request.headers.for_hosted_api());
+        let (host, target) = (upstream.host.as_bytes(), upstream.target(path));
+        UpstreamHead::new(&request.method, target, host, &shared, Some(length), |headers| {
+            upstream.add_key(headers);
+            if path.starts_with("/v1/messages") {
+                upstream.add_anthropic_headers(headers, shared.get("anthropic-version").is_some());
+            }
+            if self.passes_credentials(request) {
+                let keys = request.headers.credentials.iter().filter(|it| it.0 != header::TENANT);
+                keys.for_each(|(name, value)| headers.push(name, value));
             }
         })
     }

@@ -1,6 +1,10 @@
 //! An upstream's response, or the start of one, in memory.
 
+use std::ops::Range;
+
 use super::headers;
+use crate::dialect::{BodyRenamer, ModelNaming};
+use crate::fleet::Upstream;
 use crate::transport::{ContentKind, HeaderLines, Reservation, UpstreamResponse};
 
 pub struct BufferedResponse<'m> {
@@ -15,14 +19,35 @@ pub struct BufferedResponse<'m> {
 
 impl<'m> BufferedResponse<'m> {
     /// The head of `response`, with none of its body yet.
-    pub fn of_head(response: &mut UpstreamResponse, reservation: Reservation<'m>) -> Self {
+    pub fn of_head(
+        response: &mut UpstreamResponse,
+        upstream: &Upstream,
+        reservation: Reservation<'m>,
+    ) -> Self {
         Self {
             status: response.status(),
             content_kind: response.content_kind(),
-            headers: headers::relayed(response.headers()),
+            headers: headers::relayed(response.headers(), upstream),
             body: Vec::new(),
             is_complete: response.is_done(),
             reservation,
+        }
+    }
+
+    /// Gives a complete response the name that the client asked for. `model` is the place of the first
+    /// name in it.
+    pub fn rename(&mut self, naming: &ModelNaming, model: Option<Range<usize>>, is_error: bool) {
+        match (self.content_kind, model) {
+            (ContentKind::Encoded, _) => return,
+            (ContentKind::JsonLines, _) => {
+                let mut renamer = BodyRenamer::new(naming);
+                self.body = [renamer.push(&self.body), renamer.finish()].concat();
+            }
+            (_, Some(place)) => drop(self.body.splice(place, naming.asked.json.iter().copied())),
+            (_, None) => {}
+        }
+        if is_error {
+            self.body = naming.in_error(&self.body);
         }
     }
 

@@ -3,6 +3,7 @@
 use http::HeaderMap;
 use plimsoll_protocol::{header, resume};
 
+use crate::fleet::Upstream;
 use crate::transport::{HeaderLines, end_to_end};
 
 /// Where Anthropic's clients put their key.
@@ -12,6 +13,25 @@ pub const ACCEL_BUFFERING: &str = "x-accel-buffering";
 const MAX_REQUEST_ID: usize = 128;
 /// Enough for the headers of most messages.
 const USUAL_BYTES: usize = 512;
+const TO_HOSTED_API: [&str; 7] = [
+    "accept",
+    "anthropic-beta",
+    "anthropic-version",
+    "content-encoding",
+    "content-type",
+    "openai-beta",
+    "user-agent",
+];
+/// The starts of names. A hosted API's other headers describe the operator's account, or its own site.
+const FROM_HOSTED_API: [&str; 7] = [
+    "cache-control",
+    "content-disposition",
+    "content-encoding",
+    "content-type",
+    "date",
+    "retry-after",
+    "x-should-retry",
+];
 
 /// The client's own id if it is fit for a log line, or else a new one.
 pub fn request_id(headers: Option<&HeaderMap>) -> String {
@@ -49,15 +69,25 @@ impl ForwardedHeaders {
         }
         Self { always, credentials, trace_parent: None }
     }
+
+    /// Any other header could hold a client's secret or address, or choose the account to be billed.
+    pub fn for_hosted_api(&self) -> HeaderLines {
+        let mut lines = HeaderLines::with_capacity(USUAL_BYTES);
+        let passed = self.always.iter().filter(|(name, _)| TO_HOSTED_API.contains(name));
+        passed.for_each(|(name, value)| lines.push(name, value));
+        lines
+    }
 }
 
 /// The headers of an upstream's response that go on to the client.
-pub fn relayed(headers: &HeaderMap) -> HeaderLines {
+pub fn relayed(headers: &HeaderMap, upstream: &Upstream) -> HeaderLines {
     let mut lines = HeaderLines::with_capacity(USUAL_BYTES);
+    let is_hosted = upstream.is_hosted();
     for (name, value) in end_to_end(headers) {
         match name {
+            _ if is_hosted && !FROM_HOSTED_API.iter().any(|start| name.starts_with(start)) => {}
             header::REQUEST_ID | header::ANTHROPIC_REQUEST_ID => {}
-            header::UPSTREAM | header::RESUMABLE | ACCEL_BUFFERING => {}
+            header::UPSTREAM | header::MODEL | header::RESUMABLE | ACCEL_BUFFERING => {}
             // vLLM lets any web page read its answers. Only `[cors]` may do that here.
             _ if name.starts_with("access-control-") => {}
             _ => lines.push(name, value),

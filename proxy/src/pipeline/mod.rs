@@ -2,21 +2,26 @@
 //!
 //! Each stage is a module of that name, and `Pipeline::run` calls them in order. A stage is given
 //! what it needs and returns a value. The only way back is `retry`, which turns a failed attempt
-//! into a new ticket for admission, and a move into the next attempt. What differs between APIs is
+//! into a new ticket for admission, and a move into the next attempt. A refusal of admission may lead
+//! to a `fallback`, for which the request is admitted afresh. What differs between APIs is
 //! asked of the request's dialect, and what differs between engines of the upstream's profile.
 
 mod admit;
 mod attempt;
 mod authorise;
 mod buffered;
+mod conversation;
 mod cors;
 mod deadline;
 mod error;
+mod fallback;
 mod headers;
+mod holders;
 mod keep_alive;
 mod limit;
 mod limit_headers;
 mod local;
+mod naming;
 mod permit;
 mod priority;
 mod read;
@@ -95,7 +100,8 @@ impl Pipeline {
         let is_form = permit::check_head(&identity, &head)?;
         let mut request = read::body(config, memory, route, head, identity, responder).await?;
         permit::check_body(&request, is_form)?;
-        let mut target = resolve::target(fleet, stored, &request).await?;
+        let mut target = resolve::target(fleet, config, stored, &mut request).await?;
+        target.note_model(&request, responder);
         permit::check_served(fleet, &request)?;
         if limit::refuse_body(&request, responder)? {
             return Ok(());
@@ -111,6 +117,11 @@ impl Pipeline {
                 NextStep::Admit(ticket) => {
                     match admit::wait(fleet, ticket, &request, &target, responder).await? {
                         Ok(lease) => (lease, None),
+                        Err(refusal) if target.plan.follow(&refusal, &mut request, responder) => {
+                            state.stream = None;
+                            next = NextStep::Admit(admit::enqueue(fleet, &request, &target));
+                            continue;
+                        }
                         Err(refusal) => return state.give_up(refusal, &request, responder).await,
                     }
                 }

@@ -13,13 +13,11 @@ use serde_json::{Value, json};
 use super::authorise::ClientIdentity;
 use super::request::ClientRequest;
 use crate::dialect::other_model_field;
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, RELATIVES};
 use crate::transport::RequestHead;
 
 /// The most models that an error names.
 const MAX_NAMED: usize = 20;
-/// The fields of a model's card that may hold another model's name.
-const RELATIVES: [&str; 3] = ["parent", "root", "aliases"];
 
 /// The models of a key that may not use them all.
 #[derive(Clone, Copy)]
@@ -108,7 +106,9 @@ pub fn check_body(request: &ClientRequest, is_form: bool) -> Result<(), ApiError
 pub fn check_served(fleet: &Fleet, request: &ClientRequest) -> Result<(), ApiError> {
     match (AllowedModels::of(&request.identity), &request.summary.model) {
         (Some(allowed), Some(model))
-            if allowed.contains(model) && fleet.is_served_by_guess(model) =>
+            if allowed.contains(model)
+                && request.naming.is_none()
+                && fleet.is_served_by_guess(model) =>
         {
             Err(allowed.refusal(404, "model_not_found", "No replica serves this model."))
         }

@@ -71,6 +71,7 @@ pub async fn body<'m>(
         route,
         dialect,
         summary,
+        naming: None,
         identity,
         method: head.method.clone(),
         path_and_query: head.uri.path_and_query().map_or("/", |it| it.as_str()).to_owned(),

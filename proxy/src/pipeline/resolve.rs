@@ -2,30 +2,37 @@
 //! that it names. Choosing among them is the balancer's job.
 
 use plimsoll_protocol::ApiError;
-use plimsoll_protocol::stored::not_found;
-use plimsoll_routing::{ANY_MODEL, UpstreamId, UpstreamState};
+use plimsoll_routing::UpstreamId;
 
-use super::permit::AllowedModels;
+use super::fallback::FallbackPlan;
 use super::request::ClientRequest;
-use super::stored::{ResponseHolder, StoredResponses};
-use crate::dialect::{ResponseId, ResponseOwner};
+use super::responder::Responder;
+use super::stored::StoredResponses;
+use super::{holders, naming};
+use crate::config::ProxyConfig;
 use crate::engine::{self, EngineKind};
-use crate::fleet::{Fleet, Upstream};
-
-/// The most upstreams that are asked for a stored response whose holder is unknown.
-const MAX_HOLDERS: usize = 16;
+use crate::fleet::Fleet;
 
 /// Where a request may go, among the upstreams that serve its model.
 #[derive(Default)]
 pub struct RoutingTarget {
     /// The upstreams that may hold the stored response that it names. The last is asked first.
     holders: Vec<UpstreamId>,
+    pub plan: FallbackPlan,
 }
 
 impl RoutingTarget {
     /// The one upstream that the next attempt must go to, if there is one.
     pub fn pin(&self) -> Option<UpstreamId> {
         self.holders.last().copied()
+    }
+
+    /// Records which model a request for a `[[model]]` is meant for at present.
+    pub fn note_model(&self, request: &ClientRequest, responder: &mut Responder) {
+        if let Some(naming) = &request.naming {
+            responder.record.served_model = Some(naming.served.text.clone());
+            responder.record.is_fallback = self.plan.is_on_fallback();
+        }
     }
 
     pub fn has_other_holder(&self) -> bool {
@@ -42,29 +49,35 @@ impl RoutingTarget {
 /// that no upstream lists is refused later, by the balancer.
 pub async fn target(
     fleet: &Fleet,
+    config: &ProxyConfig,
     stored: &StoredResponses,
-    request: &ClientRequest<'_>,
+    request: &mut ClientRequest<'_>,
 ) -> Result<RoutingTarget, ApiError> {
-    let model = request.summary.model.as_deref();
-    if let Some(model) = model.filter(|model| fleet.needs_model_lookup(model)) {
-        Box::pin(fleet.look_up_model(model)).await;
-    }
+    let (models, asked) = (&config.models, request.summary.model.as_deref());
+    let public = asked.and_then(|name| models.get(name));
     let (ids, owner) = (&request.summary.stored_ids, request.identity.owner());
     ids.check_chosen(owner)?;
+    let (mut target, mut origin) = (RoutingTarget::default(), None);
     if let Some(id) = &ids.previous {
-        let mut holders = possible_holders(fleet, stored, id, owner, model)?;
-        // A holder gets the request whatever it serves, and may ignore the model's name.
-        if AllowedModels::of(&request.identity).is_some() && !holders.is_empty() {
-            let status = |&holder: &UpstreamId| fleet.balancer().status(holder);
-            holders.retain(|it| status(it).is_none_or(|it| takes_model(&it.upstream, model)));
-            holders.first().ok_or_else(not_found)?;
-        }
-        return Ok(RoutingTarget { holders });
-    }
-    if model.is_none() {
+        let reachable = public.map(|public| models.reachable(public)).unwrap_or_default();
+        let names = reachable.iter().map(|model| &*model.text);
+        let names: Vec<_> = names.chain(asked.filter(|_| public.is_none())).collect();
+        let (holders, found) = holders::find(fleet, stored, &request.identity, id, &names)?;
+        (target.holders, origin) = (holders, Some(found));
+    } else if asked.is_none() {
         check_any_model_will_do(fleet, request)?;
     }
-    Ok(RoutingTarget::default())
+    match (public, origin) {
+        (Some(public), origin) => {
+            target.plan = naming::choose(models, public, origin.as_ref(), request);
+        }
+        (None, Some(origin)) if asked.is_none() => request.naming = origin.naming(models),
+        (None, _) => {}
+    }
+    if let Some(model) = request.served_model().filter(|model| fleet.needs_model_lookup(model)) {
+        Box::pin(fleet.look_up_model(model)).await;
+    }
+    Ok(target)
 }
 
 /// A request that could have named a model and names none may go to any upstream. But if its model
@@ -85,40 +98,4 @@ fn check_any_model_will_do(fleet: &Fleet, request: &ClientRequest) -> Result<(),
     };
     let message = format!("{problem} The replicas serve different models: {}.", models.join(", "));
     Err(ApiError::invalid("model", message).with_code("model_required"))
-}
-
-/// The upstream that this proxy saw finish the response. Failing that, the one that the id names,
-/// and after it others, since the stream may have been continued on any of them.
-fn possible_holders(
-    fleet: &Fleet,
-    stored: &StoredResponses,
-    id: &str,
-    owner: ResponseOwner,
-    model: Option<&str>,
-) -> Result<Vec<UpstreamId>, ApiError> {
-    let known = stored.holder(id).filter(|holder| holder.owner == owner.tenant);
-    if let Some(ResponseHolder { upstream: Some(upstream), .. }) = known {
-        return Ok(vec![upstream]);
-    }
-    let parsed = ResponseId::parse_owned(id, owner);
-    if known.is_none() && parsed.is_none() {
-        return Err(not_found());
-    }
-    let is_named = |it: &Upstream| parsed.as_ref().is_some_and(|id| id.points_to(&it.url));
-    let mut upstreams = fleet.balancer().snapshot().upstreams;
-    upstreams.retain(|it| is_named(&it.upstream) || takes_model(&it.upstream, model));
-    // A drained upstream still answers. One that is down or stopping would only refuse.
-    upstreams.retain(|it| {
-        let state = it.undrained.as_ref().map_or(it.state, |(state, _)| *state);
-        state.can_serve() || state == UpstreamState::Draining
-    });
-    upstreams.sort_by_cached_key(|it| !is_named(&it.upstream));
-    Ok(upstreams.iter().take(MAX_HOLDERS).rev().map(|it| it.id).collect())
-}
-
-fn takes_model(upstream: &Upstream, model: Option<&str>) -> bool {
-    let serves = |(model, names): (&str, Vec<String>)| {
-        names.iter().any(|name| name == model || name == ANY_MODEL)
-    };
-    model.zip(upstream.models()).is_none_or(serves)
 }

@@ -53,6 +53,9 @@ impl<'a> Responder<'a> {
         }
         if let Some(upstream) = &self.record.upstream {
             headers.push(header::UPSTREAM, upstream.name_header.as_bytes());
+            if let Some(model) = &self.record.served_model {
+                headers.push(header::MODEL, model.as_bytes());
+            }
         }
         if let Some(charge) = &self.charge {
             charge.add_headers(&mut headers, self.error_shape);

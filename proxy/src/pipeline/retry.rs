@@ -71,6 +71,9 @@ impl RetryState {
         responder: &mut Responder,
     ) -> NextStep {
         responder.record.attempt_failed(&failure.detail);
+        if request.naming.is_some() && responder.exchange.has_responded() {
+            lease.forgo_fallbacks();
+        }
         if failure.fault == Fault::Unfit && self.last_failure.is_some() {
             self.unfit_reason = Some(failure.detail.clone());
         } else {
@@ -119,7 +122,7 @@ impl RetryState {
             }
             responder.send(*saved).await;
         } else {
-            let (error, headers) = self.explain(&refusal);
+            let (error, headers) = self.explain(&refusal, request);
             responder.queue_error(&error, headers);
         }
         Ok(())
@@ -145,7 +148,11 @@ impl RetryState {
     }
 
     /// The error for a refusal, and its headers where its status does not imply them.
-    fn explain(&self, refusal: &Refusal) -> (ApiError, Option<HeaderLines>) {
+    fn explain(
+        &self,
+        refusal: &Refusal,
+        request: &ClientRequest,
+    ) -> (ApiError, Option<HeaderLines>) {
         let last_fault = self.last_failure.as_ref().map(|failure| failure.fault);
         let timed_out = matches!(last_fault, Some(Fault::Timeout | Fault::Frozen));
         let failed = format!("The replica failed: {}.", self.cause());
@@ -161,9 +168,15 @@ impl RetryState {
                 (503, "queue_timeout", format!("{refused} {failed}"))
             }
             Refusal::Deadline { .. } => (503, "queue_timeout", refused),
+            Refusal::UnknownModel { .. } if let Some(naming) = &request.naming => {
+                let name = &naming.asked.text;
+                (404, "model_not_found", format!("No replica serves the model behind `{name}`."))
+            }
             Refusal::UnknownModel { .. } => (404, "model_not_found", refused),
             Refusal::RetriesExhausted if timed_out => (504, "upstream_timeout", failed),
-            Refusal::RetriesExhausted => (502, "upstream_failed", failed),
+            Refusal::RetriesExhausted | Refusal::Fallback { .. } => {
+                (502, "upstream_failed", failed)
+            }
             Refusal::PoisonRequest => {
                 // OpenAI's and Anthropic's clients would otherwise send the request again.
                 headers = Some(HeaderLines::of("x-should-retry", false));

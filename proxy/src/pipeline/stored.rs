@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::replayed::ReplayedResponses;
 use super::request::ClientRequest;
+use crate::config::NamingTag;
 
 /// At least this many of the ids last used are remembered, and at most twice as many.
 const GENERATION: usize = 100_000;
@@ -22,11 +23,12 @@ pub struct ResponseHolder<U = UpstreamId> {
     /// `None` if the entry came from a predecessor, and names an upstream that this process lacks.
     pub upstream: Option<U>,
     pub owner: u64,
+    pub tag: NamingTag,
 }
 
-/// An id's hash, its upstream's URL and its owner, as one process hands them to the next.
+/// An id's hash, its upstream's URL, its owner and its tag, as one process hands them to the next.
 #[derive(Serialize, Deserialize)]
-pub struct SavedResponse(u64, Option<String>, u64);
+pub struct SavedResponse(u64, Option<String>, u64, #[serde(default)] NamingTag);
 
 pub struct StoredResponses<U = UpstreamId> {
     /// Ids are kept as hashes, so that their length costs nothing.
@@ -44,15 +46,15 @@ impl<U: Copy + Eq + Hash> StoredResponses<U> {
         let [newer, older] = self.newer_and_older.lock().clone();
         let save = |(key, holder): (u64, ResponseHolder<U>)| {
             let url = holder.upstream.and_then(|upstream| urls.get(&upstream));
-            SavedResponse(key, url.cloned(), holder.owner)
+            SavedResponse(key, url.cloned(), holder.owner, holder.tag)
         };
         older.into_iter().chain(newer).map(save).collect()
     }
 
     pub fn restore(&self, saved: Vec<SavedResponse>, upstreams: &HashMap<String, U>) {
-        for SavedResponse(key, url, owner) in saved {
+        for SavedResponse(key, url, owner, tag) in saved {
             let upstream = url.and_then(|url| upstreams.get(&url).copied());
-            self.update(key, |_| Some(ResponseHolder { upstream, owner }));
+            self.update(key, |_| Some(ResponseHolder { upstream, owner, tag }));
         }
     }
 
@@ -93,8 +95,8 @@ impl StoredResponses {
         id: impl FnOnce() -> Option<String>,
     ) {
         if let Some(id) = request.summary.stored_ids.may_store.then(id).flatten() {
-            let owner = request.identity.owner().tenant;
-            self.remember(&id, ResponseHolder { upstream: Some(upstream), owner });
+            let (owner, tag) = (request.identity.owner().tenant, request.naming_tag());
+            self.remember(&id, ResponseHolder { upstream: Some(upstream), owner, tag });
         }
     }
 }
@@ -106,9 +108,9 @@ mod tests {
     #[test]
     fn ids_in_use_outlive_the_rest_and_keep_their_owner() {
         let stored = StoredResponses::new();
-        let owner = ResponseHolder { upstream: Some('a'), owner: 1 };
+        let owner = ResponseHolder { upstream: Some('a'), owner: 1, tag: NamingTag(0) };
         stored.remember("kept", owner);
-        stored.remember("kept", ResponseHolder { upstream: Some('b'), owner: 2 });
+        stored.remember("kept", ResponseHolder { upstream: Some('b'), owner: 2, ..owner });
         for number in 0..=2 * GENERATION {
             stored.remember(&number.to_string(), owner);
             if number % (GENERATION / 2) == 0 {

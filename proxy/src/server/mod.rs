@@ -67,7 +67,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     fleet.inherit_drains(&inherited.drains);
     config.keys.restore_counts(&inherited.keys, Instant::now());
     fleet.start();
-    tokio::spawn(fleet.clone().check_key_models());
+    tokio::spawn(fleet.clone().warn_of_unserved_models());
     let telemetry = Arc::new(Telemetry::new());
     let admin_listener = sockets.admin.try_clone()?;
     let mut admin = tokio::spawn(admin::serve(fleet.clone(), telemetry.clone(), admin_listener));

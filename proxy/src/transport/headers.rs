@@ -54,14 +54,24 @@ impl HeaderLines {
         }
     }
 
+    /// Each header's name and value.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.0.split(|&byte| byte == b'\n').filter_map(|line| {
+            let (name, value) = line.split_at(memchr::memchr(b':', line)?);
+            Some((str::from_utf8(name).ok()?, value[1..].trim_ascii()))
+        })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
+        self.iter().find(|(other, _)| *other == name).map(|(_, value)| value)
+    }
+
     /// Names and values came from a parser or from this program, so all are valid.
     pub(super) fn to_map(&self) -> HeaderMap {
-        let header = |line: &[u8]| {
-            let (name, value) = line.split_at(memchr::memchr(b':', line)?);
-            let value = HeaderValue::from_bytes(value[1..].trim_ascii()).ok()?;
-            Some((HeaderName::from_bytes(name).ok()?, value))
+        let header = |(name, value): (&str, &[u8])| {
+            Some((HeaderName::try_from(name).ok()?, HeaderValue::from_bytes(value).ok()?))
         };
-        self.0.split(|&byte| byte == b'\n').filter_map(header).collect()
+        self.iter().filter_map(header).collect()
     }
 
     pub(super) fn as_bytes(&self) -> &[u8] {

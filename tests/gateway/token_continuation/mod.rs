@@ -5,6 +5,7 @@ pub mod view;
 
 use serde_json::{Value, json};
 
+use crate::aliases::ALIAS;
 use crate::helpers::*;
 use crate::support::{Mock, Proxy};
 use engine::Engine;
@@ -56,7 +57,7 @@ impl Fleet {
     async fn start(engine: Engine) -> Self {
         let mocks = mocks::<2>().await;
         mocks.iter().for_each(|mock| engine.serve(mock));
-        let proxy = proxy_preferring("", &mocks[0], &mocks[1]).await;
+        let proxy = proxy_preferring(ALIAS, &mocks[0], &mocks[1]).await;
         Self { proxy, mocks, engine }
     }
 
@@ -106,6 +107,15 @@ fn request(path: &str, options: &Value) -> Value {
 
 fn writing(script: &'static [&'static [u8]]) -> Engine {
     Engine { script, has_parser: script != TEXT, ..Engine::default() }
+}
+
+#[tokio::test]
+async fn a_stream_under_a_public_name_is_continued_under_the_upstreams() {
+    let fleet = Fleet::start(writing(THOUGHT)).await;
+    let view = fleet.cut_everywhere(CHAT, json!({"model": "chat"})).await;
+    assert_eq!(view, fleet.cut_everywhere(CHAT, json!({})).await);
+    let mut posts = fleet.mocks.iter().flat_map(Mock::posts);
+    assert!(posts.all(|post| post.json()["model"] == "mock"));
 }
 
 #[tokio::test]

@@ -210,6 +210,11 @@ impl<T> Lease<T> {
         );
     }
 
+    /// Keeps the request on its model, whatever becomes of this attempt.
+    pub fn forgo_fallbacks(&self) {
+        self.claim.shared.with(|inner, _| inner.router.forgo_fallbacks(self.claim.request));
+    }
+
     pub fn finish(mut self, outcome: Outcome) {
         self.claim.outcome = outcome;
     }

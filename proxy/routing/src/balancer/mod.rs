@@ -93,6 +93,10 @@ impl<T> Balancer<T> {
         self.shared.with(|inner, _| inner.router.is_served_by_guess(model))
     }
 
+    pub fn set_hosted(&self, id: UpstreamId, is_hosted: bool) {
+        self.shared.with(|inner, now| inner.router.set_hosted(id, is_hosted, now));
+    }
+
     /// See [`Router::takes_by_default`](crate::Router::takes_by_default).
     pub fn takes_by_default(&self, model: &str) -> bool {
         self.shared.with(|inner, _| inner.router.takes_by_default(model))

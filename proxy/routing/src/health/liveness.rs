@@ -135,6 +135,10 @@ impl Liveness {
         }
     }
 
+    pub fn is_unprobed(&self) -> bool {
+        matches!(self.reach, Reachability::Unprobed)
+    }
+
     pub fn is_down(&self) -> bool {
         matches!(self.reach, Reachability::Unprobed | Reachability::Down(_))
     }

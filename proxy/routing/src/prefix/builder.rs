@@ -58,6 +58,23 @@ impl ItemLabels<'_> {
     }
 }
 
+/// A hash of the first user message in `input`, alone, which every proxy computes alike. `input` is a
+/// list of messages, or the text of one.
+pub fn first_user_message(input: &[u8]) -> Option<u64> {
+    let (mut builder, mut json) = (FingerprintBuilder::default(), Cursor::new(input));
+    let is_list = json.enter(b'[');
+    while !json.leave() {
+        builder.pieces.clear();
+        if builder.gather(&mut json, 0).role == USER || !is_list {
+            let chain = |hash, (MessagePiece::Text(bytes) | MessagePiece::Media(bytes))| {
+                xxh3_64_with_seed(&xxh3_64(bytes).to_le_bytes(), hash)
+            };
+            return Some(builder.pieces.into_iter().fold(0, chain));
+        }
+    }
+    None
+}
+
 impl<'a> FingerprintBuilder<'a> {
     pub fn build(key: u64, parts: &[&'a [u8]]) -> Fingerprint {
         let mut builder = Self { chain: key ^ *SECRET, ..Self::default() };

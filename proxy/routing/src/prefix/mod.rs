@@ -5,5 +5,6 @@ mod fingerprint;
 mod index;
 mod node;
 
+pub use builder::first_user_message;
 pub use fingerprint::{Fingerprint, PrefixBlock};
 pub use index::{PrefixIndex, PrefixMatch, SharedPrefix};

@@ -18,6 +18,9 @@ const RETRY_AFTER_FULL_QUEUE: Duration = Duration::from_secs(1);
 impl Router {
     /// Places, queues or refuses a request that is new, or whose attempt has failed.
     pub(super) fn submit(&mut self, id: RequestId, now: Seconds) {
+        if let Some(fallback) = self.fallback_for_outage(id, now) {
+            return self.refuse(id, fallback);
+        }
         let is_late_bound =
             self.policy.late_binding().is_some_and(|it| it.applies_to(&self.requests[id.0]));
         let (tracked, is_held) = (&self.requests[id.0], self.candidates(id).is_held());
@@ -141,6 +144,8 @@ impl Router {
             Some(Refusal::RetriesExhausted)
         } else if let Some(refusal) = self.unknown_model(id) {
             Some(refusal)
+        } else if let Some(fallback) = self.fallback_for_outage(id, now) {
+            Some(fallback)
         } else if !matches!(tracked.stage, RequestStage::Queued { since } if now - since >= timeout)
         {
             None

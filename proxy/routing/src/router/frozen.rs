@@ -72,7 +72,7 @@ impl Router {
             now,
         );
         self.fleet.update_load(slot, now);
-        self.evict_requests(slot, |candidates, _| is_second_period || candidates.has_healthy());
+        self.evict_requests(slot, |candidates, _| is_second_period || candidates.has_alternative());
     }
 
     /// An unstreamed request stays unless it has somewhere to go, since a server that is shutting
@@ -83,7 +83,7 @@ impl Router {
         self.evict_requests(slot, |candidates, attempt| {
             attempt.responded
                 || candidates.tracked.request.streamed
-                || (candidates.has_healthy() && !is_withheld)
+                || (candidates.has_alternative() && !is_withheld)
         });
     }
 

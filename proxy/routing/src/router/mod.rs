@@ -2,10 +2,12 @@
 //!
 //! Events come in through `requests` and `upstreams`. `dispatch` and `late_binding` work through
 //! the queue, and `placement` asks the policy and counts the request. `attribution`, `frozen` and
-//! `quarantine` handle failures, and `moves` empties an upstream that is still alive.
+//! `quarantine` handle failures, and `moves` empties an upstream that is still alive. `fallback` turns
+//! a request to another model.
 
 mod attribution;
 mod dispatch;
+mod fallback;
 mod frozen;
 mod late_binding;
 mod moves;

@@ -127,6 +127,7 @@ impl Router {
     }
 
     pub(super) fn refuse(&mut self, id: RequestId, refusal: Refusal) {
+        let refusal = self.fallback_instead_of(id, &refusal).unwrap_or(refusal);
         let tracked = &mut self.requests[id.0];
         debug_assert!(!matches!(tracked.stage, RequestStage::Placed(_)), "its count would leak");
         if let RequestStage::Queued { .. } =

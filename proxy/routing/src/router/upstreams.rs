@@ -93,6 +93,14 @@ impl Router {
         self.fleet.pools.is_served_by_guess(ModelKey::of(model))
     }
 
+    /// Sets whether the upstream is a third party's, which must get only what is meant for it.
+    pub fn set_hosted(&mut self, id: UpstreamId, is_hosted: bool, now: Seconds) {
+        let slot = self.fleet.slot_of(id).filter(|&slot| !self.fleet.upstreams[slot].removed);
+        if slot.is_some_and(|slot| self.fleet.pools.set_hosted(slot, is_hosted)) {
+            self.dispatch(now);
+        }
+    }
+
     /// Whether `model` is in no list and would go to only some upstreams, so that reading the
     /// others' lists again could change where it goes.
     pub fn takes_by_default(&self, model: &str) -> bool {

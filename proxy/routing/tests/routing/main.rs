@@ -5,6 +5,7 @@ mod attribution;
 mod balancer;
 mod choosing;
 mod continuations;
+mod fallbacks;
 mod frozen;
 mod harness;
 mod health;

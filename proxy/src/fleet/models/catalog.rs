@@ -9,13 +9,16 @@ use bytes::Bytes;
 use plimsoll_routing::ANY_MODEL;
 use serde_json::{Value, json};
 
+use crate::config::{PublicModel, PublicModels};
 use crate::{engine::EngineKind, fleet::upstream::Upstream};
 
 /// The most models that an error message names.
 const MAX_NAMED: usize = 20;
+/// The fields of a model's card that may hold another model's name.
+pub const RELATIVES: [&str; 3] = ["parent", "root", "aliases"];
 
 /// Each model once, in order of name, with the card of the first upstream that serves it.
-pub fn list_json(upstreams: &[Arc<Upstream>]) -> Option<Bytes> {
+pub fn list_json(upstreams: &[Arc<Upstream>], public: &PublicModels) -> Option<Bytes> {
     let lists: Vec<_> = upstreams.iter().map(|upstream| upstream.model_list.load_full()).collect();
     let mut merged = BTreeMap::new();
     for (upstream, list) in upstreams.iter().zip(&lists) {
@@ -30,15 +33,32 @@ pub fn list_json(upstreams: &[Arc<Upstream>]) -> Option<Bytes> {
             merged.entry(id).or_insert_with(|| minimal_card(id));
         }
     }
+    merged.extend(public.iter().map(|it| (&*it.name.text, public_card(upstreams, public, it))));
     let cards: Vec<_> = merged.into_values().collect();
     (!cards.is_empty()).then(|| json!({"object": "list", "data": cards}).to_string().into())
 }
 
-pub fn card_json(upstreams: &[Arc<Upstream>], id: &str) -> Option<Bytes> {
+pub fn card_json(upstreams: &[Arc<Upstream>], public: &PublicModels, id: &str) -> Option<Bytes> {
+    let of_public = public.get(id).map(|model| public_card(upstreams, public, model));
+    Some(of_public.or_else(|| card(upstreams, id))?.to_string().into())
+}
+
+fn card(upstreams: &[Arc<Upstream>], id: &str) -> Option<Value> {
     let upstream = upstreams.iter().find(|upstream| upstream.lists(id))?;
     let mut card = upstream.model_list.load().card(id).cloned().unwrap_or_else(|| minimal_card(id));
     card["id"] = id.into();
-    Some(card.to_string().into())
+    Some(card)
+}
+
+/// A `[[model]]` is listed whatever is down. Its card is that of its side with the least context,
+/// since a client cannot know which side it will get.
+fn public_card(upstreams: &[Arc<Upstream>], public: &PublicModels, model: &PublicModel) -> Value {
+    let cards = public.targets(model).into_iter().filter_map(|it| card(upstreams, &it.text));
+    let least = cards.min_by_key(|card| card["max_model_len"].as_u64().unwrap_or(u64::MAX));
+    let Some(Value::Object(mut card)) = least else { return minimal_card(&model.name.text) };
+    card.retain(|field, _| !RELATIVES.contains(&field.as_str()) && field != "display_name");
+    card.insert("id".into(), (*model.name.text).into());
+    card.into()
 }
 
 /// The card of a configured name that the upstream does not list.

@@ -9,6 +9,7 @@ use plimsoll_protocol::{header, sse};
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::engine::LoadRoute;
 use crate::fleet::{context::FleetContext, upstream::Upstream};
 use crate::transport::{
     HeaderLines, UpstreamConnection, UpstreamError, UpstreamErrorKind, UpstreamHead,
@@ -58,6 +59,15 @@ impl ProbeClient {
         self.open(path, "*/*").await?.finish().await
     }
 
+    /// As [`Self::get`], but the body of a success is left unread.
+    pub async fn get_status(&self, path: &'static str) -> Result<ProbeResponse, ProbeError> {
+        let open = self.open(path, "*/*").await?;
+        match open.response.status() {
+            200 => Ok(ProbeResponse { status: 200, body: Vec::new() }),
+            _ => open.finish().await,
+        }
+    }
+
     /// Returns once the response's head has arrived.
     pub async fn open(
         &self,
@@ -97,19 +107,24 @@ impl ProbeClient {
     }
 
     fn head(&self, path: &str, accept: &str) -> UpstreamHead {
-        let Upstream { base_path, host, authorization, .. } = &*self.upstream;
+        let upstream = &*self.upstream;
+        let may_be_hosted = upstream.may_be_hosted();
         let add_headers = |headers: &mut HeaderLines| {
             headers.push("accept", accept.as_bytes());
-            headers.push(header::PROXY, self.context.proxy_id.as_bytes());
-            if let Some(authorization) = authorization {
-                headers.push("authorization", authorization.as_bytes());
+            // Only a load report depends on who asks.
+            if !may_be_hosted || path == LoadRoute::COMMON.path {
+                headers.push(header::PROXY, self.context.proxy_id.as_bytes());
+            }
+            upstream.add_key(headers);
+            if may_be_hosted && path.starts_with("/v1/models") {
+                upstream.add_anthropic_headers(headers, false);
             }
         };
         let shared = HeaderLines::default();
         UpstreamHead::new(
             &Method::GET,
-            [base_path, path],
-            host.as_bytes(),
+            upstream.target(path),
+            upstream.host.as_bytes(),
             &shared,
             None,
             add_headers,
@@ -171,7 +186,7 @@ pub struct ProbeResponse {
 impl ProbeResponse {
     /// Whether asking again is pointless: the route is absent, turned off or closed to this proxy.
     pub fn lacks_route(&self) -> bool {
-        matches!(self.status, 300..=405 | 410 | 501)
+        matches!(self.status, 300..=405 | 410 | 421 | 501)
     }
 
     /// The status and the upstream's own explanation, fit for one line of a terminal.

@@ -1,5 +1,6 @@
 //! Active health checks: asks whether an upstream can serve.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use plimsoll_routing::ProbeResult;
@@ -9,16 +10,24 @@ use crate::engine::HEALTH_PATHS;
 
 const INTERVAL_WHILE_UP: Duration = Duration::from_secs(1);
 const INTERVAL_WHILE_DOWN: Duration = Duration::from_millis(250);
+/// The index of the health path that is tried last.
+const MODEL_LIST: usize = HEALTH_PATHS.len() - 1;
+
+fn is_up(probe: &ProbeResult) -> bool {
+    matches!(probe, ProbeResult::Ready | ProbeResult::Stalled(_))
+}
 
 impl Prober {
     pub(super) async fn poll_health(&self) {
         let mut path = 0;
         loop {
-            let is_up = self.check_from(&mut path).await;
-            self.context
-                .pacing
-                .pause(if is_up { INTERVAL_WHILE_UP } else { INTERVAL_WHILE_DOWN })
-                .await;
+            match self.check_from(&mut path).await {
+                probe if self.upstream.is_hosted() => {
+                    self.pause_for_hosted(probe == ProbeResult::Ready).await;
+                }
+                probe if is_up(&probe) => self.context.pacing.pause(INTERVAL_WHILE_UP).await,
+                _ => self.context.pacing.pause(INTERVAL_WHILE_DOWN).await,
+            }
         }
     }
 
@@ -28,21 +37,31 @@ impl Prober {
     }
 
     /// `path` indexes the first health path to try, and is left at the one that decided.
-    async fn check_from(&self, path: &mut usize) -> bool {
+    async fn check_from(&self, path: &mut usize) -> ProbeResult {
+        let last_path = self.health_path.load(Relaxed);
         let probe = self.probe(path).await;
-        let is_up = matches!(probe, ProbeResult::Ready | ProbeResult::Stalled(_));
-        if is_up && !*self.is_up.borrow() {
+        let is_up = is_up(&probe);
+        if is_up && (!*self.is_up.borrow() || self.health_path.load(Relaxed) != last_path) {
             // The upstream may be back with other models, which must be known before it gets a request.
             self.read_models().await;
         }
         self.is_up.send_if_modified(|was| std::mem::replace(was, is_up) != is_up);
-        self.context.balancer.probed(self.id, probe);
-        is_up
+        self.context.balancer.probed(self.id, probe.clone());
+        probe
     }
 
     async fn probe(&self, path: &mut usize) -> ProbeResult {
+        let (config, may_be_hosted) = (&self.upstream.config, self.upstream.may_be_hosted());
+        if config.hosted == Some(true) {
+            *path = MODEL_LIST;
+        }
         loop {
-            let response = match self.client.get(HEALTH_PATHS[*path]).await {
+            let asked = match *path {
+                // A hosted API's list may be megabytes long.
+                MODEL_LIST if may_be_hosted => self.client.get_status(HEALTH_PATHS[*path]).await,
+                _ => self.client.get(HEALTH_PATHS[*path]).await,
+            };
+            let response = match asked {
                 Ok(response) => response,
                 Err(ProbeError::Stalled(why)) => return ProbeResult::Stalled(why),
                 Err(ProbeError::Unreachable(why)) => {
@@ -51,17 +70,31 @@ impl Prober {
                     return ProbeResult::Unreachable(why);
                 }
             };
+            // A hosted API may share its host with a web site, which answers any path.
+            let is_web_page = may_be_hosted && response.body.trim_ascii_start().starts_with(b"<");
+            let is_success = (200..300).contains(&response.status);
+            let has_passed = is_success && (!is_web_page || *path == MODEL_LIST);
+            if has_passed || *path == MODEL_LIST {
+                self.health_path.store(*path, Relaxed);
+            }
             match response.status {
-                200..=299 => return ProbeResult::Ready,
+                _ if has_passed => return ProbeResult::Ready,
+                _ if is_success => *path += 1,
+                429 if may_be_hosted && *path == MODEL_LIST => return ProbeResult::Ready,
                 503 => return ProbeResult::NotReady(response.describe(HEALTH_PATHS[*path])),
                 _ if !response.lacks_route() => {
                     return ProbeResult::Stalled(response.describe(HEALTH_PATHS[*path]));
                 }
-                _ if *path + 1 < HEALTH_PATHS.len() => *path += 1,
+                _ if *path < MODEL_LIST => *path += 1,
+                // The list is missing, or closed to a key that may still run models.
+                403.. if may_be_hosted && config.models.is_some() => return ProbeResult::Ready,
                 _ => {
                     let last = response.describe(HEALTH_PATHS[std::mem::take(path)]);
+                    let needs_names = may_be_hosted && response.status != 401;
+                    let advice =
+                        if needs_names { "; check its `url`, or set its `models`" } else { "" };
                     return ProbeResult::Stalled(format!(
-                        "it has no /ready or /health, and {last}"
+                        "it has no /ready or /health, and {last}{advice}"
                     ));
                 }
             }

@@ -38,8 +38,9 @@ impl Prober {
                 let absence = self.poll_while_present(route, &mut usage).await;
                 first_absence.get_or_insert(absence);
             }
+            let why = first_absence.unwrap_or_else(|| "a hosted API reports no load".into());
             let poll = self.context.balancer.begin_poll(self.id);
-            self.context.balancer.load_polled(poll, Err(first_absence.unwrap_or_default()));
+            self.context.balancer.load_polled(poll, Err(why));
             self.context.pacing.pause(RECHECK_EVERY).await;
         }
     }
@@ -48,6 +49,9 @@ impl Prober {
     async fn poll_while_present(&self, route: LoadRoute, usage: &mut EngineUse) -> String {
         loop {
             self.until_up().await;
+            if self.upstream.is_hosted() {
+                return String::new();
+            }
             let poll = self.context.balancer.begin_poll(self.id);
             let wakes = self.wakes_engine(route);
             if wakes && !self.is_in_use(usage) {

@@ -3,20 +3,27 @@
 mod client;
 mod gauges;
 mod health;
+mod hosted;
 mod load;
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
+use plimsoll_protocol::json;
 use plimsoll_routing::{ANY_MODEL, UpstreamId};
 use tokio::sync::watch;
 
 use super::{context::FleetContext, model_list::ModelList, upstream::Upstream};
+use crate::engine::EngineKind;
 use client::ProbeClient;
 
 const MODELS_EVERY: Duration = Duration::from_secs(5);
+const HOSTED_MODELS_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Prober {
     context: Arc<FleetContext>,
@@ -25,6 +32,8 @@ pub struct Prober {
     client: ProbeClient,
     /// False until the first health probe, and while connections fail or the model loads.
     is_up: watch::Sender<bool>,
+    /// The index of the health path that last decided a probe. It is out of range until one has.
+    health_path: AtomicUsize,
 }
 
 impl Prober {
@@ -35,6 +44,7 @@ impl Prober {
             context,
             upstream,
             is_up: watch::Sender::new(false),
+            health_path: AtomicUsize::new(usize::MAX),
         }
     }
 
@@ -50,6 +60,9 @@ impl Prober {
     async fn poll_models(&self) {
         loop {
             self.context.pacing.pause(MODELS_EVERY).await;
+            if self.upstream.is_hosted() {
+                self.context.pacing.pause(HOSTED_MODELS_EVERY - MODELS_EVERY).await;
+            }
             self.refresh_models().await;
         }
     }
@@ -60,13 +73,28 @@ impl Prober {
         }
     }
 
+    /// `None` on a transient error.
+    async fn fetch_models(&self) -> Option<ModelList> {
+        let mut response = self.client.get("/v1/models").await.ok()?;
+        // Anthropic's list has 20 models to a page, unless more are asked for.
+        if json::member(&response.body, "has_more") == Some(b"true") {
+            response = self.client.get("/v1/models?limit=1000").await.ok()?;
+        }
+        match response.status {
+            200 => Some(ModelList::parse(&response.body)),
+            _ => response.lacks_route().then(ModelList::default),
+        }
+    }
+
     /// A transient error leaves the last list in place, so that requests for its models wait and do not fail.
     async fn read_models(&self) {
-        let model_list = match self.client.get("/v1/models").await {
-            Ok(response) if response.status == 200 => ModelList::parse(&response.body),
-            Ok(response) if response.lacks_route() => ModelList::default(),
-            _ => return,
-        };
+        let last = || ModelList::clone(&self.upstream.model_list.load());
+        let mut model_list = self.fetch_models().await.unwrap_or_else(last);
+        if self.is_hosted_with(&model_list) {
+            model_list.engine = EngineKind::HOSTED;
+        } else if model_list.engine == EngineKind::HOSTED {
+            model_list.engine = EngineKind::UNKNOWN;
+        }
         if **self.upstream.model_list.load() != model_list {
             self.upstream.model_list.store(Arc::new(model_list));
             self.publish_models();
@@ -80,6 +108,7 @@ impl Prober {
         if ignores_name || models.iter().flatten().any(|name| name == ANY_MODEL) {
             self.context.has_catch_all.store(true, Relaxed);
         }
+        balancer.set_hosted(self.id, upstream.is_hosted());
         balancer.set_ignores_name(self.id, ignores_name);
         balancer.set_models(self.id, models);
         balancer.set_engine(self.id, upstream.engine().id());

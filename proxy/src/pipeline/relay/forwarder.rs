@@ -121,7 +121,7 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
     /// Has the tracker judge each new event of the batch, and the way record it.
     fn accept(&mut self, batch: &mut EventBatch) -> Result<(), AttemptError> {
         let can_go_elsewhere = self.held.is_some() || self.stream.has_way();
-        let ClientStream { tracker, way, .. } = self.stream;
+        let ClientStream { tracker, way, renamer, .. } = self.stream;
         for event in sse::events(&batch.bytes[batch.accepted..]) {
             let outputs = tracker.outputs();
             match (tracker.follow(event), &mut *way) {
@@ -134,6 +134,8 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
                     if let Some(failure) = verdict::error_event_failure(cause).filter(|_| can_retry)
                     {
                         if let Some(held) = &self.held {
+                            let renamed = renamer.as_mut().map(|it| it.rename_with_error(event));
+                            let event = renamed.as_deref().unwrap_or(event);
                             let error = held.with_error(event, cause, self.attempt.memory);
                             self.responder.saved_error = Some(Box::new(error));
                         }
@@ -158,7 +160,8 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
             return result;
         }
         if batch.accepted > 0 {
-            self.queue_or_hold(&batch.bytes[..batch.accepted], batch.has_events);
+            let events = self.stream.renamed(&batch.bytes[..batch.accepted]);
+            self.queue_or_hold(&events, batch.has_events);
         }
         self.stream.limit_memory(self.request);
         if batch.output_events > 0 {

@@ -60,7 +60,7 @@ pub async fn run<'a>(
             Started::Response(response, preparation) if response.is_event_stream() => {
                 let stream =
                     stream.insert(ClientStream::new(attempt, request, &response, preparation));
-                let held = HeldOpening::new(&response);
+                let held = HeldOpening::new(&response, attempt.lease.upstream());
                 (EventSource::new(response), stream, Some(held))
             }
             Started::Response(response, _) if responder.exchange.has_responded() => {

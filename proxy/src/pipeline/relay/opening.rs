@@ -6,6 +6,7 @@ use plimsoll_protocol::sse;
 
 use crate::dialect::Dialect;
 use crate::engine::ErrorCause;
+use crate::fleet::Upstream;
 use crate::pipeline::buffered::BufferedResponse;
 use crate::pipeline::headers::{self, ACCEL_BUFFERING};
 use crate::pipeline::keep_alive::KeepAlive;
@@ -23,8 +24,8 @@ pub struct HeldOpening {
 }
 
 impl HeldOpening {
-    pub fn new(response: &UpstreamResponse) -> Self {
-        let headers = headers::relayed(response.headers());
+    pub fn new(response: &UpstreamResponse, upstream: &Upstream) -> Self {
+        let headers = headers::relayed(response.headers(), upstream);
         Self { headers, events: Vec::new(), since: Instant::now() }
     }
 

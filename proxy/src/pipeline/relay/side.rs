@@ -77,7 +77,11 @@ impl<'r, 'a> SideChannel<'r, 'a> {
     ) -> Result<(u16, Vec<u8>), ContinuationError> {
         let Self { attempt, request, .. } = *self;
         let is_stream = response.is_event_stream();
-        let mut buffered = BufferedResponse::of_head(&mut response, attempt.memory.reserve(0));
+        let mut buffered = BufferedResponse::of_head(
+            &mut response,
+            attempt.lease.upstream(),
+            attempt.memory.reserve(0),
+        );
         while !buffered.is_complete {
             let piece = Deadline::after(self.timeout).limit(response.read()).await?;
             buffered.body.extend_from_slice(piece);

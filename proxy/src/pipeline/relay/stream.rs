@@ -1,8 +1,10 @@
 //! A client's event stream, over all the upstreams that write it.
 
+use std::borrow::Cow;
+
 use plimsoll_routing::ContinuationSpec;
 
-use crate::dialect::{Obstacle, Preparation, StreamTracker, Way};
+use crate::dialect::{EventRenamer, Obstacle, Preparation, StreamTracker, Way};
 use crate::pipeline::attempt::UpstreamAttempt;
 use crate::pipeline::headers;
 use crate::pipeline::request::ClientRequest;
@@ -15,6 +17,7 @@ const RESERVATION_STEP: usize = 64 << 10;
 pub struct ClientStream {
     pub tracker: StreamTracker,
     pub way: Result<Box<dyn Way>, Obstacle>,
+    pub renamer: Option<Box<EventRenamer>>,
     /// The client has had more than keep-alives, so the request cannot simply be sent again.
     pub has_begun: bool,
     reserved_bytes: usize,
@@ -36,7 +39,8 @@ impl ClientStream {
             Err("The proxy is set not to continue streams.")
         };
         let tracker = StreamTracker::new(request.dialect, &request.summary, attempt.engine());
-        Self { tracker, way, has_begun: false, reserved_bytes: 0 }
+        let renamer = request.naming.clone().map(|naming| Box::new(EventRenamer::new(naming)));
+        Self { tracker, way, renamer, has_begun: false, reserved_bytes: 0 }
     }
 
     /// The way in which another upstream can go on from here, if there is anything left to write.
@@ -56,6 +60,16 @@ impl ClientStream {
             output_tokens: self.tracker.outputs().try_into().unwrap_or(u32::MAX),
             is_replay: way.regenerates_output(),
         })
+    }
+
+    /// Whole `events` with the model's name that the client asked for. They are renamed last of all,
+    /// so that the way and the tracker see what upstreams wrote.
+    pub fn renamed<'e>(&mut self, events: &'e [u8]) -> Cow<'e, [u8]> {
+        match &mut self.renamer {
+            None => events.into(),
+            Some(renamer) if self.tracker.error().is_none() => renamer.rename(events).into(),
+            Some(renamer) => renamer.rename_with_error(events).into(),
+        }
     }
 
     pub fn has_way(&self) -> bool {

@@ -25,7 +25,8 @@ pub fn judge(
             return check_success(response, fields, request.dialect).map(|()| Outcome::Success);
         }
         ..300 if cause == Some(ErrorCause::Busy) => Fault::Busy,
-        429 | 503 => Fault::Busy,
+        // Anthropic's API answers 529 when it is overloaded.
+        429 | 503 | 529 => Fault::Busy,
         401 if !client_credentials => {
             let detail = "it answered 401 to the proxy; check this upstream's `api_key`";
             return Err(Failure::new(Fault::Invalid, detail));

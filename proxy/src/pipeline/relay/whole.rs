@@ -9,7 +9,7 @@ use std::time::Duration;
 use plimsoll_routing::{Failure, Fault, Outcome, TokenUsage};
 
 use super::verdict;
-use crate::dialect::{BodyRule, ResponseFields, UsageTail};
+use crate::dialect::{BodyRenamer, BodyRule, ResponseFields, UsageTail};
 use crate::pipeline::attempt::UpstreamAttempt;
 use crate::pipeline::buffered::BufferedResponse;
 use crate::pipeline::deadline::Deadline;
@@ -32,8 +32,8 @@ pub async fn relay<'a>(
     responder: &mut Responder<'a>,
 ) -> Result<Outcome, AttemptError> {
     let timeout = attempt.response_timeout(request);
-    let buffered = buffer(attempt, &mut response, request, timeout, responder).await?;
-    let (verdict, is_error) = {
+    let mut buffered = buffer(attempt, &mut response, request, timeout, responder).await?;
+    let (verdict, is_error, model) = {
         let fields = ResponseFields::read(&buffered.body);
         let verdict =
             verdict::judge(&buffered, &fields, request, attempt.passes_credentials(request));
@@ -42,7 +42,7 @@ pub async fn relay<'a>(
             note_usage(attempt, fields.usage(), responder);
             stored.note_response(request, attempt.lease.id(), || fields.id());
         }
-        (verdict, buffered.status >= 300 || fields.error.is_some())
+        (verdict, buffered.status >= 300 || fields.error.is_some(), fields.model_place())
     };
     if !buffered.is_complete {
         let outcome = verdict?;
@@ -50,6 +50,11 @@ pub async fn relay<'a>(
         return Ok(outcome);
     }
     attempt.release(response).await;
+    if let Some(naming) = &request.naming {
+        // The `error` of a stored response lies beside its output, which must not change.
+        let is_only_error = buffered.status >= 300 || (is_error && verdict != Ok(Outcome::Success));
+        buffered.rename(naming, model, is_only_error);
+    }
     match verdict {
         Ok(_) if buffered.status == 404 && attempt.has_other_holder => Err(AttemptError::NotHeld),
         Ok(outcome) => {
@@ -86,11 +91,11 @@ async fn buffer<'m>(
     responder: &mut Responder<'_>,
 ) -> Result<BufferedResponse<'m>, AttemptError> {
     let reservation = attempt.memory.reserve(attempt.config.limits.max_buffered_bytes);
-    let mut buffered = BufferedResponse::of_head(response, reservation);
+    let mut buffered = BufferedResponse::of_head(response, attempt.lease.upstream(), reservation);
     let can_be_judged = match buffered.content_kind {
         ContentKind::Json | ContentKind::Html => true,
         ContentKind::Encoded => false,
-        ContentKind::EventStream | ContentKind::Other => {
+        ContentKind::JsonLines | ContentKind::EventStream | ContentKind::Other => {
             request.dialect.body_rule() == BodyRule::Json
         }
     };
@@ -119,14 +124,20 @@ async fn pass_through(
     responder: &mut Responder<'_>,
 ) -> Result<(), AttemptError> {
     request.body = None;
-    responder.queue_head(start.status, start.headers, response.content_length());
+    let is_json = matches!(start.content_kind, ContentKind::Json | ContentKind::JsonLines);
+    let mut renamer = request.naming.as_ref().filter(|_| is_json).map(BodyRenamer::new);
+    let length = response.content_length().filter(|_| renamer.is_none());
+    responder.queue_head(start.status, start.headers, length);
     let lacks_usage = start.content_kind == ContentKind::Json && responder.record.usage.is_none();
     let mut tail = lacks_usage.then(UsageTail::default);
     let mut pass_on = |piece: &[u8], exchange: &mut Exchange| {
         if let Some(tail) = &mut tail {
             tail.push(piece);
         }
-        exchange.queue_body(piece);
+        match &mut renamer {
+            Some(renamer) => exchange.queue_body(&renamer.push(piece)),
+            None => exchange.queue_body(piece),
+        }
     };
     pass_on(&start.body, &mut responder.exchange);
     drop(start.body);
@@ -141,6 +152,7 @@ async fn pass_through(
         pass_on(piece, &mut responder.exchange);
     }
     note_usage(attempt, tail.and_then(|tail| tail.usage()), responder);
+    responder.exchange.queue_body(&renamer.map(BodyRenamer::finish).unwrap_or_default());
     responder.exchange.end_body();
     attempt.release(response).await;
     Ok(())

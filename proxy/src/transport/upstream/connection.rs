@@ -113,6 +113,7 @@ impl UpstreamConnection {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum ContentKind {
     Json,
+    JsonLines,
     EventStream,
     Html,
     /// Compressed, so that the proxy cannot read it.
@@ -144,6 +145,7 @@ impl UpstreamResponse {
         let given = given.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
         let known = [
             ("application/json", ContentKind::Json),
+            ("application/x-ndjson", ContentKind::JsonLines),
             ("text/event-stream", ContentKind::EventStream),
             ("text/html", ContentKind::Html),
         ];

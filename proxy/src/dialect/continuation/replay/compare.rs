@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use plimsoll_protocol::json;
 
-use super::edit::JsonEdits;
 use super::part::{Content, Key, Output, Part, Stage};
 use super::transcript::{Prefix, Transcript};
+use crate::dialect::edit::JsonEdits;
 
 /// How the second answer is not the first, as a sentence for the client.
 pub type Divergence = &'static str;

@@ -7,7 +7,6 @@
 mod chunk;
 mod closing;
 mod compare;
-mod edit;
 mod part;
 mod renamed;
 mod request;

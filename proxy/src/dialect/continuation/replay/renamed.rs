@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use plimsoll_protocol::json;
 
-use super::edit::JsonEdits;
+use crate::dialect::edit::JsonEdits;
 
 /// From the client's ids to the upstream's, where they differ.
 #[derive(Default)]

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use plimsoll_protocol::{Route, sse};
 
 use super::compare::{Comparison, DIFFERS, Divergence};
-use super::edit::JsonEdits;
 use super::part::Part;
 use super::renamed::RenamedIds;
 use super::transcript::{EventReader, Transcript};
+use crate::dialect::edit::JsonEdits;
 
 const MAX_HELD_BYTES: usize = 16 << 20;
 const TOO_FAR_AHEAD: Divergence =

@@ -1,16 +1,24 @@
-//! Checks the keys' `models` against the upstreams' lists, once for each configuration.
+//! Checks the models that keys and `[[model]]`s name against the upstreams' lists.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use crate::fleet::Fleet;
+use crate::config::ProxyConfig;
+use crate::fleet::{Fleet, Upstream};
 
 /// Long enough for discovery to find the upstreams of a new configuration.
 const INTERVAL: Duration = Duration::from_secs(2);
 
 impl Fleet {
+    /// The warnings for `config`. `None` while a list is unknown.
+    pub(crate) fn unserved_models(&self, config: &ProxyConfig) -> Option<Vec<String>> {
+        let upstreams = self.membership.upstreams();
+        let list = |it: &Arc<Upstream>| it.models().or_else(|| it.is_hosted().then(Vec::new));
+        config.unserved_models(upstreams.iter().map(list))
+    }
+
     /// Logs the warnings, for as long as it is polled.
-    pub async fn check_key_models(self: Arc<Self>) {
+    pub async fn warn_of_unserved_models(self: Arc<Self>) {
         let mut checked = Weak::new();
         loop {
             let current = Arc::downgrade(&self.config());
@@ -18,9 +26,7 @@ impl Fleet {
             let Some(config) = current.upgrade().filter(|_| !current.ptr_eq(&checked)) else {
                 continue;
             };
-            let upstreams = self.membership.upstreams();
-            let lists = upstreams.iter().map(|upstream| upstream.models());
-            if let Some(warnings) = config.unserved_key_models(lists) {
+            if let Some(warnings) = self.unserved_models(&config) {
                 warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
                 checked = current;
             }

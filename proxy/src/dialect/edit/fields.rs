@@ -42,7 +42,7 @@ impl FieldEdits {
     }
 
     /// As [`Self::apply`]. `placed` is told each field's name, and where its value lies in the result.
-    pub(super) fn apply_noting(
+    pub fn apply_noting(
         &self,
         body: &[u8],
         mut placed: impl FnMut(&[u8], Range<usize>),

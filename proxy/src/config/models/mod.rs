@@ -1,0 +1,121 @@
+//! The `[[model]]` sections: public names, their splits and their fallbacks.
+
+mod name;
+mod read;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+pub use name::{ModelName, NamingTag};
+
+/// One `[[model]]`.
+#[derive(Debug, Clone)]
+pub struct PublicModel {
+    pub name: Arc<ModelName>,
+    /// Each side of the split and its weight. The section's own name stands for the upstreams'
+    /// model of that name. Any other may be another section's, as may a fallback.
+    to: Vec<(Arc<ModelName>, f64)>,
+    fallbacks: Vec<Arc<ModelName>>,
+}
+
+impl PublicModel {
+    /// Weighted rendezvous hashing: a change to one side's weight moves conversations only to or
+    /// from that side, and the order of the sides does not matter.
+    fn side(&self, conversation: &mut impl FnMut() -> u64) -> &Arc<ModelName> {
+        if let [(only, _)] = &self.to[..] {
+            return only;
+        }
+        let conversation = self.name.hash_with(conversation());
+        let score = |(name, weight): &(Arc<ModelName>, f64)| {
+            let uniform =
+                ((name.hash_with(conversation) >> 12) as f64 + 0.5) / (1_u64 << 52) as f64;
+            weight / -uniform.ln()
+        };
+        let best = self.to.iter().max_by(|a, b| score(a).total_cmp(&score(b)));
+        &best.expect("a split has a side").0
+    }
+
+    fn sides(&self) -> impl DoubleEndedIterator<Item = &Arc<ModelName>> {
+        self.to.iter().map(|(name, _)| name)
+    }
+}
+
+/// All the sections, by name. They hold no cycle.
+#[derive(Debug, Clone, Default)]
+pub struct PublicModels(HashMap<Arc<str>, PublicModel>);
+
+impl PublicModels {
+    #[inline]
+    pub fn get(&self, name: &str) -> Option<&PublicModel> {
+        self.0.get(name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &PublicModel> {
+        self.0.values()
+    }
+
+    /// Each section's name, with each upstream's model that the section names itself.
+    pub(super) fn upstream_names(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.iter().flat_map(|section| {
+            let names = section.sides().chain(&section.fallbacks);
+            let names = names.filter(|name| self.section_for(name).is_none());
+            names.map(|name| (&*section.name.text, &*name.text))
+        })
+    }
+
+    fn section_for(&self, name: &ModelName) -> Option<&PublicModel> {
+        self.get(&name.text).filter(|_| name.is_reference)
+    }
+
+    /// The upstreams' models for one request, in the order in which they are tried. `conversation`
+    /// is asked only for a split.
+    pub fn plan(
+        &self,
+        model: &PublicModel,
+        mut conversation: impl FnMut() -> u64,
+    ) -> Vec<Arc<ModelName>> {
+        self.expand(model, |section, next| {
+            next.extend(section.fallbacks.iter().rev());
+            next.push(section.side(&mut conversation));
+        })
+    }
+
+    /// The upstreams' models that new conversations get while all is well.
+    pub fn targets(&self, model: &PublicModel) -> Vec<Arc<ModelName>> {
+        self.expand(model, |section, next| {
+            let used = section.to.iter().filter(|(_, weight)| *weight > 0.0);
+            next.extend(used.rev().map(|(name, _)| name));
+        })
+    }
+
+    /// Every upstream's model that may have answered for `model`.
+    pub fn reachable(&self, model: &PublicModel) -> Vec<Arc<ModelName>> {
+        self.expand(model, |section, next| {
+            next.extend(section.sides().chain(&section.fallbacks).rev());
+        })
+    }
+
+    /// A depth-first walk to the upstreams' models, each once. `follow` stacks a section's names.
+    fn expand<'s>(
+        &'s self,
+        model: &'s PublicModel,
+        mut follow: impl FnMut(&'s PublicModel, &mut Vec<&'s Arc<ModelName>>),
+    ) -> Vec<Arc<ModelName>> {
+        let (mut found, mut entered, mut next) =
+            (Vec::<Arc<ModelName>>::new(), Vec::new(), Vec::new());
+        follow(model, &mut next);
+        while let Some(name) = next.pop() {
+            match self.section_for(name) {
+                Some(_) if entered.contains(&&name.text) => {}
+                Some(section) => {
+                    entered.push(&name.text);
+                    follow(section, &mut next);
+                }
+                None if found.iter().any(|known| known.text == name.text) => {}
+                None => found.push(name.clone()),
+            }
+        }
+        found
+    }
+}

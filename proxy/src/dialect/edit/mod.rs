@@ -1,0 +1,9 @@
+//! Edits that leave every other byte as it was written.
+
+mod fields;
+mod form;
+mod values;
+
+pub use fields::FieldEdits;
+pub use form::with_form_model;
+pub use values::JsonEdits;
