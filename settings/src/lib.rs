@@ -33,10 +33,15 @@ const MAX_FILE_BYTES: u64 = 32 << 20;
 
 /// Reads the file at `path` with `build`, whose result is dropped if anything was wrong.
 pub fn read<T>(path: &Path, build: impl FnOnce(&mut Table) -> T) -> Result<T, Mistakes> {
-    let mut text = read_text(path).map_err(|error| Mistakes::unreadable(path, &error))?;
-    let broken = syntax::blank_broken_lines(&mut text);
+    let text = read_text(path).map_err(|error| Mistakes::unreadable(path, &error))?;
+    let (mut blanked, mut broken) = (String::new(), Vec::new());
+    let parsed = DeTable::parse(&text).or_else(|_| {
+        blanked.clone_from(&text);
+        broken = syntax::blank_broken_lines(&mut blanked);
+        DeTable::parse(&blanked)
+    });
     let mut collector = MistakeCollector::new(path, &text, broken);
-    let document = DeTable::parse(&text).map(Spanned::into_inner).unwrap_or_default();
+    let document = parsed.map(Spanned::into_inner).unwrap_or_default();
     let built = Table::read(&document, String::new(), None, &mut collector, build);
     collector.finish().map(|()| built)
 }
@@ -47,9 +52,13 @@ pub fn has_key(path: &Path, key: &str, fits: fn(&DeValue) -> bool) -> bool {
         document.get_ref().get(key).is_some_and(|it| fits(it.get_ref()))
     };
     read_text(path).is_ok_and(|mut text| {
-        let is_set = sets(DeTable::parse_recoverable(&text).0);
+        let (document, errors) = DeTable::parse_recoverable(&text);
+        let is_set = sets(document);
+        if is_set || errors.is_empty() {
+            return is_set;
+        }
         syntax::blank_broken_lines(&mut text);
-        is_set || DeTable::parse(&text).is_ok_and(sets)
+        DeTable::parse(&text).is_ok_and(sets)
     })
 }
 

@@ -55,7 +55,8 @@ async fn install_chart(cluster: &Cluster) -> TempDir {
     cluster.helm(&["install", "llm", chart]).await;
     let secret = cluster.get("/api/v1/NS/secrets/llm-keys").await["data"].take();
     let changes = "--set=replica.autoscaling.enabled=true,proxy.timeouts.idle=5m,drainSeconds=60";
-    cluster.helm(&["upgrade", "llm", chart, changes]).await;
+    let keys = "--set=proxy.keysSecret=teams,proxy.keys.search.tokens_per_minute=2000000";
+    cluster.helm(&["upgrade", "llm", chart, changes, keys]).await;
     assert_eq!(cluster.get("/api/v1/NS/secrets/llm-keys").await["data"], secret);
 
     let scaler = cluster.get("/apis/autoscaling/v2/NS/horizontalpodautoscalers/llm-replica").await;
@@ -85,10 +86,13 @@ async fn install_chart(cluster: &Cluster) -> TempDir {
         let bytes = BASE64_STANDARD.decode(value.as_str().unwrap()).unwrap();
         std::fs::write(folder.path().join(name), bytes).unwrap();
     }
+    std::fs::create_dir(folder.path().join("keys")).unwrap();
+    std::fs::write(folder.path().join("keys/search"), "sk-search").unwrap();
     let map = cluster.get("/api/v1/NS/configmaps/llm-proxy").await;
     let file = folder.path().join("plimsoll.toml");
     let settings = map["data"]["plimsoll.toml"].as_str().unwrap();
     assert_eq!(settings.matches("listen = \"[::]:").count(), 2);
+    assert!(settings.contains("\ntokens_per_minute = 2000000\n"), "{settings}");
     std::fs::write(&file, settings).unwrap();
     run(Process::command().args(["check", "--config"]).arg(file)).await.unwrap();
     folder

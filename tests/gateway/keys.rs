@@ -6,9 +6,10 @@ use reqwest::{RequestBuilder, Response};
 use serde_json::{Value, json};
 
 use crate::helpers::*;
+use crate::lifecycle::second_proxy;
 use crate::responses::{create, follow_up, storing_replicas};
 use crate::support::wire::chat_chunk;
-use crate::support::{Mock, Proxy, eventually};
+use crate::support::{Mock, Proxy, client, eventually};
 
 /// A `[[key]]` whose secret is `sk-NAME`.
 pub fn key(name: &str, settings: &str) -> String {
@@ -214,4 +215,15 @@ async fn a_reload_without_keys_lets_nobody_in() {
         assert_ne!(reload(&proxy, emptied, &fleet).await.0, 200, "{emptied}");
         assert_eq!(fetch(proxy.chat(false)).await.0, 401, "{emptied}");
     }
+}
+
+#[tokio::test]
+async fn an_upgrade_keeps_the_counts() {
+    let mock = Mock::start().await;
+    let mut proxy = Proxy::start(&key("team", "requests_per_minute = 1"), &[&mock]).await;
+    assert_eq!(fetch(chat(&proxy, json!({}))).await.0, 200);
+    let _successor = second_proxy(&proxy, Some(proxy.process.pid()));
+    assert!(proxy.process.exit_status().await.success());
+    proxy.client = client();
+    assert_eq!(fetch(chat(&proxy, json!({}))).await.0, 429);
 }

@@ -69,7 +69,7 @@ async fn a_stream_that_outlasts_the_drain_is_visibly_cut() {
 }
 
 /// A second proxy on the first one's ports.
-fn second_proxy(proxy: &Proxy, upgrade: Option<u32>) -> Process {
+pub fn second_proxy(proxy: &Proxy, upgrade: Option<u32>) -> Process {
     let mut command = Process::command();
     command.args([
         "proxy",

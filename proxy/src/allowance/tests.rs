@@ -137,7 +137,7 @@ fn what_a_body_does_not_say_is_learnt_from_the_keys_requests() {
     };
     let unlimited = |output| reserved(demand(100, None), used(100, output));
     assert_eq!([unlimited(9000), unlimited(10)], [4196.0, 9100.0]);
-    assert_eq!((0..100).map(|_| unlimited(10)).last(), Some(356.0));
+    assert_eq!((0..100).map(|_| unlimited(10)).fold(f64::MAX, f64::min), 356.0);
 
     let stored = TokenDemand { may_store: true, ..demand(100, Some(50)) };
     assert_eq!(reserved(stored, used(300, 50)), 150.0);

@@ -19,7 +19,7 @@ const TEMPLATE_TOKENS: u64 = 24;
 const MEDIA_TOKENS: u64 = 1500;
 /// A `data` that is shorter than this, or holds a space, is taken for text.
 const MIN_ENCODED_BYTES: usize = 256;
-const WORD_WEIGHT: u64 = 75;
+const WORD_WEIGHT: u64 = 60;
 /// For each byte, its weight in `prompt` and in `least_prompt`.
 const BYTE_WEIGHTS: [(u8, u8); 256] = {
     let mut weights = [(0, 0); 256];
@@ -40,7 +40,7 @@ const BYTE_WEIGHTS: [(u8, u8); 256] = {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct TokenEstimate {
-    /// It errs on the high side, and leaves out any stored history.
+    /// It errs high for prose and code, and leaves out any stored history.
     pub prompt: u64,
     /// The fewest tokens that a tokenizer is likely to make of the prompt.
     pub least_prompt: u64,
@@ -85,9 +85,11 @@ impl TokenEstimate {
             }
         }
         let generates = !limit_fields.is_empty();
+        let least_prompt = (text.least / TOKEN).max(text.words);
         Self {
-            prompt: text.usual / TOKEN + if generates { TEMPLATE_TOKENS } else { 1 },
-            least_prompt: (text.least / TOKEN).max(text.words),
+            prompt: (text.usual / TOKEN).max(least_prompt)
+                + if generates { TEMPLATE_TOKENS } else { 1 },
+            least_prompt,
             sequences: if generates { choices.max(best_of).saturating_mul(prompts) } else { 0 },
             max_tokens: limits.into_iter().flatten().next(),
             is_background: is_background && route == Route::Responses,

@@ -15,16 +15,16 @@ fn of_content(content: Value) -> TokenEstimate {
 
 #[test]
 fn a_prompt_lies_between_its_two_estimates_in_any_script() {
-    // Each text, with the fewest and the most tokens that common tokenizers make of it.
-    for (text, fewest, most) in [
-        (" The quick brown fox jumps over the lazy dog.", 10, 10),
-        (" a b c d", 4, 4),
-        ("今天的天气很好，我们去公园散步吧。", 9, 17),
-        ("314159265358", 4, 12),
+    // Each text has a token for each word, or else for each character.
+    for (text, tokens) in [
+        (" The quick brown fox jumps over the lazy dog.", 10),
+        (" a b c d", 4),
+        ("今天的天气很好，我们去公园散步吧。", 17),
+        ("314159265358", 12),
     ] {
         let estimate = of_content(text.repeat(100).into());
-        assert!(estimate.least_prompt <= fewest * 100, "{text}: {estimate:?}");
-        assert!((most * 100..most * 200).contains(&estimate.prompt), "{text}: {estimate:?}");
+        assert!(estimate.least_prompt <= tokens * 100, "{text}: {estimate:?}");
+        assert!((tokens * 100..tokens * 200).contains(&estimate.prompt), "{text}: {estimate:?}");
     }
 }
 

@@ -19,7 +19,7 @@ use crate::dialect::TokenEstimate;
 use crate::telemetry::{RefusalReason, RequestRecord, TokenCounts};
 use crate::transport::HeaderLines;
 
-/// Claude Code gives up on a longer `Retry-After`.
+/// Claude Code needs a `Retry-After` of at most this.
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
 
 /// A request's part in its key's allowance.
@@ -51,7 +51,7 @@ impl<'a> KeyCharge<'a> {
     pub fn settle(&mut self, record: &RequestRecord) {
         let Some(lease) = self.lease.take() else { return };
         let estimate = lease.demand().map(|demand| demand.estimate).unwrap_or_default();
-        if estimate.is_background && record.status == Some(200) {
+        if estimate.is_background && record.status == Some(200) && record.usage.is_none() {
             return;
         }
         let TokenCounts { mut prompt, output, is_exact, .. } = record.tokens();
