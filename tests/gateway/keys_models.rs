@@ -83,6 +83,23 @@ async fn lists_and_errors_name_only_the_keys_models() {
 }
 
 #[tokio::test]
+async fn a_public_name_gives_its_target_and_fallback_but_not_their_names() {
+    let mock = Mock::start().await;
+    serve(&mock, "vllm", &["large", "small"]);
+    let models = "[[model]]\nname = 'chat'\nto = 'large'\n\
+                  [[model]]\nname = 'down'\nto = 'absent'\nfallback = ['small']\n";
+    let proxy = Proxy::start(&(key("team", "models = ['chat', 'down']") + models), &[&mock]).await;
+    for (model, status) in [("chat", 200), ("down", 200), ("large", 403), ("small", 403)] {
+        let ask = proxy.post("/v1/completions").bearer_auth("sk-team");
+        assert_eq!(fetch(ask.json(&json!({"model": model}))).await.0, status, "{model}");
+    }
+    let sent: Vec<_> = mock.posts().iter().map(|post| post.json()["model"].take()).collect();
+    assert_eq!(sent, ["large", "small"]);
+    let (_, list) = fetch(proxy.get("/v1/models").bearer_auth("sk-team")).await;
+    assert!(list.contains("chat") && !list.contains("large") && !list.contains("small"), "{list}");
+}
+
+#[tokio::test]
 async fn a_server_that_ignores_names_does_not_answer_for_a_misspelt_one() {
     let mock = Mock::start().await;
     serve(&mock, "llamacpp", &["large"]);

@@ -106,9 +106,7 @@ pub fn check_body(request: &ClientRequest, is_form: bool) -> Result<(), ApiError
 pub fn check_served(fleet: &Fleet, request: &ClientRequest) -> Result<(), ApiError> {
     match (AllowedModels::of(&request.identity), &request.summary.model) {
         (Some(allowed), Some(model))
-            if allowed.contains(model)
-                && request.naming.is_none()
-                && fleet.is_served_by_guess(model) =>
+            if request.naming.is_none() && fleet.is_served_by_guess(model) =>
         {
             Err(allowed.refusal(404, "model_not_found", "No replica serves this model."))
         }
