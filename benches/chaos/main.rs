@@ -31,8 +31,8 @@ const SHORT_FORM_REQUESTS: usize = 1500;
 /// Further clients, whose answers take seconds and so can meet several deaths.
 const SLOW_CLIENTS: usize = 12;
 const SLOW_ANSWER_TOKENS: usize = 1200;
-/// A replay that breaks before it has caught up uses an attempt, so this takes less than the time
-/// between kills.
+/// A replay that keeps breaking at the same token is given up, so this takes less than the time
+/// between the kills that are evenly spaced.
 const REPLAYED_ANSWER_TOKENS: usize = 600;
 /// Deaths closer than this, and not together, are what a request that kills replicas looks like.
 const LEAST_BETWEEN_DEATHS: Duration = Duration::from_secs(1);

@@ -10,6 +10,8 @@ pub(crate) const MAX_TOTAL_ATTEMPTS: u32 = 32;
 const MAX_UNSUPPORTED_PER_ENGINE: usize = 3;
 /// A replay is found unfit only by generating, so few upstreams are asked.
 const MAX_UNFIT_REPLAYS: u32 = 4;
+/// A replay that breaks well short of the stream's end is probably a bystander, but not this often.
+const MAX_EARLY_BREAKS: u32 = 6;
 /// The wait before a busy upstream is tried again. It doubles with each busy response.
 const FIRST_BACKOFF: Seconds = 0.1;
 const MAX_BACKOFF: Seconds = 2.0;
@@ -61,7 +63,9 @@ pub(crate) struct RetryLimits {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum AttemptProgress {
     Silent,
-    /// A replay that did not get past what the client already had.
+    /// A replay that stopped well short of what the client already had.
+    Behind,
+    /// A replay that stopped about where the client's stream had.
     Repeated,
     Advanced,
 }
@@ -93,6 +97,7 @@ pub(crate) struct FailedAttempts {
     /// The attempts that count against `max_attempts`.
     started: u32,
     unfit_replays: u32,
+    early_breaks: u32,
     busy: u32,
     busy_since: Option<Seconds>,
     /// An upstream disconnected or froze under the request.
@@ -173,7 +178,8 @@ impl FailedAttempts {
             Fault::Unsupported => self.unsupported_by.extend(upstream.engine),
             Fault::Busy => self.busy += 1,
             Fault::Timeout | Fault::Error => self.started += 1,
-            // A stream that crashed its upstream would crash each one that replays it.
+            // A stream that crashed its upstream would crash each one that replays it, at the same token.
+            _ if progress == AttemptProgress::Behind => self.early_breaks += 1,
             _ if progress == AttemptProgress::Repeated => self.started += 1,
             // Upstreams that go down one after another cost a request only one attempt.
             Fault::Disconnected | Fault::Frozen => {
@@ -186,6 +192,7 @@ impl FailedAttempts {
             self.started >= limits.max_attempts
                 || (fault == Fault::Busy && self.busy >= MAX_BUSY_RESPONSES)
                 || self.unfit_replays >= MAX_UNFIT_REPLAYS
+                || self.early_breaks >= MAX_EARLY_BREAKS
                 || self.total - self.forgiven >= MAX_TOTAL_ATTEMPTS
         };
         if is_spent { Err(Refusal::RetriesExhausted) } else { Ok(()) }

@@ -17,6 +17,8 @@ pub(crate) struct TrackedRequest {
     pub attempts: FailedAttempts,
     /// Set once an attempt has had to continue a stream that another began.
     pub continuation: Option<ContinuationSpec>,
+    /// About how many tokens the attempt that is failing has written.
+    pub written_tokens: u32,
     pub moves: MoveState,
     pub unconfirmed: Vec<UnconfirmedFailure>,
     pub crashes: CrashHistory,
@@ -31,6 +33,7 @@ impl TrackedRequest {
             stage: RequestStage::Idle,
             attempts: FailedAttempts::default(),
             continuation: None,
+            written_tokens: 0,
             moves: MoveState::default(),
             unconfirmed: Vec::new(),
             crashes: CrashHistory::default(),
@@ -46,6 +49,7 @@ impl TrackedRequest {
             stage: RequestStage::Idle,
             attempts: if has_responded { self.attempts.afresh() } else { self.attempts.clone() },
             continuation,
+            written_tokens: 0,
             moves: MoveState::default(),
             unconfirmed: Vec::new(),
             crashes: if has_responded { CrashHistory::default() } else { self.crashes.clone() },
@@ -67,7 +71,13 @@ impl TrackedRequest {
             return AttemptProgress::Silent;
         }
         self.crashes = CrashHistory::default();
-        if has_grown { AttemptProgress::Advanced } else { AttemptProgress::Repeated }
+        // Engines group tokens into events as they come, and a crash loses the last few.
+        let nearly_all = output(continuation).map_or(0, |all| (all - all / 10).saturating_sub(8));
+        match has_grown {
+            true => AttemptProgress::Advanced,
+            false if self.written_tokens < nearly_all => AttemptProgress::Behind,
+            false => AttemptProgress::Repeated,
+        }
     }
 
     /// Whether no attempt has failed yet.

@@ -231,9 +231,13 @@ impl<T> Lease<T> {
 
     fn try_again(self, failure: Failure, continuation: Option<ContinuationSpec>) -> Ticket<T> {
         let mut claim = self.claim;
-        (*claim.events.get_mut(), *claim.usage.get_mut()) = (0, None);
+        let events = std::mem::take(claim.events.get_mut());
+        *claim.usage.get_mut() = None;
         let result = claim.shared.with_then(
-            |inner, now| inner.router.retry(claim.request, failure, continuation, now),
+            |inner, now| {
+                inner.router.broke_after(claim.request, events);
+                inner.router.retry(claim.request, failure, continuation, now);
+            },
             |inner, ()| inner.mailbox(claim.request).result.take(),
         );
         Ticket { claim: Some(claim), result }

@@ -45,6 +45,8 @@ pub(crate) struct Liveness {
     was_restarting: bool,
     /// When the upstream last went down after serving.
     pub lost_at: Option<Seconds>,
+    /// When a connection last broke under a request that had been there too long to be the cause.
+    pub lost_bystander_at: Option<Seconds>,
     /// When a connection first broke under a request, if no request has had a response since.
     disconnected_at: Option<Seconds>,
     /// Times in a row that a request could not connect although the last probe had passed.
@@ -155,7 +157,10 @@ impl Liveness {
     /// Whether a probe has passed since `moment`, with no sign that the upstream went down around then.
     pub fn has_survived(&self, moment: Seconds) -> bool {
         matches!(self.last_probe, Some((ProbeResult::Ready, at)) if at > moment)
-            && self.lost_at.is_none_or(|at| at < moment - 1.0)
+            && [self.lost_at, self.lost_bystander_at]
+                .into_iter()
+                .flatten()
+                .all(|at| at < moment - 1.0)
     }
 
     pub fn had_disconnected_before(&self, moment: Seconds) -> bool {

@@ -46,9 +46,18 @@ impl Router {
         Ok(())
     }
 
-    /// Ends the request's isolation, and returns whether it was isolated on `slot`.
-    pub(super) fn end_isolation(&mut self, id: RequestId, slot: usize) -> bool {
-        self.fleet.upstreams[slot].isolation.take_if(|isolation| isolation.request == id).is_some()
+    /// Ends the request's isolation, and returns whether it was still being tested on `slot`.
+    pub(super) fn end_isolation(&mut self, id: RequestId, slot: usize, now: Seconds) -> bool {
+        let ended = self.fleet.upstreams[slot].isolation.take_if(|it| it.request == id);
+        ended.is_some_and(|isolation| now <= isolation.until)
+    }
+
+    /// Notes that the attempt's connection broke. If that was long after it began, the upstream has
+    /// probably died, even if it is back before the next probe.
+    pub(super) fn note_disconnect(&mut self, attempt: &OpenAttempt, now: Seconds) {
+        if attempt.responded || now - attempt.placed_at >= IMMEDIATE_CRASH {
+            self.fleet.upstreams[attempt.slot].health.liveness.lost_bystander_at = Some(now);
+        }
     }
 
     /// Releases, isolates or refuses each quarantined request whose time has come.

@@ -40,7 +40,7 @@ impl Router {
         upstream.exclusions.served(route);
         upstream.silence.responded(tracked.request.body_bytes);
         upstream.health.responded(attempt.placed_at, now);
-        self.end_isolation(id, slot);
+        self.end_isolation(id, slot, now);
         self.confirm_attribution(id, now);
         self.refresh(slot, now);
         self.dispatch(now);
@@ -61,6 +61,11 @@ impl Router {
         }
     }
 
+    /// Called before a [`retry`](Self::retry), with the number of events that the attempt streamed.
+    pub fn broke_after(&mut self, id: RequestId, events: u32) {
+        self.requests[id.0].written_tokens = events;
+    }
+
     pub fn end(&mut self, id: RequestId, outcome: &Outcome, now: Seconds) {
         if *outcome == Outcome::Success {
             self.first_token(id, now);
@@ -71,7 +76,7 @@ impl Router {
         self.clear_pending(id, now);
         let released = self.release(id, outcome, now);
         if let Some(attempt) = &released {
-            self.end_isolation(id, attempt.slot);
+            self.end_isolation(id, attempt.slot, now);
             if let Outcome::Failed(failure) = outcome {
                 self.attribute_unretried(id, attempt, failure, now);
             }
@@ -108,7 +113,7 @@ impl Router {
         {
             fault = Fault::Error;
         }
-        let was_isolated = self.end_isolation(id, attempt.slot);
+        let was_isolated = self.end_isolation(id, attempt.slot, now);
         let mut result = match fault {
             Fault::Disconnected if !attempt.responded => {
                 self.note_crash(id, &attempt, was_isolated, now)
@@ -208,6 +213,9 @@ impl Router {
                 upstream.health.failed(failure, now);
             }
             _ => {}
+        }
+        if matches!(outcome, Outcome::Failed(Failure { fault: Fault::Disconnected, .. })) {
+            self.note_disconnect(&attempt, now);
         }
         Some(attempt)
     }

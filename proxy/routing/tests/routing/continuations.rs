@@ -48,11 +48,16 @@ fn a_stream_that_grows_is_continued_at_once_any_number_of_times() {
 }
 
 #[test]
-fn a_replay_that_kills_each_upstream_at_the_same_token_is_given_up() {
-    let mut harness = RouterHarness::ready(10);
-    let request = harness.send();
-    (0..3).for_each(|_| crash(&mut harness, request, replay_after(500)));
-    assert_eq!(harness.refusal(request), Some(&Refusal::RetriesExhausted));
+fn a_replay_is_given_up_sooner_if_each_upstream_dies_at_the_same_token() {
+    for (written, deaths) in [(500, 3), (470, 3), (300, 7)] {
+        let mut harness = RouterHarness::ready(10);
+        let request = harness.send();
+        for _ in 0..deaths {
+            harness.router.broke_after(request, written);
+            crash(&mut harness, request, replay_after(500));
+        }
+        assert_eq!(harness.refusal(request), Some(&Refusal::RetriesExhausted));
+    }
 }
 
 #[test]

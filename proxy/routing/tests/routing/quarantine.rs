@@ -131,3 +131,47 @@ fn a_poison_request_among_bystanders_is_the_only_one_refused() {
         }
     }
 }
+
+/// Two requests that have met two deaths, each just after they arrived. The upstreams are back
+/// before a probe has missed them, and each had a stream too.
+fn two_suspects() -> (RouterHarness, [RequestId; 2]) {
+    let mut harness = RouterHarness::unprobed(RouterSettings::default(), specs(4));
+    harness.probe(A, ProbeResult::Ready);
+    let suspects = [harness.send(), harness.send()];
+    for (upstream, next) in [(A, B), (B, C)] {
+        harness.probe(next, ProbeResult::Ready);
+        let stream = harness.send_to(upstream);
+        harness.first_token(stream);
+        harness.pass(0.1);
+        for suspect in suspects {
+            assert_eq!(harness.on(suspect), Some(upstream));
+            harness.fail(suspect, Fault::Disconnected);
+        }
+        harness.end(stream, Outcome::Failed(Failure::new(Fault::Disconnected, "reset")));
+        harness.pass(0.1);
+        harness.probe(upstream, ProbeResult::Ready);
+        harness.pass(0.25);
+    }
+    harness.probe(3, ProbeResult::Ready);
+    (harness, suspects)
+}
+
+#[test]
+fn a_restart_between_two_probes_does_not_convict_the_bystanders() {
+    let (mut harness, suspects) = two_suspects();
+    harness.pass(8.0);
+    assert!(suspects.iter().all(|&suspect| harness.on(suspect).is_some()));
+}
+
+#[test]
+fn a_suspect_that_has_outlasted_its_test_is_not_convicted_by_a_later_death() {
+    for (wait, refusal) in [(0.1, Some(&Refusal::PoisonRequest)), (3.0, None)] {
+        let (mut harness, [suspect, _]) = two_suspects();
+        while harness.is_queued(suspect) {
+            harness.pass(0.05);
+        }
+        harness.pass(wait);
+        harness.fail(suspect, Fault::Disconnected);
+        assert_eq!(harness.refusal(suspect), refusal);
+    }
+}

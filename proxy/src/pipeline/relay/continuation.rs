@@ -53,10 +53,10 @@ impl CaughtUp {
         let Self { source: EventSource { response, framer, translated, untranslated }, way } = self;
         let mut deadline = Deadline::after(upstream.timeout);
         let SideChannel { attempt, request, .. } = *upstream;
-        // The router must hear of a replay's first token, although the client does not get it.
+        // The router must hear how far a replay has come, although the client gets none of it.
         let new_tracker =
             || StreamTracker::new(request.dialect, &request.summary, attempt.engine());
-        let mut opening = way.regenerates_output().then(new_tracker);
+        let mut repeated = way.regenerates_output().then(new_tracker);
         while !way.has_caught_up() {
             if response.is_done() {
                 let detail = "its stream ended before the answer did";
@@ -69,10 +69,15 @@ impl CaughtUp {
                 } else if !is_keep_alive(event) {
                     check_for_error(event)?;
                     way.translate(event, translated)?;
-                    if opening.take_if(|it| it.follow(event).is_ok() && !it.is_empty()).is_some() {
-                        attempt.lease.first_token();
+                    let mut has_output = false;
+                    if let Some(tracker) = &mut repeated {
+                        let outputs = tracker.outputs();
+                        has_output = tracker.follow(event).is_ok() && tracker.outputs() > outputs;
+                        if has_output && outputs == 0 {
+                            attempt.lease.first_token();
+                        }
                     }
-                    attempt.lease.progress(0);
+                    attempt.lease.progress(has_output.into());
                     deadline = Deadline::after(upstream.timeout);
                 }
             }
