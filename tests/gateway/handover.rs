@@ -167,3 +167,20 @@ async fn a_request_that_has_had_nothing_is_sent_again_unless_it_is_refused() {
     old.release();
     assert_eq!(answer.await.unwrap().0, 200);
 }
+
+#[tokio::test]
+async fn a_request_whose_tools_the_server_runs_is_not_sent_again() {
+    let [old, new] = mocks().await;
+    old.hold();
+    let proxy = proxy_preferring("", &old, &new).await;
+    let ask = |body| tokio::spawn(fetch(proxy.post(CHAT).json(&body)));
+    let answers = [ask(json!({"tools": [{"type": "mcp"}]})), ask(json!({}))];
+    eventually("they have arrived", async || old.in_flight() == 2).await;
+    empty_first(&proxy).await;
+    eventually("the other has moved", async || proxy.column("in_flight").await == [1, 0]).await;
+    old.release();
+    for answer in answers {
+        assert_eq!(answer.await.unwrap().0, 200);
+    }
+    assert_eq!(new.posts().len(), 1);
+}

@@ -28,7 +28,8 @@ mod usage;
 use plimsoll_protocol::Route;
 
 pub use continuation::{
-    ContinuationError, Obstacle, Pending, Preparation, RenamedIds, SideRequests, StreamRequest, Way,
+    ContinuationError, Obstacle, Pending, Preparation, RenamedIds, SideRequests, StreamRequest,
+    Way, check_repeatable,
 };
 pub use edit::{FieldEdits, with_form_model};
 pub use estimate::TokenEstimate;

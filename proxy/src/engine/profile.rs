@@ -33,7 +33,7 @@ pub struct EngineProfile {
     /// A stream has as many choices as were asked for, so one with fewer was cut short.
     pub streams_every_choice: bool,
     /// The engine may follow its events with [resume points](plimsoll_protocol::resume).
-    pub(super) writes_resume_points: bool,
+    pub writes_resume_points: bool,
     /// The engine gives a stream's token ids when asked, and takes them as a prompt, as vLLM does.
     pub returns_token_ids: bool,
     /// The engine stores a response under the `request_id` that the request gives.

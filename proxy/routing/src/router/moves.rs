@@ -9,6 +9,9 @@ use crate::candidates::Candidates;
 use crate::tracked::{OpenAttempt, RequestStage, TrackedRequest};
 use crate::{ContinuationSpec, DrainMode, Failure, Fault, Outcome, RequestId, Seconds, UpstreamId};
 
+/// A replay pauses the client for as long as the answer has taken so far, so an older stream stays.
+const MAX_REPLAYED_AGE: Seconds = 20.0;
+
 impl Router {
     /// `None` ends a drain.
     pub fn set_drain(&mut self, id: UpstreamId, drain: Option<DrainMode>, now: Seconds) {
@@ -48,6 +51,7 @@ impl Router {
                 && tracked.request.counted
                 && picks(tracked, attempt)
             {
+                tracked.moves.start_afresh();
                 self.decisions.push_back((RequestId(index), Decision::Move));
             }
         }
@@ -65,7 +69,9 @@ impl Router {
         let tracked = &mut self.requests[id.0];
         let RequestStage::Placed(attempt) = tracked.stage else { return None };
         let is_wanted = tracked.moves.is_wanted(&self.fleet.upstreams[attempt.slot]);
-        if !is_wanted || tracked.moves.is_spent(self.settings.max_attempts) {
+        let is_too_old = continuation.is_some_and(|it| it.is_replay)
+            && now - attempt.placed_at > MAX_REPLAYED_AGE;
+        if !is_wanted || is_too_old || tracked.moves.is_spent(self.settings.max_attempts) {
             return None;
         }
         tracked.moves.continuation = continuation;
@@ -93,7 +99,7 @@ impl Router {
         if let RequestStage::Placed(attempt) = self.requests[moved.0].stage {
             let (moves, target) =
                 (&mut self.requests[id.0].moves, &self.fleet.upstreams[attempt.slot]);
-            moves.record(target, attempt.incarnation, failure.fault, now);
+            moves.record(target, attempt, failure.fault, now);
             moves.awaits_target = !moves.is_spent(self.settings.max_attempts);
             self.has_waiting_moves = true;
         }

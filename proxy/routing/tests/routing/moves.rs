@@ -128,6 +128,27 @@ fn refused_moves_are_few_and_leave_the_request_where_it_is() {
 }
 
 #[test]
+fn slow_failures_end_the_tries_until_the_next_drain() {
+    let (mut harness, stream) = emptying(specs(4));
+    let moved = harness.try_move(stream).unwrap();
+    harness.pass(15.0);
+    harness.abandon(stream, moved, Fault::Timeout);
+    harness.pass(5.0);
+    assert_eq!((harness.told(), harness.try_move(stream)), (vec![], None));
+    [None, Some(DrainMode::Move)].into_iter().for_each(|drain| harness.drain(A, drain));
+    assert!(harness.try_move(stream).is_some());
+}
+
+#[test]
+fn a_stream_that_would_take_long_to_replay_stays() {
+    for (age, is_replay, moves) in [(10.0, true, true), (60.0, true, false), (60.0, false, true)] {
+        let (mut harness, stream) = emptying(specs(2));
+        let spec = ContinuationSpec { is_replay, ..resume_after(100) };
+        assert_eq!(harness.router.try_move(stream, Some(spec), age).is_some(), moves);
+    }
+}
+
+#[test]
 fn a_follow_up_goes_to_its_emptied_holder_and_moves_only_as_a_stream() {
     let (mut harness, _) = emptying(specs(2));
     let follow_up = harness.send_to(A);

@@ -10,7 +10,7 @@ mod way;
 use plimsoll_protocol::Route;
 
 use crate::engine::EngineKind;
-pub use replay::{Determinism, RenamedIds};
+pub use replay::{Determinism, RenamedIds, check_repeatable};
 pub use way::{
     Continuation, ContinuationError, Obstacle, Pending, SideRequests, StreamRequest, Way,
 };

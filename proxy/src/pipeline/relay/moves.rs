@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::continuation::{self, CaughtUp};
 use super::side::SideChannel;
 use super::stream::ClientStream;
-use crate::dialect::Preparation;
+use crate::dialect::{Preparation, check_repeatable};
 use crate::fleet::Upstream;
 use crate::pipeline::attempt::{UpstreamAttempt, frozen};
 use crate::pipeline::deadline::Deadline;
@@ -28,8 +28,8 @@ use crate::transport::{UpstreamConnection, UpstreamError, UpstreamResponse};
 /// The head of a response may come only with the whole answer, but a refusal comes at once. So an
 /// upstream that has had a request for this long has accepted it.
 const REFUSAL_WINDOW: Duration = Duration::from_millis(500);
-/// How long the client is kept waiting for a silent upstream, which is to resume or to catch up.
-/// Only the second has to prefill before it has accepted.
+/// How long the client is kept waiting for an upstream that is to resume or to catch up. Only the
+/// second has to prefill before it has accepted.
 const RESUME_TIMEOUT: Duration = Duration::from_secs(3);
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -102,6 +102,17 @@ impl Movable<'_, '_> {
     async fn try_move(self, responder: &mut Responder<'_>) -> Result<(), AttemptError> {
         let Self { attempt, request, .. } = self;
         let begun = self.stream.filter(|stream| stream.has_begun);
+        let should_move = match begun {
+            // Only the usage is left, which is on its way.
+            Some(stream) => stream.tracker.closing_event(&request.summary).is_none(),
+            // Plimsoll's replica runs no tool, whatever the request offers.
+            None => {
+                attempt.engine().writes_resume_points || check_repeatable(request.body()).is_ok()
+            }
+        };
+        if !should_move {
+            return Ok(());
+        }
         let spec = begun.map(|stream| stream.continuation_spec(request)).transpose();
         let Some(lease) = spec.ok().and_then(|spec| attempt.lease.try_move(spec)) else {
             return Ok(());
@@ -115,7 +126,8 @@ impl Movable<'_, '_> {
                     if stream.has_resume_points() { RESUME_TIMEOUT } else { CATCH_UP_TIMEOUT };
                 let upstream = SideChannel::new(&target, request, responder, timeout);
                 let starting = pin!(continuation::start(&upstream, stream));
-                let caught_up = target.wait(responder, None, starting).await;
+                let caught_up =
+                    target.wait(responder, Some(Deadline::after(timeout)), starting).await;
                 attempt.lease.set_paused(false);
                 caught_up.map(Accepted::Continuation)
             }

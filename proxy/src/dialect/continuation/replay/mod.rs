@@ -20,7 +20,7 @@ use plimsoll_protocol::{Route, sse};
 use super::{Continuation, ContinuationError, Obstacle, Pending, SideRequests, StreamRequest, Way};
 use closing::ClosingEvents;
 pub use renamed::RenamedIds;
-pub use request::Determinism;
+pub use request::{Determinism, check_repeatable};
 use rewrite::Rewriter;
 use transcript::Transcript;
 

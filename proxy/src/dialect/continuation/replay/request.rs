@@ -75,8 +75,13 @@ pub fn check(request: StreamRequest) -> Result<(), Obstacle> {
     if request.summary.determinism.is_random(request.route) {
         return Err(if request.route == Route::Messages { SAMPLED_MESSAGE } else { SAMPLED });
     }
+    check_repeatable(request.body)
+}
+
+/// Whether a request may be sent again, when an upstream has already worked on it.
+pub fn check_repeatable(body: &[u8]) -> Result<(), Obstacle> {
     let mut obstacle = None;
-    let _ = json::members(request.body, |name, value| {
+    let _ = json::members(body, |name, value| {
         obstacle = obstacle.or(match name {
             b"web_search_options" if value != b"null" => Some(SERVER_TOOLS),
             _ if !json::is_set(value) => None,
