@@ -100,7 +100,7 @@ impl RetryState {
 
     /// Ends a request to which the balancer gives no further upstream.
     pub async fn give_up(
-        &self,
+        &mut self,
         mut refusal: Refusal,
         request: &ClientRequest<'_>,
         responder: &mut Responder<'_>,
@@ -130,17 +130,17 @@ impl RetryState {
 
     /// Ends a response that has begun and that no upstream will add to. Unless the client has all
     /// the output, it ends in a way that no client takes for whole.
-    fn end_response(&self, why: &str, request: &ClientRequest, responder: &mut Responder) {
-        let Some(stream) = &self.stream else {
+    fn end_response(&mut self, why: &str, request: &ClientRequest, responder: &mut Responder) {
+        let message = format!("The stream broke off: {}. {why}", self.cause());
+        let Some(stream) = &mut self.stream else {
             responder.record.ending = ResponseEnding::Failed;
             return responder.exchange.abort();
         };
-        if let Some(event) = stream.tracker.closing_event(&request.summary) {
+        if let Some(events) = stream.close(request) {
             responder.record.usage = stream.tracker.usage();
-            responder.exchange.queue_body(event);
+            responder.exchange.queue_body(&events);
         } else {
             responder.record.ending = ResponseEnding::Failed;
-            let message = format!("The stream broke off: {}. {why}", self.cause());
             let error = ApiError::new(502, message).with_code("stream_broken");
             responder.exchange.queue_body(&stream.tracker.error_event(&error));
         }

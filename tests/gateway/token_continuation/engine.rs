@@ -27,6 +27,8 @@ pub struct Engine {
     pub ignores_ids: bool,
     pub system_prompt: &'static str,
     pub default_limit: Option<usize>,
+    /// The `presence_penalty` of the model's generation config.
+    pub default_penalty: f64,
     /// After how many events each of the next streams is cut. Those of one token never are.
     pub cuts: Arc<Mutex<VecDeque<usize>>>,
     /// What answers in this one's place once no cut is left.
@@ -49,6 +51,7 @@ impl Engine {
                 let least = body["min_tokens"].as_u64().unwrap_or(0) as usize;
                 let (status, answer) = match &*request.path {
                     "/tokenize" => (200, json!({"tokens": engine.tokenize(&body)})),
+                    "/v1/responses" => (200, json!({"presence_penalty": engine.default_penalty})),
                     "/detokenize" => {
                         let text = engine.decode(&ids_in(&body["tokens"])?, false);
                         (200, json!({"prompt": text}))

@@ -201,6 +201,22 @@ async fn a_tool_call_that_has_begun_is_continued_only_if_greedy() {
 }
 
 #[tokio::test]
+async fn a_stream_that_breaks_after_a_finished_call_has_its_usage() {
+    let fleet = Fleet::start(writing(CALL)).await;
+    let view = async |cuts| client_view(&fleet.ask(CHAT, &json!({}), cuts).await);
+    assert_eq!(view(&[CALL.len() + 1]).await, view(&[]).await);
+}
+
+#[tokio::test]
+async fn a_penalty_that_only_the_server_knows_does_not_start_afresh() {
+    let fleet = Fleet::start(Engine { default_penalty: 1.5, ..writing(TEXT) }).await;
+    assert!(fleet.error(json!({}), 3).await.contains("`presence_penalty`, which the server sets"));
+    for options in [json!({"presence_penalty": 0}), json!({"temperature": 0})] {
+        client_view(&fleet.ask(CHAT, &options, &[3]).await);
+    }
+}
+
+#[tokio::test]
 async fn an_option_whose_state_would_start_afresh_is_named() {
     let fleet = Fleet::start(writing(TEXT)).await;
     for (options, reason) in [

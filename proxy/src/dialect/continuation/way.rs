@@ -116,6 +116,11 @@ pub trait Way: Send + Sync {
         RenamedIds::default()
     }
 
+    /// An event with the usage of all that has been translated, if the way has counted its tokens.
+    fn usage_event(&self) -> Option<Vec<u8>> {
+        None
+    }
+
     /// Whether the upstream must answer with resume points.
     fn reads_resume_points(&self) -> bool {
         false

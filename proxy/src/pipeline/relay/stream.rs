@@ -72,6 +72,16 @@ impl ClientStream {
         }
     }
 
+    /// The events that end the stream well with no upstream, if the client has had all of the output.
+    pub fn close(&mut self, request: &ClientRequest) -> Option<Vec<u8>> {
+        // The tracker has also followed the events that are still held back.
+        let closing = self.tracker.closing_event(&request.summary).filter(|_| self.has_begun)?;
+        let way = self.way.as_ref().ok().filter(|_| !self.tracker.lacks_nothing(&request.summary));
+        let usage = way.and_then(|way| way.usage_event());
+        let usage = usage.filter(|event| self.tracker.follow(event).is_ok());
+        Some([&self.renamed(&usage.unwrap_or_default()), closing].concat())
+    }
+
     pub fn has_way(&self) -> bool {
         self.way.as_ref().is_ok_and(|way| way.obstacle().is_none())
     }

@@ -177,8 +177,8 @@ impl Sequence<'_> {
     }
 
     async fn decode(&self, window: &Window, tokens: usize) -> Result<String> {
-        let ids = &self.ids[window.start..self.prompt_tokens + tokens];
-        let text = self.upstream.detokenize(ids).await?;
+        let ids = self.ids.get(window.start..self.prompt_tokens + tokens);
+        let text = self.upstream.detokenize(ids.ok_or_else(|| unfit(UNALIGNED))?).await?;
         text.get(window.prompt_bytes..).map(str::to_owned).ok_or_else(|| unfit(UNALIGNED))
     }
 }

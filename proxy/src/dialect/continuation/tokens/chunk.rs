@@ -47,7 +47,7 @@ impl<'e> Chunk<'e> {
             })
             .ok()?;
         }
-        chunk.head = &data[..offset_in(data, choices?)];
+        chunk.head = &data[..json::place(data, choices?).start];
         let choice = choices?.strip_prefix(b"[")?;
         chunk.has_choice = json::members(choice, |key, value| chunk.note(key, value)).is_ok();
         Some(chunk)
@@ -92,14 +92,15 @@ impl<'e> Chunk<'e> {
         self.finish_reason == Some(b"\"abort\"")
     }
 
-    /// Writes the event with some of its values replaced.
+    /// Writes the event with some of its values replaced. An edit within another has no effect.
     pub fn write(&self, edits: &mut [(Option<&[u8]>, &[u8])], out: &mut Vec<u8>) {
         edits.sort_unstable_by_key(|(old, _)| old.map(<[u8]>::as_ptr));
         let mut written = 0;
         for (old, new) in edits {
             let Some(old) = old else { continue };
-            let start = offset_in(self.event, old);
-            out.extend_from_slice(&self.event[written..start]);
+            let start = json::place(self.event, old).start;
+            let Some(before) = self.event.get(written..start) else { continue };
+            out.extend_from_slice(before);
             out.extend_from_slice(new);
             written = start + old.len();
         }
@@ -109,10 +110,6 @@ impl<'e> Chunk<'e> {
 
 fn if_set(value: &[u8]) -> Option<&[u8]> {
     json::is_set(value).then_some(value)
-}
-
-fn offset_in(whole: &[u8], part: &[u8]) -> usize {
-    part.as_ptr().addr() - whole.as_ptr().addr()
 }
 
 /// The numbers in a JSON list of token ids or offsets.

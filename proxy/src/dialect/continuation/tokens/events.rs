@@ -48,14 +48,17 @@ pub fn up_to_boundary(way: &mut TokenContinuation, boundary: &Boundary) -> Vec<u
 pub fn closing(log: &TokenLog, body: &EditableBody, carried: Carried) -> Vec<u8> {
     let wants_usage =
         body.get::<Value>("stream_options").is_some_and(|it| it["include_usage"] == true);
-    if !wants_usage {
-        return sse::DONE_EVENT.to_vec();
-    }
+    let usage = if wants_usage { usage(log, carried) } else { Vec::new() };
+    [&usage, sse::DONE_EVENT].concat()
+}
+
+/// The event with the usage of a stream whose tokens are all `carried`.
+pub fn usage(log: &TokenLog, carried: Carried) -> Vec<u8> {
     let mut usage = json!({});
     if carried.reasoning > 0 {
         usage["completion_tokens_details"] = json!({"reasoning_tokens": 0});
     }
     carried.correct(&mut usage, log);
     let data = [log.head(), br#"[],"usage":"#, usage.to_string().as_bytes(), b"}"].concat();
-    [&sse::encode(&data), sse::DONE_EVENT].concat()
+    sse::encode(&data).to_vec()
 }

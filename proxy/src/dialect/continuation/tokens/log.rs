@@ -49,6 +49,8 @@ pub struct TokenLog {
     head: Box<[u8]>,
     pub prompt: Option<PromptDigest>,
     pub ids: Vec<u32>,
+    /// How many ids are not in `ids`, because of the obstacle.
+    dropped_ids: usize,
     pub sent: SentText,
     /// The end of the reasoning, once content has followed it.
     pub earlier_reasoning: Option<Box<SentText>>,
@@ -75,7 +77,13 @@ impl TokenLog {
 
     pub fn give_up(&mut self, obstacle: Obstacle) {
         self.obstacle.get_or_insert(obstacle);
-        self.ids = Vec::new();
+        self.dropped_ids += std::mem::take(&mut self.ids).len();
+    }
+
+    /// How many tokens the output has, if vLLM has told.
+    pub fn output_tokens(&self) -> Option<usize> {
+        let is_told = self.prompt.is_some() && self.obstacle != Some(NO_IDS);
+        is_told.then_some(self.ids.len() + self.dropped_ids)
     }
 
     pub fn push(&mut self, chunk: &Chunk) {
@@ -86,10 +94,12 @@ impl TokenLog {
             self.head = chunk.head.into();
             self.prompt = chunk.prompt_ids.map(PromptDigest::of_list);
         }
+        let ids = chunk::numbers(chunk.token_ids.unwrap_or_default());
         if let Some(obstacle) = self.obstacle.or_else(|| self.obstacle_in(chunk)) {
+            self.dropped_ids += ids.count();
             return self.give_up(obstacle);
         }
-        for id in chunk::numbers(chunk.token_ids.unwrap_or_default()) {
+        for id in ids {
             if self.ids.len() == self.ids.capacity() {
                 // Doubling could leave half of a long stream's log unused.
                 self.ids.reserve_exact(self.ids.len() / 4 + 16);

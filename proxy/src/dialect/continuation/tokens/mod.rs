@@ -24,7 +24,7 @@ use crate::engine::EngineKind;
 use chunk::Chunk;
 use log::TokenLog;
 use request::{EditableBody, Options};
-use rest::Rest;
+use rest::{Carried, Rest};
 
 type Result<T, E = ContinuationError> = std::result::Result<T, E>;
 
@@ -137,6 +137,11 @@ impl Way for TokenContinuation {
             }
         }
         .boxed()
+    }
+
+    fn usage_event(&self) -> Option<Vec<u8>> {
+        let carried = Carried { tokens: self.log.output_tokens()?, ..Carried::default() };
+        Some(events::usage(&self.log, carried))
     }
 
     fn has_caught_up(&self) -> bool {

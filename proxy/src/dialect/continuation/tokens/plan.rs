@@ -1,6 +1,6 @@
 //! Works out what to ask of the next vLLM.
 
-use futures::future::try_join;
+use futures::future::try_join3;
 use serde_json::json;
 
 use super::boundary::{Boundary, Sequence};
@@ -73,7 +73,10 @@ pub async fn continuation(
 }
 
 async fn read_sequence<'a>(upstream: &'a NextUpstream<'a>, log: &TokenLog) -> Result<Sequence<'a>> {
-    let (mut ids, max_tokens) = try_join(upstream.prompt_ids(), upstream.token_limit()).await?;
+    let checking =
+        async { if log.is_finished { Ok(()) } else { upstream.check_default_penalties().await } };
+    let (mut ids, max_tokens, ()) =
+        try_join3(upstream.prompt_ids(), upstream.token_limit(), checking).await?;
     if log.prompt != Some(PromptDigest::of(&ids)) {
         return Err(unfit(OTHER_PROMPT));
     }

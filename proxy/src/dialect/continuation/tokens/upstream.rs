@@ -90,6 +90,28 @@ impl NextUpstream<'_> {
         })
     }
 
+    /// Refuses if a penalty that the request leaves open has a default on the server, since it would
+    /// start afresh. Only a response of the Responses API tells the defaults.
+    pub async fn check_default_penalties(&self) -> Result<()> {
+        let mut penalties = vec!["presence_penalty", "frequency_penalty"];
+        penalties.retain(|name| self.body.get::<f64>(name).is_none());
+        if penalties.is_empty() {
+            return Ok(());
+        }
+        let body =
+            json!({"model": self.model(), "input": "a", "max_output_tokens": 1, "store": false});
+        // A model with no chat template cannot answer. The other requests show any real failure.
+        let answer = self.requests.post("/v1/responses", body.to_string().as_bytes()).await;
+        let (_, response) = answer.unwrap_or_default();
+        let default = |name| json::member(&response, name).and_then(json::parse::<f64>);
+        match penalties.into_iter().find(|&name| default(name).is_some_and(|it| it != 0.0)) {
+            Some(name) => Err(unfit(&format!(
+                "vLLM cannot continue a sampled stream under `{name}`, which the server sets by default."
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// The client's request, for at least `least` and at most `most` tokens after `ids`.
     pub fn request_after(&self, ids: &[u32], least: usize, most: usize) -> EditableBody<'_> {
         let body = self.body.clone().without("max_completion_tokens").with("max_tokens", most);
