@@ -27,6 +27,8 @@ pub struct CallParser {
     calls: usize,
     /// No text has been released since the latest call.
     after_call: bool,
+    /// The marker was followed by a list of calls, as SmolLM2 writes them.
+    in_list: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,6 +71,7 @@ impl CallParser {
             json: Scanner::default(),
             calls: 0,
             after_call: false,
+            in_list: false,
         }
     }
 
@@ -139,9 +142,10 @@ impl CallParser {
         }
         self.held.push(character);
         let marker = &self.held[self.whitespace..];
-        if marker == CALL_OPEN {
-            self.state = CallState::Opened;
-        } else if self.after_call && marker == CALL_CLOSE {
+        if marker == CALL_OPEN || self.in_list && marker == "," {
+            (self.state, self.in_list) = (CallState::Opened, marker == ",");
+        } else if self.after_call && marker == CALL_CLOSE || self.in_list && marker == "]" {
+            self.in_list = false;
             self.discard();
         } else if !(CALL_OPEN.starts_with(marker)
             || self.after_call && CALL_CLOSE.starts_with(marker))
@@ -165,6 +169,9 @@ impl CallParser {
             self.json.push(character);
         } else if character.is_whitespace() || self.after_call && character == ';' {
             self.held.push(character);
+        } else if character == '[' && self.state == CallState::Opened && !self.in_list {
+            self.held.push(character);
+            self.in_list = true;
         } else {
             // The character that rules out this call may begin the next one's marker.
             self.reject(out);
@@ -232,7 +239,7 @@ impl CallParser {
     fn release(&mut self, out: &mut Vec<OutputPart>) {
         emit_text(&self.held, out);
         self.discard();
-        self.after_call = false;
+        (self.after_call, self.in_list) = (false, false);
     }
 
     fn discard(&mut self) {

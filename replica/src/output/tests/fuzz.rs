@@ -19,6 +19,7 @@ const EXAMPLES: &[&str] = &[
     "<think>a < b</think>\n\nSo.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": [1, {}]}}\n</tool_call>",
     r#"<tool_call>{"arguments": {"é": "}\"\\"}, "name": "g"}</tool_call> <tool_call>{"name": "f"} Done"#,
     r#"<tool_call>{"name": "h", "arguments": "{\"a\": 1}"}</tool_call><tool_call>{"x": {}}"#,
+    r#"<tool_call>[{"name": "f", "arguments": {"a": [1]}}, {"name": "g"}]</tool_call>"#,
     r#"x</think>{"name": "f", "parameters": {"a": "🦀"}, "id": [1]}; {"name": "g", "parameters": null}"#,
     r#" {"type": {}, "name": "g", "parameters": {"b": {"c": -1.5e3}}} {"name": "Ann"}"#,
 ];
@@ -77,6 +78,10 @@ fn expect_hermes(mut rest: &str) -> Option<ExpectedAnswer> {
     let (mut text, mut calls, mut after_call) = (String::new(), Vec::new(), false);
     while let Some((before, opened)) = rest.split_once(CALL_OPEN) {
         let body = skip_separators(opened, after_call && before.trim().is_empty());
+        // A list is checked only for what holds of any output, such as that its pieces do not matter.
+        if body.starts_with('[') {
+            return None;
+        }
         let (object, mut after) =
             if body.starts_with('{') { leading_object(body)? } else { (Value::Null, body) };
         let call = as_call(&object);

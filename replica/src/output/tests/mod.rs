@@ -101,6 +101,16 @@ fn hermes_calls_are_found_after_text() {
 }
 
 #[test]
+fn one_marker_may_hold_a_list_of_calls() {
+    let output =
+        r#"<tool_call>[{"name": "f", "arguments": {"a": [1]}} , {"name": "g"}]</tool_call>, ]"#;
+    check_calls(CallFormat::Hermes, output, ", ]", &[("f", r#"{"a": [1]}"#), ("g", "{}")]);
+    for text in ["<tool_call>[]</tool_call>", r#"<tool_call>[[{"name": "f"}]]"#] {
+        check_calls(CallFormat::Hermes, text, text, &[]);
+    }
+}
+
+#[test]
 fn llama_calls_are_the_whole_answer() {
     let output = r#" {"name": "f", "parameters": {"a": {}}}; {"type": "function", "name": "g", "parameters": {}}"#;
     check_calls(CallFormat::Llama, output, "", &[("f", r#"{"a": {}}"#), ("g", "{}")]);
