@@ -67,7 +67,9 @@ async fn only_the_key_sets_the_priority_where_there_are_keys() {
         assert_eq!(fetch(post(&proxy, "low", unreadable)).await.0, 400);
     }
 
-    let seen = send(&Proxy::with_config(&mock.table()).await, "low").await;
-    assert!(CLAIMS.iter().all(|name| seen.header(name) == Some("high")));
-    assert_eq!(seen.json()["priority"], 9);
+    for settings in ["", "api_keys = ['sk-low-secret']"] {
+        let seen = send(&Proxy::start(settings, &[&mock]).await, "low").await;
+        assert!(CLAIMS.iter().all(|name| seen.header(name) == Some("high")));
+        assert_eq!(seen.json()["priority"], 9);
+    }
 }

@@ -107,7 +107,7 @@ impl Pipeline {
             return Ok(());
         }
         stored.replayed.rename_ids(&mut request)?;
-        priority::remove_claim(&mut request)?;
+        priority::remove_claim(config, &mut request)?;
         request.apply_edits();
         let mut next = NextStep::Admit(admit::enqueue(fleet, &request, &target));
         let mut state = RetryState::default();

@@ -1,8 +1,14 @@
-//! Where the proxy has keys, only the key sets a request's priority. What the client claims is removed.
+//! Where the proxy has a `[[key]]`, only the key sets a request's priority. What the client claims is removed.
 
 use plimsoll_protocol::{ApiError, header, json};
 
 use super::request::ClientRequest;
+use crate::config::ProxyConfig;
+
+/// `api_keys` alone give no priorities, and so leave those of the engines to the clients.
+pub fn is_set_by_key(config: &ProxyConfig) -> bool {
+    !config.keys.named().is_empty()
+}
 
 /// The headers that set a priority in Plimsoll's replica, vLLM and SGLang.
 pub fn is_header(name: &str) -> bool {
@@ -10,8 +16,8 @@ pub fn is_header(name: &str) -> bool {
 }
 
 /// Any value in the body is removed, since lower is sooner in vLLM and higher is sooner in SGLang.
-pub fn remove_claim(request: &mut ClientRequest) -> Result<(), ApiError> {
-    if !request.identity.is_authenticated {
+pub fn remove_claim(config: &ProxyConfig, request: &mut ClientRequest) -> Result<(), ApiError> {
+    if !is_set_by_key(config) {
         return Ok(());
     }
     if request.summary.is_model_unreadable && is_unreadable_object(request.body()) {

@@ -65,7 +65,7 @@ pub async fn body<'m>(
         // Ollama would judge an allowed origin again, by a list of its own.
         "origin" => cors::allowed_origin(config, &head).is_some(),
         TRACE_PARENT => responder.record.is_traced(),
-        _ => identity.is_authenticated && priority::is_header(name),
+        _ => priority::is_set_by_key(config) && priority::is_header(name),
     };
     Ok(ClientRequest {
         route,
