@@ -7,16 +7,21 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use bytes::Bytes;
 use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use plimsoll_tools::stats::Summary;
 use plimsoll_tools::workload::{Speaker, TokenRun};
 use serde_json::json;
 use tokio::task::JoinSet;
 
-use crate::contenders::{MODEL, RunningProxy};
+use crate::contenders::{Contender, RunningProxy, secret};
 use crate::tls;
 
-/// Chats of about `bytes` that share a system prompt and differ after it.
-pub fn bodies(bytes: usize, count: usize, is_streamed: bool) -> Vec<Bytes> {
+pub const CLIENTS: usize = 32;
+/// Clients take turns with this many of a proxy's keys, at most.
+const KEYS_IN_USE: usize = 1000;
+
+/// The `messages` of chats of about `bytes`, which share a system prompt and differ after it.
+pub fn chats(bytes: usize, count: usize) -> Vec<String> {
     let text = |id, bytes: usize| {
         let mut text = String::new();
         TokenRun::new(Speaker::User, id, bytes as u32 / 4).write_text(&mut text);
@@ -24,39 +29,67 @@ pub fn bodies(bytes: usize, count: usize, is_streamed: bool) -> Vec<Bytes> {
         text.replace(" the ", ".\n\"")
     };
     let system = json!({"role": "system", "content": text(0, bytes / 4)});
-    let body = |id| {
-        let user = json!({"role": "user", "content": text(id, bytes * 3 / 4 - 128)});
-        json!({"model": MODEL, "messages": [&system, user], "max_tokens": 4096, "stream": is_streamed}).to_string().into()
+    let chat = |id| {
+        json!([&system, {"role": "user", "content": text(id, bytes * 3 / 4 - 128)}]).to_string()
     };
-    (1..=count as u64).map(body).collect()
+    (1..=count as u64).map(chat).collect()
+}
+
+/// What a request asks for beside its chat.
+#[derive(Clone, Copy)]
+pub struct Fields {
+    pub is_streamed: bool,
+    pub is_greedy: bool,
 }
 
 #[derive(Clone)]
 pub struct Clients {
     client: reqwest::Client,
     url: reqwest::Url,
-    /// Requests sent by `saturate`, so that each call goes on to other bodies.
+    contender: Contender,
+    pub fields: Fields,
+    /// Requests sent so far, so that each goes on to another key and another body.
     sent: Arc<AtomicUsize>,
 }
 
 impl Clients {
-    pub fn new(base: &str, keeps_connections: bool) -> anyhow::Result<Self> {
-        let client = tls::client()?
-            .pool_max_idle_per_host(if keeps_connections { usize::MAX } else { 0 })
-            .timeout(Duration::from_secs(120))
-            .build()?;
-        Ok(Self {
-            client,
-            url: format!("{base}/v1/chat/completions").parse()?,
-            sent: Arc::default(),
-        })
+    pub fn new(contender: Contender, base: &str, fields: Fields) -> anyhow::Result<Self> {
+        let url = format!("{base}/v1/chat/completions").parse()?;
+        let client = Self::client(contender, usize::MAX)?;
+        Ok(Self { client, url, contender, fields, sent: Arc::default() })
+    }
+
+    fn client(contender: Contender, kept_connections: usize) -> anyhow::Result<reqwest::Client> {
+        let builder = tls::client()?.pool_max_idle_per_host(kept_connections);
+        let builder =
+            if contender.uses_http2() { builder.http2_prior_knowledge() } else { builder };
+        Ok(builder.timeout(Duration::from_secs(120)).build()?)
+    }
+
+    pub fn stop_keeping_connections(&mut self) -> anyhow::Result<()> {
+        self.client = Self::client(self.contender, 0)?;
+        Ok(())
+    }
+
+    pub fn bodies(&self, chats: &[String]) -> Vec<Bytes> {
+        let Fields { is_streamed, is_greedy } = self.fields;
+        let model = self.contender.model();
+        let sampling = if is_greedy { r#","temperature":0"# } else { "" };
+        let body = |chat| {
+            format!(
+                r#"{{"model":"{model}","messages":{chat},"max_tokens":4096,"stream":{is_streamed}{sampling}}}"#
+            )
+        };
+        chats.iter().map(|chat| body(chat).into()).collect()
     }
 
     pub async fn first_event(&self, body: Bytes) -> anyhow::Result<reqwest::Response> {
+        let key = self.sent.fetch_add(1, Relaxed) % self.contender.keys().clamp(1, KEYS_IN_USE);
         let request = self
             .client
             .post(self.url.clone())
             .header("content-type", "application/json")
+            .bearer_auth(secret(key))
             .body(body);
         let mut response = request.send().await?.error_for_status()?;
         response.chunk().await?.context("the response is empty")?;
@@ -73,13 +106,18 @@ impl Clients {
         let (started, sent, before) = (Instant::now(), &self.sent, self.sent.load(Relaxed));
         let client = async |_| {
             while started.elapsed().as_secs_f64() < seconds {
-                let body = bodies[sent.fetch_add(1, Relaxed) % bodies.len()].clone();
+                let body = bodies[sent.load(Relaxed) % bodies.len()].clone();
                 self.first_event(body).await?.bytes().await?;
             }
             anyhow::Ok(())
         };
         try_join_all((0..clients).map(client)).await?;
         Ok(sent.load(Relaxed) - before)
+    }
+
+    pub async fn open_streams(&self, streams: usize) -> anyhow::Result<Vec<reqwest::Response>> {
+        let bodies = stream::iter(self.bodies(&chats(1024, streams)));
+        bodies.map(|body| self.first_event(body)).buffer_unordered(CLIENTS).try_collect().await
     }
 
     /// Opens `streams` streams and reads them to their end. Returns the proxy's CPU seconds after
@@ -89,8 +127,7 @@ impl Clients {
         proxy: &RunningProxy,
         streams: usize,
     ) -> anyhow::Result<f64> {
-        let opening = bodies(1024, streams, true).into_iter().map(|body| self.first_event(body));
-        let responses = try_join_all(opening).await?;
+        let responses = self.open_streams(streams).await?;
         let before = proxy.server.cpu_seconds()?;
         try_join_all(responses.into_iter().map(reqwest::Response::bytes)).await?;
         Ok(proxy.server.cpu_seconds()? - before)

@@ -2,30 +2,51 @@
 
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use futures::future::try_join_all;
-use futures::{StreamExt, TryStreamExt, stream};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
-use crate::clients::{Clients, bodies};
+use crate::clients::{CLIENTS, Clients, Fields, chats};
 use crate::contenders::{Contender, RunningProxy};
-use crate::upstream::{self, Pace};
+use crate::upstream::{self, Engine, Pace};
 use crate::{Figures, Test};
 
-const CLIENTS: usize = 32;
-const EVENT_STREAMS: usize = 200;
 const EVENT_GAP: Duration = Duration::from_millis(10);
 const OPEN_STREAMS: u64 = 10_000;
-/// The machine's speed drifts within seconds, so proxies that are compared take turns this short.
-const TURN_SECONDS: f64 = 0.02;
+const LONG_STREAMS: usize = 100;
+const LONG_STREAM_TOKENS: usize = 20_000;
+/// A long stream that is silent for this long has had all of its tokens.
+const SILENCE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// How long each measurement lasts
+    #[arg(long, default_value_t = 1.0)]
+    seconds: f64,
+    /// Seconds for which a proxy serves requests at a time. The machine's speed drifts within seconds
+    #[arg(long, default_value_t = 0.02)]
+    turn: f64,
+    /// Streams in the test of events, shared out among the proxies
+    #[arg(long, default_value_t = 200)]
+    streams: usize,
+    /// What the mock upstreams pose as
+    #[arg(long, default_value = "plimsoll")]
+    engine: Engine,
+    /// Ask for a temperature of 0
+    #[arg(long)]
+    greedy: bool,
+}
 
 /// One round of `test`: the figures of each contender, in order. They all run at once.
 pub async fn measure(
     contenders: &[Contender],
     test: Test,
-    seconds: f64,
+    args: &Args,
 ) -> anyhow::Result<Vec<Figures>> {
     let (_, open_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, open_files, open_files)?;
@@ -35,7 +56,7 @@ pub async fn measure(
     sched_setaffinity(this_thread, &first_core)?;
     // A stream takes two files, here and in the proxy.
     let streams = OPEN_STREAMS.min(open_files * 9 / 20) as usize;
-    let figures = measure_pinned(contenders, test, seconds, streams).await;
+    let figures = measure_pinned(contenders, test, args, streams).await;
     sched_setaffinity(this_thread, &all_cores)?;
     figures
 }
@@ -51,24 +72,25 @@ struct Subject {
 async fn measure_pinned(
     contenders: &[Contender],
     test: Test,
-    seconds: f64,
+    args: &Args,
     streams: usize,
 ) -> anyhow::Result<Vec<Figures>> {
-    let pace = match test {
-        Test::Events => {
-            Pace { events: (seconds / EVENT_GAP.as_secs_f64()) as usize, gap: EVENT_GAP }
-        }
-        Test::Latency => Pace { events: 1, gap: Duration::ZERO },
-        Test::Streams => Pace { events: 1, gap: Duration::from_secs(600) },
-        _ => Pace::default(),
+    let (events, gap) = match test {
+        Test::Events => ((args.seconds / EVENT_GAP.as_secs_f64()) as usize, EVENT_GAP),
+        Test::ShortStreams | Test::Latency | Test::Streams => (1, Duration::ZERO),
+        Test::LongStreams => (LONG_STREAM_TOKENS, Duration::ZERO),
+        _ => (0, Duration::ZERO),
     };
+    let pace = Pace { events, gap, never_ends: matches!(test, Test::Streams | Test::LongStreams) };
     let mut upstream_tasks = JoinSet::new();
-    let ports =
-        [upstream::serve(pace, &mut upstream_tasks)?, upstream::serve(pace, &mut upstream_tasks)?];
+    let mut serve = || upstream::serve(args.engine, pace, &mut upstream_tasks);
+    let ports = [serve()?, serve()?];
+    let fields = Fields { is_streamed: events > 0, is_greedy: args.greedy };
     let mut subjects = Vec::new();
-    for contender in contenders {
+    for &contender in contenders {
         let proxy = contender.start(&ports, "1", test == Test::Tls).await?;
-        let (load, idle_kb) = (Clients::new(&proxy.url, true)?, proxy.server.memory_kb("VmRSS")?);
+        let load = Clients::new(contender, &proxy.url, fields)?;
+        let idle_kb = proxy.server.memory_kb("VmRSS")?;
         subjects.push(Subject { proxy, load, idle_kb, figures: Figures::new() });
     }
     match test {
@@ -78,13 +100,19 @@ async fn measure_pinned(
             }
             for kb in [1, 128] {
                 let name = format!("CPU per {kb} KB request, us");
-                cpu_per_request(&mut subjects, name, kb << 10, CLIENTS, seconds).await?;
+                cpu_per_request(&mut subjects, name, kb << 10, CLIENTS, args).await?;
+            }
+        }
+        Test::ShortStreams => {
+            for kb in [1, 128] {
+                let name = format!("CPU per {kb} KB request with a stream of one token, us");
+                cpu_per_request(&mut subjects, name, kb << 10, CLIENTS, args).await?;
             }
         }
         Test::Bodies => {
             for mb in [1, 10] {
                 let name = format!("CPU per {mb} MB request, us");
-                cpu_per_request(&mut subjects, name, mb << 20, 4, seconds).await?;
+                cpu_per_request(&mut subjects, name, mb << 20, 4, args).await?;
                 for Subject { proxy, idle_kb, figures, .. } in &mut subjects {
                     let name = format!("Peak memory added by 4 clients sending {mb} MB, MB");
                     figures.push((name, (proxy.server.memory_kb("VmHWM")? - *idle_kb) / 1024.0));
@@ -92,7 +120,7 @@ async fn measure_pinned(
             }
         }
         Test::Events => {
-            let each = EVENT_STREAMS / subjects.len();
+            let each = args.streams / subjects.len();
             let streaming =
                 subjects.iter_mut().map(async |Subject { proxy, load, figures, .. }| {
                     let cpu = load.cpu_for_streams(proxy, each).await?;
@@ -104,25 +132,29 @@ async fn measure_pinned(
         }
         Test::Latency => {
             for Subject { load, figures, .. } in &mut subjects {
-                *figures = added_latency(load, ports[0], seconds).await?;
+                *figures = added_latency(load, ports[0], args.seconds).await?;
             }
         }
-        Test::Streams => {
+        Test::Streams | Test::LongStreams => {
+            let streams = if test == Test::Streams { streams } else { LONG_STREAMS };
             for Subject { proxy, load, idle_kb, figures } in &mut subjects {
-                let opening =
-                    stream::iter(bodies(1024, streams, true)).map(|body| load.first_event(body));
-                let _open: Vec<_> = opening.buffer_unordered(CLIENTS).try_collect().await?;
+                let mut open = load.open_streams(streams).await?;
+                if test == Test::LongStreams {
+                    try_join_all(open.iter_mut().map(read_until_silent)).await?;
+                }
                 let each_kb = (proxy.server.memory_kb("VmRSS")? - *idle_kb) / streams as f64;
-                figures.push((format!("Memory for each of {streams} open streams, KB"), each_kb));
+                let name =
+                    format!("Memory for each of {streams} streams open at token {events}, KB");
+                figures.push((name, each_kb));
             }
         }
         Test::Tls => {
             for (kb, connection) in [(1, "kept"), (128, "kept"), (1, "new")] {
-                for Subject { proxy, load, .. } in &mut subjects {
-                    *load = Clients::new(&proxy.url, connection == "kept")?;
+                if connection == "new" {
+                    subjects.iter_mut().try_for_each(|it| it.load.stop_keeping_connections())?;
                 }
                 let name = format!("CPU per {kb} KB request on a {connection} TLS connection, us");
-                cpu_per_request(&mut subjects, name, kb << 10, CLIENTS, seconds).await?;
+                cpu_per_request(&mut subjects, name, kb << 10, CLIENTS, args).await?;
             }
         }
         Test::Placement => unreachable!("it is no cost of the proxy's"),
@@ -136,23 +168,34 @@ async fn cpu_per_request(
     name: String,
     bytes: usize,
     clients: usize,
-    seconds: f64,
+    &Args { seconds, turn, .. }: &Args,
 ) -> anyhow::Result<()> {
-    let bodies = bodies(bytes, ((32 << 20) / bytes).min(4096), false);
-    for subject in &*subjects {
-        subject.load.saturate(&bodies, clients, seconds / 4.0).await?;
+    let chats = chats(bytes, ((32 << 20) / bytes).min(4096));
+    let mut totals = Vec::new();
+    for Subject { load, .. } in &*subjects {
+        let bodies = load.bodies(&chats);
+        load.saturate(&bodies, clients, seconds / 4.0).await?;
+        totals.push((bodies, 0.0, 0));
     }
-    let mut totals = vec![(0.0, 0); subjects.len()];
     let end = Instant::now() + Duration::from_secs_f64(seconds * subjects.len() as f64);
     while Instant::now() < end {
-        for (Subject { proxy, load, .. }, (cpu, requests)) in subjects.iter().zip(&mut totals) {
+        for (Subject { proxy, load, .. }, (bodies, cpu, requests)) in
+            subjects.iter().zip(&mut totals)
+        {
             let before = proxy.server.cpu_seconds()?;
-            *requests += load.saturate(&bodies, clients, TURN_SECONDS).await?;
+            *requests += load.saturate(bodies, clients, turn).await?;
             *cpu += proxy.server.cpu_seconds()? - before;
         }
     }
-    for (subject, (cpu, requests)) in subjects.iter_mut().zip(totals) {
+    for (subject, (_, cpu, requests)) in subjects.iter_mut().zip(totals) {
         subject.figures.push((name.clone(), cpu / requests as f64 * 1e6));
+    }
+    Ok(())
+}
+
+async fn read_until_silent(stream: &mut reqwest::Response) -> anyhow::Result<()> {
+    while let Ok(chunk) = timeout(SILENCE, stream.chunk()).await {
+        chunk?.context("the stream ended")?;
     }
     Ok(())
 }
@@ -163,10 +206,14 @@ async fn added_latency(
     upstream_port: u16,
     seconds: f64,
 ) -> anyhow::Result<Figures> {
-    let bodies = bodies(1024, 1024, true);
+    let bodies = load.bodies(&chats(1024, 1024));
     let rate = load.saturate(&bodies, CLIENTS * 4, seconds).await? as f64 / seconds / 2.0;
     let through = load.first_event_times(&bodies, rate, seconds).await?;
-    let direct = Clients::new(&format!("http://127.0.0.1:{upstream_port}"), true)?;
+    let direct = Clients::new(
+        Contender::Plimsoll,
+        &format!("http://127.0.0.1:{upstream_port}"),
+        load.fields,
+    )?;
     direct.saturate(&bodies, CLIENTS * 4, seconds / 4.0).await?;
     let direct = direct.first_event_times(&bodies, rate, seconds).await?;
     let added = [("p99", through.p99 - direct.p99), ("median", through.median - direct.median)];

@@ -4,8 +4,10 @@
 mod clients;
 mod contenders;
 mod cost;
+mod events;
 mod placement;
 mod process;
+mod settings;
 mod tls;
 mod upstream;
 
@@ -24,6 +26,8 @@ type ByRound = BTreeMap<usize, f64>;
 enum Test {
     /// CPU per request of 1 KB and 128 KB, and idle memory
     Requests,
+    /// The same, each answered with a stream of one token
+    ShortStreams,
     /// CPU and memory for bodies of 1 MB and 10 MB
     Bodies,
     /// CPU per streamed event
@@ -32,6 +36,8 @@ enum Test {
     Latency,
     /// Memory per open stream
     Streams,
+    /// Memory per open stream that has had many tokens
+    LongStreams,
     /// CPU per request over TLS, on kept connections and on new ones
     Tls,
     /// Latency over modelled replicas, under the `plimsoll bench` flags that follow `--`
@@ -50,7 +56,7 @@ struct Args {
         default_value = "requests,bodies,events,latency,streams,tls"
     )]
     tests: Vec<Test>,
-    /// The contenders; ratios are to the first [default: all, unless --builds is given]
+    /// The contenders; ratios are to the first [default: those from plimsoll to smg, unless --builds is given]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Contender>,
     /// Absolute paths of other Plimsoll binaries to run first, such as a build from before a change
@@ -58,9 +64,8 @@ struct Args {
     builds: Vec<String>,
     #[arg(long, default_value_t = 3)]
     rounds: usize,
-    /// How long each measurement lasts
-    #[arg(long, default_value_t = 1.0)]
-    seconds: f64,
+    #[command(flatten)]
+    cost: cost::Args,
     #[command(flatten)]
     placement: placement::Args,
     /// Cargo passes this.
@@ -74,15 +79,17 @@ async fn main() -> anyhow::Result<()> {
     let builds = args.builds.into_iter().map(|path| Contender::Build(path.leak()));
     let mut contenders: Vec<_> = builds.chain(args.only).collect();
     if contenders.is_empty() {
-        contenders.extend(Contender::value_variants());
+        contenders.extend(Contender::DEFAULTS);
     }
     for &test in &args.tests {
         // For each figure and contender, the value in each round that did not fail.
         let mut table = BTreeMap::<String, BTreeMap<Contender, ByRound>>::new();
         for round in 0..args.rounds {
             // Only CPU time can be told apart while several proxies run.
-            let is_shared =
-                matches!(test, Test::Requests | Test::Bodies | Test::Events | Test::Tls);
+            let is_shared = !matches!(
+                test,
+                Test::Latency | Test::Streams | Test::LongStreams | Test::Placement
+            );
             let mut able: Vec<_> = contenders.clone();
             able.retain(|contender| test != Test::Tls || contender.serves_tls());
             // Each round starts with another contender, in case the order favours one.
@@ -93,7 +100,7 @@ async fn main() -> anyhow::Result<()> {
                     Test::Placement => {
                         placement::measure(group[0], &args.placement).await.map(|one| vec![one])
                     }
-                    _ => cost::measure(group, test, args.seconds).await,
+                    _ => cost::measure(group, test, &args.cost).await,
                 };
                 let figures = figures
                     .inspect_err(|error| eprintln!("{group:?} failed in {test:?}: {error:#}"));

@@ -6,8 +6,9 @@ use anyhow::{Context, ensure};
 use serde_json::Value;
 
 use crate::Figures;
-use crate::contenders::{Contender, MODEL, PLIMSOLL};
+use crate::contenders::{Contender, PLIMSOLL};
 use crate::process::{ServerProcess, free_port};
+use crate::upstream::MODEL;
 
 #[derive(clap::Args)]
 #[group(skip)]
