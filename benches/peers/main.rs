@@ -133,7 +133,7 @@ fn print(name: &str, contenders: &[Contender], rounds: &BTreeMap<Contender, ByRo
             Some(value / first.get(round).filter(|&&first| first > 0.0)?)
         });
         println!(
-            "  {:<24}{:<36}{}",
+            "  {:<26}{:<36}{}",
             contender,
             spread(sorted(values.values().copied())),
             spread(sorted(ratios))
