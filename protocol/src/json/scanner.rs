@@ -136,8 +136,9 @@ fn container_end(bytes: &[u8], max_depth: usize) -> Result<usize, ScanError> {
 fn skip_numbers(mut rest: &[u8]) -> &[u8] {
     // Clearing bit 5 turns a brace into a square bracket.
     let is_mark = |byte: u8| (byte == b'"') | (byte & !0x20 == b'[') | (byte & !0x20 == b']');
+    // The compiler vectorises this count, and not an `|` of the same tests.
     while let Some((block, after)) = rest.split_first_chunk::<32>()
-        && !block.iter().fold(false, |found, &byte| found | is_mark(byte))
+        && block.iter().fold(0, |marks, &byte| marks + u8::from(is_mark(byte))) == 0
     {
         rest = after;
     }
