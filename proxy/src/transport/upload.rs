@@ -10,6 +10,8 @@ use super::request::{ReadError, RequestBody, UploadLimits};
 
 /// The bytes a second that an upload must average, since it holds memory that others could use.
 const MIN_UPLOAD_RATE: f64 = 4096.0;
+/// A buffer starts at this size at most, whatever length was announced.
+const FIRST_BUFFER: usize = 256 << 10;
 
 /// Applies the limits to one body while it arrives. Only bytes that have arrived are reserved,
 /// or a client could use up the memory limit by announcing lengths.
@@ -32,6 +34,12 @@ impl<'m, 'l> UploadMeter<'m, 'l> {
         let meter = Self { announced, reservation, limits, started: Instant::now() };
         meter.check_size(announced)?;
         meter.reservation.could_grow_to(announced).then_some(meter).ok_or(ReadError::MemoryFull)
+    }
+
+    /// The spare byte makes the last read of a socket short, which tells tokio that it is drained
+    /// and so saves a system call.
+    pub fn buffer(&self) -> Vec<u8> {
+        Vec::with_capacity(FIRST_BUFFER.min(self.announced + 1))
     }
 
     pub fn finish(mut self, bytes: Bytes) -> Result<RequestBody<'m>, ReadError> {

@@ -14,8 +14,6 @@ use crate::transport::memory::BodyMemory;
 use crate::transport::request::{ClientGone, ReadError, RequestBody, RequestHead, UploadLimits};
 use crate::transport::upload::UploadMeter;
 
-/// A buffer starts at this size at most, whatever length was announced.
-const FIRST_BUFFER: usize = 256 << 10;
 /// The factor by which a full buffer grows. Unwritten pages take no memory, so a large factor
 /// costs nothing and saves copies.
 const BUFFER_GROWTH: usize = 64;
@@ -49,9 +47,7 @@ impl Http1Connection {
         length: usize,
         upload: &mut UploadMeter<'_, '_>,
     ) -> Result<Bytes, ReadError> {
-        // The spare byte makes the last read short, which tells tokio that the socket is drained
-        // and so saves a system call.
-        let mut body = Vec::with_capacity(FIRST_BUFFER.min(length + 1));
+        let mut body = upload.buffer();
         body.put(&mut self.input);
         while body.len() < length {
             upload.reserve(body.len())?;

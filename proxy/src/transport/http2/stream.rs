@@ -91,7 +91,7 @@ impl Http2Stream {
             let proceed = response_head(StatusCode::CONTINUE, HeaderMap::new());
             self.respond.send_informational(proceed).map_err(|_| ClientGone)?;
         }
-        let mut body = Vec::new();
+        let mut body = meter.buffer();
         loop {
             let read = timeout_at(meter.deadline(body.len()), self.upload.data()).await;
             let Some(piece) = read.map_err(|_| ReadError::TooSlow)? else {
