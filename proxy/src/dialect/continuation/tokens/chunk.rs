@@ -14,6 +14,7 @@ pub enum Field {
 
 /// Each value is JSON, and lies in `event`.
 #[derive(Default)]
+#[cfg_attr(test, derive(Debug, PartialEq))]
 pub struct Chunk<'e> {
     event: &'e [u8],
     /// The data before the list of choices: the id, the time and the model.
@@ -35,6 +36,9 @@ impl<'e> Chunk<'e> {
     /// `None` for an event with no list of choices. `usual_head` saves reading most events' heads.
     pub fn read(event: &'e [u8], usual_head: &[u8]) -> Option<Self> {
         let Cow::Borrowed(data) = sse::data(event)? else { return None };
+        if let Some(chunk) = Self::read_usual(event, data, usual_head.len()) {
+            return Some(chunk);
+        }
         let mut chunk = Self { event, ..Self::default() };
         let ends_with_choices = !usual_head.is_empty() && data.ends_with(b"}]}");
         let mut choices = data.strip_prefix(usual_head).filter(|_| ends_with_choices);
@@ -51,6 +55,29 @@ impl<'e> Chunk<'e> {
         let choice = choices?.strip_prefix(b"[")?;
         chunk.has_choice = json::members(choice, |key, value| chunk.note(key, value)).is_ok();
         Some(chunk)
+    }
+
+    /// Recognises a chat's event that has only text and ids, as most have, without parsing it.
+    /// `head_length` is a guess at where its choices start.
+    fn read_usual(event: &'e [u8], data: &'e [u8], head_length: usize) -> Option<Self> {
+        let (head, choices) = data.split_at_checked(head_length)?;
+        head.strip_suffix(br#","choices":"#)?;
+        let delta = choices.strip_prefix(br#"[{"index":0,"delta":{"#)?;
+        let content = delta.strip_prefix(br#""content":"#);
+        let value = content.or_else(|| delta.strip_prefix(br#""reasoning":"#))?;
+        let (text, rest) = value.split_at(json::string_end(value, 1).ok()?);
+        let rest = rest.strip_prefix(br#"},"logprobs":null,"finish_reason":null,"token_ids":"#)?;
+        let ids = rest.strip_suffix(b"}]}")?;
+        let ([b'"', _, _, ..], [b'[', digits @ .., b']']) = (text, ids) else { return None };
+        digits.iter().all(|byte| matches!(byte, b'0'..=b'9' | b',')).then(|| Self {
+            event,
+            head,
+            has_choice: true,
+            content: content.and(Some(text)),
+            reasoning: content.is_none().then_some(text),
+            token_ids: Some(ids),
+            ..Self::default()
+        })
     }
 
     fn note(&mut self, key: &[u8], value: &'e [u8]) {
@@ -117,4 +144,30 @@ pub fn numbers(list: &[u8]) -> impl Iterator<Item = u32> {
     let numbers = list.split(|byte| !byte.is_ascii_digit()).filter(|digits| !digits.is_empty());
     let add = |id: u32, digit: &u8| id.saturating_mul(10).saturating_add(u32::from(digit - b'0'));
     numbers.map(move |digits| digits.iter().fold(0, add))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_is_read_the_same_with_and_without_the_usual_head() {
+        let head = r#"{"id":"a","choices":"#;
+        for (delta, ids, is_usual) in [
+            (r#""content":" a \"b\\""#, "[7]", true),
+            (r#""reasoning":"a""#, "[7,8]", true),
+            (r#""content":"""#, "[7]", false),
+            (r#""content":null"#, "[7]", false),
+            (r#""content":"a""#, "null", false),
+            (r#""content":"a""#, r#"[7],"other":[8]"#, false),
+            (r#""reasoning":"a","content":"b""#, "[7]", false),
+        ] {
+            let rest = format!(r#""logprobs":null,"finish_reason":null,"token_ids":{ids}"#);
+            let data = format!(r#"{head}[{{"index":0,"delta":{{{delta}}},{rest}}}]}}"#);
+            let event = sse::encode(data.as_bytes());
+            assert_eq!(Chunk::read(&event, head.as_bytes()), Chunk::read(&event, b""), "{data}");
+            let usual = Chunk::read_usual(&event, data.as_bytes(), head.len());
+            assert_eq!(usual.is_some(), is_usual, "{data}");
+        }
+    }
 }
