@@ -10,9 +10,12 @@ use plimsoll_protocol::json::{self, Cursor, MAX_DEPTH};
 use plimsoll_protocol::{Route, strip_bom};
 
 use super::completions;
+use super::text_counts::TextCounts;
 
 /// Weights are in hundredths of a token.
 const TOKEN: u64 = 100;
+/// For each class of [`TextCounts::bytes`], a byte's weight in `prompt` and in `least_prompt`.
+const CLASS_WEIGHTS: [(u64, u64); 6] = [(20, 12), (65, 12), (100, 12), (6, 0), (40, 8), (75, 0)];
 /// What a chat template adds to any prompt.
 const TEMPLATE_TOKENS: u64 = 24;
 /// An image, a sound or a file. The length of its encoding says little of its tokens.
@@ -20,23 +23,6 @@ const MEDIA_TOKENS: u64 = 1500;
 /// A `data` that is shorter than this, or holds a space, is taken for text.
 const MIN_ENCODED_BYTES: usize = 256;
 const WORD_WEIGHT: u64 = 60;
-/// For each byte, its weight in `prompt` and in `least_prompt`.
-const BYTE_WEIGHTS: [(u8, u8); 256] = {
-    let mut weights = [(0, 0); 256];
-    let mut byte = 0;
-    while byte < weights.len() {
-        weights[byte] = match byte as u8 {
-            b'a'..=b'z' => (20, 12),
-            b'A'..=b'Z' => (65, 12),
-            b'0'..=b'9' => (100, 12),
-            b' ' => (6, 0),
-            0x80.. => (40, 8),
-            _ => (75, 0),
-        };
-        byte += 1;
-    }
-    weights
-};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct TokenEstimate {
@@ -174,33 +160,13 @@ impl PromptWeight {
     }
 
     /// `escaped` is the content of a JSON string.
-    fn add_text(&mut self, mut escaped: &[u8]) {
-        while let Some(at) = memchr::memchr(b'\\', escaped) {
-            self.add_bytes(&escaped[..at]);
-            // Each escape weighs what its character does in UTF-8.
-            let (length, stand_in): (usize, &[u8]) = match escaped[at + 1..] {
-                [b'u', b'0', b'0', b'0'..=b'7', ..] => (6, b"."),
-                [b'u', b'0', b'0'..=b'7', ..] => (6, &[0x80; 2]),
-                [b'u', ..] => (6, &[0x80; 3]),
-                _ => (2, b"."),
-            };
-            self.add_bytes(stand_in);
-            escaped = escaped.get(at + length..).unwrap_or_default();
+    fn add_text(&mut self, escaped: &[u8]) {
+        let counts = TextCounts::of(escaped);
+        for (count, (usual, least)) in counts.bytes.into_iter().zip(CLASS_WEIGHTS) {
+            self.usual += count * usual;
+            self.least += count * least;
         }
-        self.add_bytes(escaped);
-    }
-
-    fn add_bytes(&mut self, text: &[u8]) {
-        let (mut usual, mut least, mut words, mut follows_space) = (0, 0, 0, false);
-        for &byte in text {
-            let weights = BYTE_WEIGHTS[usize::from(byte)];
-            usual += u64::from(weights.0);
-            least += u64::from(weights.1);
-            words += u64::from(follows_space & (byte != b' '));
-            follows_space = byte == b' ';
-        }
-        self.usual += usual + words * WORD_WEIGHT;
-        self.least += least;
-        self.words += words;
+        self.usual += counts.words * WORD_WEIGHT;
+        self.words += counts.words;
     }
 }

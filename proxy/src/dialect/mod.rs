@@ -22,6 +22,7 @@ mod response;
 mod responses;
 mod stored_id;
 mod stream;
+mod text_counts;
 mod tracker;
 mod usage;
 
