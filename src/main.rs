@@ -39,6 +39,9 @@ enum Command {
     /// Show a running proxy's upstreams
     #[command(after_help = "Example:\n  plimsoll status --watch")]
     Status(admin::StatusArgs),
+    /// Show a running proxy's requests, tokens and refusals, by key and model
+    #[command(after_help = "Example:\n  plimsoll usage --json")]
+    Usage(admin::UsageArgs),
     /// Send an upstream no new requests, and let its open ones finish or move them
     #[command(
         after_help = "Examples:\n  plimsoll drain http://127.0.0.1:8001 --wait\n  plimsoll drain gpu-1 --move"
@@ -71,6 +74,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Proxy(args) => plimsoll_proxy::server::run(args),
         Command::Check(args) => check::run(args),
         Command::Status(args) => admin::status(args),
+        Command::Usage(args) => admin::usage(args),
         Command::Drain(args) => admin::drain(args),
         Command::Resume(args) => admin::resume(args),
         Command::Reload(args) => admin::reload(args),

@@ -1,4 +1,4 @@
-//! `plimsoll status`, `drain`, `resume` and `reload`.
+//! `plimsoll status`, `usage`, `drain`, `resume` and `reload`.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -14,6 +14,8 @@ use serde_json::Value;
 use super::{
     api::{DrainRequest, DrainResponse, FleetStatus},
     table,
+    usage::UsageReport,
+    usage_table,
 };
 use crate::config::{ADMIN_TOKEN_VARIABLE, BaseUrl, DEFAULT_ADMIN};
 
@@ -33,6 +35,15 @@ pub struct StatusArgs {
     /// Show it again every second
     #[arg(long)]
     watch: bool,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    admin: AdminArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct UsageArgs {
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -84,11 +95,25 @@ pub fn status(args: StatusArgs) -> anyhow::Result<()> {
             shown => shown?,
         };
         let clear = if redraws { CLEAR_SCREEN } else { "" };
-        match writeln!(io::stdout(), "{clear}{text}") {
-            Ok(()) if args.watch => sleep(Duration::from_secs(1)),
-            Err(why) if why.kind() != io::ErrorKind::BrokenPipe => return Err(why.into()),
-            _ => return Ok(()),
+        if !print(&format!("{clear}{text}"))? || !args.watch {
+            return Ok(());
         }
+        sleep(Duration::from_secs(1));
+    }
+}
+
+pub fn usage(args: UsageArgs) -> anyhow::Result<()> {
+    let admin = AdminClient::new(&args.admin)?;
+    let report: UsageReport = admin.send(admin.client.get(format!("{}/usage", admin.url)))?;
+    print(&if args.json { serde_json::to_string(&report)? } else { usage_table::render(&report) })?;
+    Ok(())
+}
+
+/// Gives `false` if the reader has left, as `head` does, which is no error.
+fn print(text: &str) -> io::Result<bool> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(why) if why.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true),
     }
 }
 

@@ -10,5 +10,7 @@ mod outages;
 mod server;
 mod status;
 mod table;
+mod usage;
+mod usage_table;
 
 pub(crate) use server::serve;

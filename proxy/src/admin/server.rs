@@ -22,6 +22,7 @@ use super::{
     error::refuse,
     guard, metrics,
     status::fleet_status,
+    usage::{self, UsageQuery},
 };
 use crate::{
     fleet::Fleet,
@@ -50,6 +51,7 @@ pub async fn serve(
     tokio::select! {
         served = serving => served.context("the admin port"),
         never = telemetry.sample(fleet.balancer()) => match never {},
+        never = usage::forget_removed_keys(&fleet, &telemetry) => match never {},
     }
 }
 
@@ -59,6 +61,7 @@ fn routes(state: AdminState) -> Router {
         .route("/load", status.clone())
         .route("/status", status)
         .route("/activity", get(activity))
+        .route("/usage", get(usage))
         .route("/metrics", get(prometheus))
         .route("/drain", post(|state, body| set_drained(state, body, true)))
         .route("/resume", post(|state, body| set_drained(state, body, false)))
@@ -83,6 +86,19 @@ async fn activity(
         Ok(Query(query)) => Json(state.telemetry.activity(&query).await).into_response(),
         Err(why) => refuse(400, why.body_text()),
     }
+}
+
+async fn usage(
+    state: State<AdminState>,
+    query: Result<Query<UsageQuery>, QueryRejection>,
+) -> Response {
+    let query = match query {
+        Ok(Query(query)) => query,
+        Err(why) => return refuse(400, why.body_text()),
+    };
+    let report =
+        move || Json(usage::report(&state.fleet, &state.telemetry, &query)).into_response();
+    tokio::task::spawn_blocking(report).await.unwrap_or_else(|why| refuse(500, why.to_string()))
 }
 
 async fn prometheus(state: State<AdminState>) -> Response {

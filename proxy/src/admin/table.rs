@@ -1,6 +1,6 @@
 //! The status as text for a terminal.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use comfy_table::{CellAlignment, Table, presets};
 use plimsoll_routing::UpstreamState;
@@ -9,29 +9,36 @@ use super::api::{FleetStatus, UpstreamRow};
 
 const HEADER: [&str; 8] =
     ["NAME", "URL", "STATE", "OURS", "REPORTED", "REQUESTS", "FAILED", "MODELS"];
-const NUMBER_COLUMNS: std::ops::Range<usize> = 3..7;
+const NUMBER_COLUMNS: Range<usize> = 3..7;
 const MAX_NAMES_IN_A_NOTE: usize = 4;
 
 pub fn render(status: &FleetStatus) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(HEADER);
-    table.add_rows(status.upstreams.iter().map(cells));
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        if NUMBER_COLUMNS.contains(&index) {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
     let FleetStatus { in_flight, queued, .. } = status;
     let serving = status.upstreams.iter().filter(|row| row.state.can_serve()).count();
     let total = status.upstreams.len();
     let mut parts = vec![
         format!("{serving} of {total} upstreams can serve; {in_flight} in flight, {queued} queued"),
-        table.trim_fmt(),
+        tabulate(HEADER, NUMBER_COLUMNS, status.upstreams.iter().map(cells)),
         notes(status).join("\n"),
     ];
     parts.retain(|part| !part.is_empty());
     parts.join("\n\n")
+}
+
+pub fn tabulate<const N: usize>(
+    header: [&str; N],
+    number_columns: Range<usize>,
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if number_columns.contains(&index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt()
 }
 
 fn cells(row: &UpstreamRow) -> [String; 8] {
@@ -80,6 +87,6 @@ fn notes(status: &FleetStatus) -> Vec<String> {
 }
 
 /// An upstream chooses its model names and error texts, and must not send terminal escapes in them.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }

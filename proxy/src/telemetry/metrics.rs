@@ -1,6 +1,6 @@
 //! Prometheus series of requests. No label takes a value that a client made up.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use metrics::{
@@ -9,11 +9,11 @@ use metrics::{
 };
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
-use super::record::RequestRecord;
+use super::{record::RequestRecord, usage::UsageLedger};
 
 /// Models beyond this many, and names that no upstream lists, are counted as "other".
 const MAX_MODELS: usize = 64;
-const OTHER: &str = "other";
+pub const OTHER: &str = "other";
 const BUCKET_SECONDS: [f64; 16] = [
     0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 300.0, 1200.0,
 ];
@@ -33,9 +33,15 @@ pub struct RequestMetrics {
     output_tokens: Counter,
 }
 
+/// A few counters of one name, by the values of their labels.
+type Counters<K> = Vec<(K, Counter)>;
+
 struct ModelMetrics {
+    label: Arc<str>,
     /// `plimsoll_requests_total`, by route and outcome.
-    requests: Vec<((&'static str, &'static str), Counter)>,
+    requests: Counters<(&'static str, &'static str)>,
+    /// `plimsoll_model_requests_total`, by served model, whether that was a fallback, and outcome.
+    served: Counters<(Arc<str>, bool, &'static str)>,
     queue: Histogram,
     first_token: Histogram,
     duration: Histogram,
@@ -74,13 +80,14 @@ impl RequestMetrics {
         waited: Duration,
         is_listed: impl Fn(&str) -> bool,
     ) {
-        self.with_model(record, is_listed, |series, _, _| series.first_token.record(waited));
+        self.with_model(record, is_listed, |series, _| series.first_token.record(waited));
     }
 
     pub fn record_end(
         &mut self,
         record: &RequestRecord,
         total: Duration,
+        usage: &mut UsageLedger,
         is_listed: impl Fn(&str) -> bool,
     ) {
         if record.attempts > 1 {
@@ -91,28 +98,33 @@ impl RequestMetrics {
         if record.moves > 0 {
             self.moves.increment(record.moves.into());
         }
-        self.with_model(record, is_listed, |series, recorder, model| {
-            series.record_end(recorder, model, record, total);
+        self.with_model(record, is_listed, |series, recorder| {
+            series.record_end(recorder, record, total);
+            let served_model = record.served_model.as_ref().filter(|_| *series.label != *OTHER);
+            if let Some(served_model) = served_model {
+                series.count_served(recorder, record, served_model);
+            }
+            usage.add(record, &series.label, served_model, recorder);
         });
     }
 
-    /// Gives `update` the series of the request's model, and their label. A model gets series of its
-    /// own only if `is_listed` says that the request's upstream lists it.
+    /// Gives `update` the series of the request's model. A model gets series of its own only if
+    /// `is_listed` says that its name is not just the client's.
     fn with_model(
         &mut self,
         record: &RequestRecord,
         is_listed: impl Fn(&str) -> bool,
-        update: impl FnOnce(&mut ModelMetrics, &PrometheusRecorder, &str),
+        update: impl FnOnce(&mut ModelMetrics, &PrometheusRecorder),
     ) {
         let named = record.model.as_deref().unwrap_or(OTHER);
         if let Some(series) = self.by_model.get_mut(named) {
-            return update(series, &self.recorder, named);
+            return update(series, &self.recorder);
         }
         let has_room = self.by_model.len() < MAX_MODELS;
         let model = if has_room && is_listed(named) { named } else { OTHER };
         let register = || with_local_recorder(&self.recorder, || ModelMetrics::new(model));
         let series = self.by_model.entry(model.to_owned()).or_insert_with(register);
-        update(series, &self.recorder, model);
+        update(series, &self.recorder);
     }
 }
 
@@ -120,7 +132,9 @@ impl ModelMetrics {
     fn new(model: &str) -> Self {
         let labels = [("model", model.to_owned())];
         Self {
+            label: model.into(),
             requests: Vec::new(),
+            served: Vec::new(),
             queue: histogram!("plimsoll_queue_wait_seconds", &labels),
             first_token: histogram!("plimsoll_time_to_first_token_seconds", &labels),
             duration: histogram!("plimsoll_request_duration_seconds", &labels),
@@ -132,23 +146,12 @@ impl ModelMetrics {
     fn record_end(
         &mut self,
         recorder: &PrometheusRecorder,
-        model: &str,
         record: &RequestRecord,
         total: Duration,
     ) {
         let key @ (route, outcome) = (record.route_name(), record.outcome());
-        match self.requests.iter().find(|(known, _)| *known == key) {
-            Some((_, requests)) => requests.increment(1),
-            None => {
-                let requests = with_local_recorder(recorder, || {
-                    let labels = [("model", model), ("route", route), ("outcome", outcome)];
-                    let labels = labels.map(|(name, value)| (name, value.to_owned()));
-                    counter!("plimsoll_requests_total", &labels)
-                });
-                requests.increment(1);
-                self.requests.push((key, requests));
-            }
-        }
+        let labels = [("model", &*self.label), ("route", route), ("outcome", outcome)];
+        increment(&mut self.requests, key, recorder, "plimsoll_requests_total", &labels);
         // Instant refusals are left out, since they would make the queue look fast just when it is
         // full.
         if record.attempts > 0 || !record.queued.is_zero() {
@@ -157,11 +160,45 @@ impl ModelMetrics {
         if outcome == "ok" && record.route.is_some_and(|route| route.counts_as_load()) {
             self.duration.record(total);
         }
-        if let Some(usage) = record.usage {
-            self.prompt_tokens.increment(usage.prompt_tokens);
-            self.cached_tokens.increment(usage.cached_tokens.unwrap_or(0));
+        let tokens = record.tokens();
+        if tokens.is_exact {
+            self.prompt_tokens.increment(tokens.prompt);
+            self.cached_tokens.increment(tokens.cached);
         }
     }
+
+    fn count_served(
+        &mut self,
+        recorder: &PrometheusRecorder,
+        record: &RequestRecord,
+        served: &Arc<str>,
+    ) {
+        let labels = [
+            ("model", &*self.label),
+            ("served_model", served),
+            ("fallback", if record.is_fallback { "true" } else { "false" }),
+            ("outcome", record.outcome()),
+        ];
+        let key = (served.clone(), record.is_fallback, record.outcome());
+        increment(&mut self.served, key, recorder, "plimsoll_model_requests_total", &labels);
+    }
+}
+
+/// Adds 1 to the counter that `known` has for `key`, which is first registered if there is none.
+fn increment<K: PartialEq>(
+    known: &mut Counters<K>,
+    key: K,
+    recorder: &PrometheusRecorder,
+    name: &'static str,
+    labels: &[(&'static str, &str)],
+) {
+    if let Some((_, counter)) = known.iter().find(|(other, _)| *other == key) {
+        return counter.increment(1);
+    }
+    let labels = Vec::from_iter(labels.iter().map(|&(name, value)| (name, value.to_owned())));
+    let counter = with_local_recorder(recorder, || counter!(name, &labels));
+    counter.increment(1);
+    known.push((key, counter));
 }
 
 fn describe() {
@@ -173,6 +210,12 @@ fn describe() {
         ("plimsoll_output_tokens_total", "Tokens relayed: stream events, topped up from usage."),
         ("plimsoll_prompt_tokens_total", "Prompt tokens, from the answers that carry usage."),
         ("plimsoll_cached_tokens_total", "Prompt tokens that answers report as cached."),
+        ("plimsoll_model_requests_total", "Requests for a [[model]], by the model that served."),
+        ("plimsoll_key_requests_total", "A key's requests that have ended, refusals included."),
+        ("plimsoll_key_refusals_total", "A key's requests that the proxy turned away."),
+        ("plimsoll_key_prompt_tokens_total", "A key's prompt tokens, cached ones included."),
+        ("plimsoll_key_cached_tokens_total", "A key's prompt tokens that were cached."),
+        ("plimsoll_key_output_tokens_total", "A key's output tokens."),
     ] {
         describe_counter!(name, help);
     }

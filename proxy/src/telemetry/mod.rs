@@ -1,7 +1,7 @@
 //! What became of each request: the access log, the metrics, the traces, and the dashboard's charts and lists.
 //!
 //! The data path fills in one [`RequestRecord`] through a [`RequestRecorder`]. Every output reads
-//! that record: `access_log`, `metrics`, `trace`, and the copies in `active` and `recent` that `search`
+//! that record: `access_log`, `metrics`, `trace`, `usage`, and the copies in `active` and `recent` that `search`
 //! goes through for the dashboard.
 
 mod access_log;
@@ -17,9 +17,13 @@ mod search;
 mod state_log;
 mod store;
 mod trace;
+mod usage;
 mod view;
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    time::{Duration, SystemTime},
+};
 
 use metrics_exporter_prometheus::PrometheusHandle;
 use plimsoll_routing::Balancer;
@@ -32,6 +36,7 @@ pub use recorder::RequestRecorder;
 pub use refusal::RefusalReason;
 pub use search::ActivityQuery;
 pub use trace::TRACE_PARENT;
+pub use usage::{KeyUsage, UsageCounts};
 
 use crate::fleet::Upstream;
 use active::FirstTokenWaits;
@@ -46,6 +51,7 @@ pub struct Telemetry {
     exporter: PrometheusHandle,
     traces: Option<TraceExport>,
     started: Instant,
+    started_at: SystemTime,
 }
 
 /// The body of `GET /activity`: the charts' points, and the requests that match the query.
@@ -67,6 +73,7 @@ impl Telemetry {
             exporter,
             traces: TraceExport::from_environment(),
             started: Instant::now(),
+            started_at: SystemTime::now(),
         }
     }
 
@@ -101,6 +108,21 @@ impl Telemetry {
     pub fn render_metrics(&self) -> String {
         self.store.lock().metrics.set_output_tokens(self.store.output_tokens());
         self.exporter.render()
+    }
+
+    /// When every count began.
+    pub fn started_at(&self) -> SystemTime {
+        self.started_at
+    }
+
+    /// The usage of each key that has had any, in no order.
+    pub fn usage(&self) -> Vec<KeyUsage> {
+        self.store.copy_usage()
+    }
+
+    /// Forgets the usage of the keys that have sent nothing `since` then, and are not configured.
+    pub fn forget_idle_keys(&self, since: Instant, is_configured: impl Fn(&str) -> bool) {
+        self.store.lock().usage.forget_idle(since, is_configured);
     }
 
     pub async fn activity(&self, query: &ActivityQuery) -> Activity {

@@ -77,7 +77,7 @@ pub struct RequestRecord {
     pub attempts: u32,
     pub continuations: u32,
     /// Times that the request left a live upstream on purpose. They are not attempts.
-    pub(super) moves: u32,
+    pub moves: u32,
     /// The time until the request's body had arrived.
     pub upload: Duration,
     /// The time spent in the queue over all attempts, less the wait that began at `queued_since`.
@@ -168,6 +168,7 @@ impl RequestRecord {
         match (self.ending, self.final_status()) {
             (ResponseEnding::Cancelled, _) => "cancelled",
             (ResponseEnding::Failed, _) | (_, 500..) => "failed",
+            _ if self.refusal.is_some_and(RefusalReason::is_key_limit) => "limited",
             (_, 429) => "overloaded",
             (_, 400..) => "rejected",
             _ => "ok",

@@ -6,6 +6,7 @@
 use std::{
     ops::{Deref, DerefMut},
     sync::Arc,
+    time::Duration,
 };
 
 use http::HeaderMap;
@@ -33,6 +34,8 @@ pub struct RequestRecorder<'a> {
     active: Option<ActiveIndex>,
     /// The upstream of the latest attempt.
     pub upstream: Option<Arc<Upstream>>,
+    /// From the request's arrival to the start of that attempt.
+    attempt_start: Duration,
     /// Why the latest attempt failed.
     failure: Option<String>,
     traces: Option<&'a TraceExport>,
@@ -42,7 +45,16 @@ pub struct RequestRecorder<'a> {
 impl<'a> RequestRecorder<'a> {
     pub(super) fn new(store: &'a RecordStore, traces: Option<&'a TraceExport>) -> Self {
         let record = RequestRecord::new(Instant::now());
-        Self { store, record, active: None, upstream: None, failure: None, traces, trace: None }
+        Self {
+            store,
+            record,
+            active: None,
+            upstream: None,
+            attempt_start: Duration::ZERO,
+            failure: None,
+            traces,
+            trace: None,
+        }
     }
 
     /// Starts the request's span, if traces are on. Called once its route is known.
@@ -88,7 +100,9 @@ impl<'a> RequestRecorder<'a> {
 
     fn change_upstream(&mut self, lease: &Lease<Upstream>) {
         let (record, failure) = (&mut self.record, self.failure.take());
+        self.attempt_start = record.upload + record.queued;
         if let Some(last) = record.upstream_name.replace(lease.upstream().name.clone()) {
+            self.attempt_start = record.arrived.elapsed();
             record.earlier.retain(|earlier| earlier.upstream != *last);
             if record.earlier.len() < MAX_EARLIER_ATTEMPTS {
                 let error = failure.unwrap_or_default();
@@ -99,6 +113,11 @@ impl<'a> RequestRecorder<'a> {
         self.trace.iter_mut().for_each(|trace| trace.begin_attempt(&lease.upstream().name));
         self.upstream = Some(lease.upstream().clone());
         self.publish(&mut self.store.lock());
+    }
+
+    /// How long the latest upstream has had the request.
+    pub fn attempt_time(&self) -> Duration {
+        self.arrived.elapsed().saturating_sub(self.attempt_start)
     }
 
     /// `detail` must hold no prompt and no key.
@@ -144,8 +163,9 @@ impl<'a> RequestRecorder<'a> {
         if let Some(index) = self.active.take() {
             sinks.active.remove(index);
         }
-        sinks.metrics.record_end(self, total, |model| self.is_listed(model));
-        sinks.recent.add(self, total);
+        let RecordSinks { metrics, usage, recent, .. } = &mut *sinks;
+        metrics.record_end(self, total, usage, |model| self.is_listed(model));
+        recent.add(self, total);
     }
 
     /// Brings the dashboard's copy of the record up to date.
@@ -153,8 +173,10 @@ impl<'a> RequestRecorder<'a> {
         self.active = Some(sinks.active.update(self.active, &self.record));
     }
 
+    /// Whether the request's `model` is a `[[model]]`, or a name that its upstream lists.
     fn is_listed(&self, model: &str) -> bool {
-        self.upstream.as_ref().is_some_and(|upstream| upstream.lists(model))
+        self.served_model.is_some()
+            || self.upstream.as_ref().is_some_and(|upstream| upstream.lists(model))
     }
 }
 

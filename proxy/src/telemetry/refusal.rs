@@ -31,6 +31,11 @@ impl RefusalReason {
         })
     }
 
+    /// Such a refusal says nothing of the fleet's health.
+    pub(super) fn is_key_limit(self) -> bool {
+        matches!(self, Self::RequestsPerMinute | Self::TokensPerMinute | Self::MaxInFlight)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::RequestsPerMinute => "requests_per_minute",

@@ -16,7 +16,7 @@ const MAX_RESULTS: usize = 500;
 #[serde(default)]
 pub struct ActivityQuery {
     view: ActivityView,
-    /// Part of an id, a model, an error, or the name of any upstream that was tried.
+    /// Part of an id, a key's name, a model, an error, or the name of any upstream that was tried.
     find: String,
     limit: usize,
 }
@@ -108,8 +108,9 @@ impl ActivityQuery {
         };
         let RequestRecord { id, upstream_name, model, error, earlier, .. } = record;
         let own = [Some(&**id), upstream_name.as_deref(), model.as_deref(), error.as_deref()];
+        let names = [record.key.as_deref(), record.served_model.as_deref()];
         let earlier = earlier.iter().map(|earlier| &*earlier.upstream);
-        wanted.is_empty() || own.into_iter().flatten().chain(earlier).any(contains)
+        wanted.is_empty() || own.into_iter().chain(names).flatten().chain(earlier).any(contains)
     }
 
     /// The start of the record's sort key, or `None` if the view leaves the record out.

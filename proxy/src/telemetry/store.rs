@@ -11,9 +11,10 @@ use super::{
     metrics::RequestMetrics,
     recent::RecentRequests,
     record::{RecordSlot, RequestRecord},
+    usage::{KeyUsage, UsageLedger},
 };
 
-/// Slots read under one hold of the lock, which the data path may be waiting for.
+/// Slots or keys read under one hold of the lock, which the data path may be waiting for.
 const SLOTS_PER_LOCK: usize = 128;
 
 pub struct RecordStore {
@@ -25,6 +26,7 @@ pub struct RecordStore {
 /// Everything that takes records. They share one lock, so that an update takes it once.
 pub struct RecordSinks {
     pub metrics: RequestMetrics,
+    pub usage: UsageLedger,
     pub active: ActiveRequests,
     pub recent: RecentRequests,
     pub history: History,
@@ -34,6 +36,7 @@ impl RecordStore {
     pub fn new(recorder: PrometheusRecorder) -> Self {
         let sinks = RecordSinks {
             metrics: RequestMetrics::new(recorder),
+            usage: UsageLedger::default(),
             active: ActiveRequests::default(),
             recent: RecentRequests::default(),
             history: History::default(),
@@ -51,6 +54,17 @@ impl RecordStore {
 
     pub fn output_tokens(&self) -> u64 {
         self.output_tokens.load(Relaxed)
+    }
+
+    pub fn copy_usage(&self) -> Vec<KeyUsage> {
+        let (mut keys, mut from) = (Vec::new(), Some(0));
+        while let Some(start) = from {
+            keys.reserve(SLOTS_PER_LOCK);
+            let sinks = self.lock();
+            from = sinks.usage.copy_part(start, SLOTS_PER_LOCK, &mut keys);
+            MutexGuard::unlock_fair(sinks);
+        }
+        keys
     }
 
     pub async fn for_each_active(&self, read: impl FnMut(&RequestRecord)) {

@@ -15,7 +15,9 @@ use super::{
 pub struct RequestView {
     id: String,
     route: &'static str,
+    key_name: String,
     model: String,
+    served_model: String,
     streamed: bool,
     upstream: String,
     earlier: Vec<EarlierAttempt>,
@@ -46,6 +48,8 @@ impl RequestView {
         let still_queued = record.queued_since.map_or(Duration::ZERO, |since| now - since);
         Self {
             route: record.route_name(),
+            key_name: record.key.as_deref().unwrap_or_default().to_owned(),
+            served_model: record.served_model.as_deref().unwrap_or_default().to_owned(),
             streamed: record.streamed,
             upstream: record.upstream_name.as_deref().unwrap_or_default().to_owned(),
             status: record.total.map(|_| record.final_status()),

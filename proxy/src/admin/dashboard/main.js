@@ -7,6 +7,7 @@ import { count, fill, find, findInput, setTone, timeOfDay } from "./page.js";
 import { showReplicas } from "./replicas.js";
 import { requestQuery, showRequests } from "./requests.js";
 import { isHealthy, severity } from "./states.js";
+import { refreshUsage } from "./usage.js";
 
 /**
  * @typedef {object} Status
@@ -71,6 +72,7 @@ function show(status, activity, query) {
   showCharts(activity.history, { in_flight, queued, waiting, longest_wait_ms });
   showReplicas(upstreams, refresh);
   showRequests(activity, query, upstreams, refresh);
+  refreshUsage();
 }
 
 /** @param {unknown} error */

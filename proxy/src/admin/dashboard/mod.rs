@@ -3,7 +3,7 @@
 use axum::{Router, http::header::CONTENT_TYPE, routing::get};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 14] = [
+const FILES: [(&str, &str, &str); 15] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("style.css")),
     ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
@@ -18,6 +18,7 @@ const FILES: [(&str, &str, &str); 14] = [
     ("/charts.js", SCRIPT, include_str!("charts.js")),
     ("/replicas.js", SCRIPT, include_str!("replicas.js")),
     ("/requests.js", SCRIPT, include_str!("requests.js")),
+    ("/usage.js", SCRIPT, include_str!("usage.js")),
 ];
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

@@ -23,7 +23,9 @@ import { updateInPlace, watchInteraction } from "./freeze.js";
  * @property {number | null} ended_at
  * @property {string} id
  * @property {string} route
+ * @property {string} key_name
  * @property {string} model
+ * @property {string} served_model
  * @property {boolean} streamed
  * @property {string} upstream
  * @property {{upstream: string, error: string}[]} earlier
@@ -53,7 +55,14 @@ const TYPING_PAUSE_MS = 150;
 /** The proxy truncates every text to this length, so a longer search could not match. */
 const MAX_SEARCH_LENGTH = 200;
 /** @type {Record<string, string>} */
-const TONES = { ok: "good", cancelled: "off", rejected: "warn", overloaded: "warn", failed: "bad" };
+const TONES = {
+  ok: "good",
+  cancelled: "off",
+  rejected: "warn",
+  limited: "warn",
+  overloaded: "warn",
+  failed: "bad",
+};
 
 const filter = findInput("#request-filter");
 const body = find(document, "#requests");
@@ -161,8 +170,10 @@ function fillRow(row, request, upstreamState) {
   const noToken = isRunning ? "not yet" : "none";
   fill(row, {
     ".id": request.id,
-    ".when": `${timeOfDay(request.began_at * 1000)} ${request.route}`,
-    ".model": request.model || "–",
+    ".when": `${timeOfDay(request.began_at * 1000)} ${request.key_name} ${request.route}`,
+    ".model": [...new Set([request.model || "–", request.served_model])]
+      .filter(Boolean)
+      .join(" → "),
     ".tokens":
       prompt || request.output_tokens ? `${prompt}${count(request.output_tokens)} out` : "",
     ".upstream":

@@ -1,5 +1,5 @@
 //! OpenTelemetry traces: a span for each request, with one below it for each wait in the queue and
-//! each attempt. Attributes follow the GenAI conventions, and hold no prompt and no key.
+//! each attempt. Attributes follow the GenAI conventions, and hold no prompt and no secret.
 
 mod export;
 
@@ -16,6 +16,7 @@ use plimsoll_protocol::Route;
 
 use super::format::truncate;
 use super::record::RequestRecord;
+use super::refusal::RefusalReason;
 pub use export::TraceExport;
 
 /// The header that names the span to which the receiver's own belong.
@@ -88,7 +89,7 @@ impl<'a> RequestTrace<'a> {
         {
             span.update_name(format!("{operation} {model}"));
         }
-        span.set_attributes(attributes(record, operation));
+        span.set_attributes(attributes(record, operation, is_listed));
         if record.outcome() == "failed" {
             span.set_attribute(KeyValue::new("error.type", record.final_status().to_string()));
             let error = truncate(record.error.as_deref().unwrap_or_default());
@@ -109,19 +110,27 @@ fn operation_name(route: Route) -> Option<&'static str> {
 fn attributes(
     record: &RequestRecord,
     operation: Option<&'static str>,
+    is_listed: bool,
 ) -> impl Iterator<Item = KeyValue> {
     let text = |name, value: Option<&str>| Some(KeyValue::new(name, truncate(value?).to_owned()));
     let count = |name, value: Option<u64>| Some(KeyValue::new(name, i64::try_from(value?).ok()?));
     let first_token = record.first_token.map(|waited| waited.as_secs_f64());
-    let usage = record.usage;
+    let cached = record.usage.unwrap_or(record.estimate).cached_tokens;
+    let served = record.served_model.as_deref().or(record.model.as_deref());
+    let flag = |name, is_set: bool| is_set.then(|| KeyValue::new(name, true));
     [
         text("gen_ai.operation.name", operation),
         text("gen_ai.request.model", record.model.as_deref()),
+        text("gen_ai.response.model", served.filter(|_| is_listed && record.attempts > 0)),
         count("gen_ai.usage.input_tokens", record.prompt_tokens()),
-        count("gen_ai.usage.cache_read.input_tokens", usage.and_then(|it| it.cached_tokens)),
+        count("gen_ai.usage.cache_read.input_tokens", cached),
         count("gen_ai.usage.output_tokens", operation.map(|_| record.output_tokens())),
         count("http.response.status_code", record.status.map(u64::from)),
         text("plimsoll.request_id", Some(&record.id)),
+        text("plimsoll.key", record.key.as_deref()),
+        text("plimsoll.refusal", record.refusal.map(RefusalReason::name)),
+        flag("plimsoll.fallback", record.is_fallback),
+        flag("plimsoll.tokens_estimated", record.tokens().is_estimate()),
         text("plimsoll.route", Some(record.route_name())),
         text("plimsoll.outcome", Some(record.outcome())),
         first_token.map(|seconds| KeyValue::new("plimsoll.first_token_seconds", seconds)),

@@ -1,0 +1,155 @@
+//! The usage of each key on each model. Keys go by name, so their counts outlast a reload.
+//!
+//! Its size follows the configuration, since a client chooses neither a key's name nor a model's
+//! label.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use metrics_exporter_prometheus::PrometheusRecorder;
+use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::counts::UsageCounts;
+use super::series::{SeriesIndex, UsageSeries};
+use crate::telemetry::RequestRecord;
+
+#[derive(Default)]
+pub struct UsageLedger {
+    /// By a hash of the name, or 0 for none. A tree can be read in parts, and never stops to grow.
+    keys: BTreeMap<u64, KeyUsage>,
+    series: UsageSeries,
+}
+
+#[derive(Clone)]
+pub struct KeyUsage {
+    /// `None` stands for all the clients that have no `[[key]]`.
+    pub name: Option<Arc<str>>,
+    /// When the last of its requests arrived.
+    pub last_used: Instant,
+    pub models: Vec<ModelUsage>,
+}
+
+#[derive(Clone)]
+pub struct ModelUsage {
+    /// The label of the name that the clients asked for.
+    pub model: Arc<str>,
+    /// The upstream's model, where `model` is a `[[model]]`.
+    pub served_model: Option<Arc<str>>,
+    pub counts: UsageCounts,
+    series: SeriesIndex,
+}
+
+impl UsageLedger {
+    /// Counts a request that has ended. Each `model` label must always be the same allocation.
+    pub fn add(
+        &mut self,
+        record: &RequestRecord,
+        model: &Arc<str>,
+        served_model: Option<&Arc<str>>,
+        recorder: &PrometheusRecorder,
+    ) {
+        let Some(counts) = UsageCounts::of(record) else { return };
+        let id = record.key.as_ref().map_or(0, |name| xxh3_64(name.as_bytes()));
+        let key = self.keys.entry(id).or_insert_with(|| KeyUsage {
+            name: record.key.clone(),
+            last_used: record.arrived,
+            models: Vec::with_capacity(1),
+        });
+        key.last_used = key.last_used.max(record.arrived);
+        let is_row = |row: &ModelUsage| {
+            Arc::ptr_eq(&row.model, model) && row.served_model.as_ref() == served_model
+        };
+        let place = key.models.iter().position(is_row).unwrap_or_else(|| {
+            key.models.push(ModelUsage {
+                model: model.clone(),
+                served_model: served_model.cloned(),
+                counts: UsageCounts::default(),
+                series: self.series.find(key.name.as_ref(), model, recorder),
+            });
+            key.models.len() - 1
+        });
+        let row = &mut key.models[place];
+        row.counts.add(&counts);
+        self.series.add(row.series, &counts, recorder);
+    }
+
+    /// Copies up to `most` keys to `out`, starting at the position `from`, which is 0 at first.
+    /// Gives the position of the rest.
+    pub fn copy_part(&self, from: u64, most: usize, out: &mut Vec<KeyUsage>) -> Option<u64> {
+        let mut keys = self.keys.range(from..);
+        out.extend(keys.by_ref().take(most).map(|(_, key)| key.clone()));
+        keys.next().map(|(id, _)| *id)
+    }
+
+    /// Forgets the keys that have sent nothing `since` then, unless they are still configured.
+    pub fn forget_idle(&mut self, since: Instant, is_configured: impl Fn(&str) -> bool) {
+        self.keys.retain(|_, key| {
+            key.last_used >= since || key.name.as_deref().is_none_or(&is_configured)
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use plimsoll_protocol::Route;
+    use plimsoll_routing::TokenUsage;
+
+    use super::*;
+    use crate::telemetry::new_recorder;
+
+    fn request(key: usize, arrived: Instant) -> RequestRecord {
+        let mut record = RequestRecord::new(arrived);
+        (record.key, record.route) = (Some(format!("team-{key}").into()), Some(Route::Chat));
+        record.usage = Some(TokenUsage { prompt_tokens: 7, ..TokenUsage::default() });
+        record
+    }
+
+    fn copy(ledger: &UsageLedger) -> Vec<KeyUsage> {
+        let (mut keys, mut from) = (Vec::new(), Some(0));
+        while let Some(start) = from {
+            from = ledger.copy_part(start, 77, &mut keys);
+        }
+        keys
+    }
+
+    #[test]
+    fn many_keys_are_each_counted_in_a_bounded_number_of_series() {
+        let (mut ledger, recorder) = (UsageLedger::default(), new_recorder());
+        let models = ["a", "b", "c"].map(Arc::<str>::from);
+        for key in 0..100_000 {
+            let record = request(key, Instant::now());
+            models.iter().for_each(|model| ledger.add(&record, model, None, &recorder));
+        }
+        let keys = copy(&ledger);
+        let prompts =
+            |key: &KeyUsage| key.models.iter().map(|it| it.counts.prompt_tokens).eq([7; 3]);
+        assert!(keys.len() == 100_000 && keys.iter().all(prompts));
+
+        let text = recorder.handle().render();
+        assert!(text.lines().count() < 13_000, "{}", text.lines().count());
+        let sum = |labels: &str| -> u64 {
+            let start = format!("plimsoll_key_prompt_tokens_total{{{labels}");
+            let lines = text.lines().filter(|line| line.starts_with(&start));
+            lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+        };
+        assert_eq!(sum(""), 100_000 * 21);
+        assert_eq!([sum(r#"key="team-0",model="c""#), sum(r#"key="team-999""#)], [7, 21]);
+        assert_eq!(sum(r#"key="(other)",model="b""#), 99_000 * 7);
+    }
+
+    #[test]
+    fn only_a_key_that_is_both_removed_and_idle_is_forgotten() {
+        let (mut ledger, recorder, model) = (UsageLedger::default(), new_recorder(), "a".into());
+        let (early, late) = (Instant::now(), Instant::now() + Duration::from_secs(1));
+        for (key, arrived) in [early, early, late].into_iter().enumerate() {
+            ledger.add(&request(key, arrived), &model, None, &recorder);
+        }
+        ledger.forget_idle(late, |name| name == "team-0");
+        let mut names = Vec::from_iter(copy(&ledger).into_iter().filter_map(|key| key.name));
+        names.sort();
+        assert_eq!(names, ["team-0".into(), "team-2".into()]);
+    }
+}
