@@ -8,6 +8,9 @@ pub const ANTHROPIC_REQUEST_ID: &str = "request-id";
 pub const UPSTREAM: &str = "x-plimsoll-upstream";
 /// On a response to a request for a `[[model]]`: the upstream's name for the model that answered.
 pub const MODEL: &str = "x-plimsoll-model";
+/// On a replica's stream: its prompt's tokens, a space, and how many of them were cached. The
+/// proxy counts these if the stream does not reach its usage.
+pub const PROMPT_TOKENS: &str = "x-plimsoll-prompt-tokens";
 /// On a request: a random id of the sending proxy, so that a replica can report that proxy's share.
 pub const PROXY: &str = "x-plimsoll-proxy";
 /// On a request: a hash of the client key that the proxy removed. It keeps prefix caches apart.

@@ -28,3 +28,4 @@ mod monitoring;
 mod probes;
 mod reload;
 mod traces;
+mod usage;

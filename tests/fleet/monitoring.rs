@@ -88,7 +88,14 @@ async fn made_up_models_paths_and_ids_add_no_series_and_flood_no_replica() {
 #[tokio::test]
 async fn promtool_accepts_the_metrics_the_alerts_and_the_grafana_queries() {
     let mock = Mock::start().await;
-    let metrics = after_some_traffic(&mock).await.admin_text("/metrics").await;
+    let proxy = after_some_traffic(&mock).await;
+    let team = "[[key]]\nname = 'a'\nsecret = 's'\nmodels = ['chat']\n";
+    let alias = "[[model]]\nname = 'chat'\nto = 'mock'\n";
+    reload(&proxy, &[team, alias, &named("a", &mock)].concat()).await.unwrap();
+    for model in ["chat", "mock"] {
+        proxy.charge_for(ask(&proxy, model).bearer_auth("s").send()).await.0.unwrap();
+    }
+    let metrics = proxy.admin_text("/metrics").await;
     let [alerts, grafana] = ["alerts.yml", "grafana.json"]
         .map(|name| std::fs::read_to_string(repository("configs/monitoring").join(name)).unwrap());
     let both = alerts + &grafana;

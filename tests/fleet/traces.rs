@@ -57,7 +57,11 @@ async fn a_retried_request_joins_the_clients_trace_with_a_span_for_each_attempt(
     let usage = json!({"prompt_tokens": 7, "completion_tokens": 3});
     good.set("/v1/chat/completions", 200, json!({"choices": [], "usage": usage}));
     good.set_other_load(5);
-    let config = format!("api_keys = ['hunter2']\n{}{}", failing.table(), good.table());
+    let config = format!(
+        "[[key]]\nname = 'search'\nsecret = 'hunter2'\n{}{}",
+        failing.table(),
+        good.table()
+    );
     let proxy = traced_proxy(&collector, &config, 2).await;
     proxy.wait_for_report(1, 5).await;
     let parent = format!("00-{TRACE_ID}-{CLIENT_SPAN}-01");
@@ -71,6 +75,11 @@ async fn a_retried_request_joins_the_clients_trace_with_a_span_for_each_attempt(
     let names = ["operation.name", "request.model", "usage.input_tokens", "usage.output_tokens"];
     let values = names.map(|name| attribute(&request.attributes, &format!("gen_ai.{name}")));
     assert_eq!(json!(values), json!(["chat", "mock", 7, 3]));
+    let names = ["plimsoll.key", "gen_ai.response.model"];
+    assert_eq!(
+        json!(names.map(|name| attribute(&request.attributes, name))),
+        json!(["search", "mock"])
+    );
     for (attempt, upstream, status) in
         [(first, &failing, StatusCode::Error), (second, &good, StatusCode::Unset)]
     {

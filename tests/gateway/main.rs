@@ -33,4 +33,5 @@ mod streams;
 mod token_continuation;
 mod typed_streams;
 mod usage;
+mod usage_option;
 mod vllm;

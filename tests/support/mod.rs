@@ -2,6 +2,7 @@
 //!
 //! Use it from `tests/<area>/main.rs` with `#[path = "../support/mod.rs"] pub mod support;`.
 
+pub mod charge;
 pub mod mock;
 pub mod process;
 pub mod proxy;
@@ -10,6 +11,7 @@ pub mod wire;
 
 use std::time::{Duration, Instant};
 
+pub use charge::Charge;
 pub use mock::Mock;
 pub use process::Process;
 pub use proxy::Proxy;

@@ -11,6 +11,7 @@ use super::interface::Dialect;
 use super::request::{RawRequest, RequestSummary};
 use super::response::{BodyRule, ResponseFields};
 use super::stream::{EventFields, EventMatch, Interruption, StreamState, engine_stopped};
+use super::usage::{STREAM_OPTIONS, asking_for_usage};
 
 /// A higher choice index counts as this one, which bounds a stream's memory.
 const MAX_CHOICE_INDEX: usize = 1 << 16;
@@ -25,18 +26,20 @@ pub struct ChoicesDialect {
 
 impl Dialect for ChoicesDialect {
     fn read_request(&self, request: &RawRequest) -> Result<RequestSummary, ApiError> {
-        let mut wants_usage = false;
+        let mut options: &[u8] = b"null";
         let mut summary = RequestSummary::read(request, |key, value| {
-            if key == b"stream_options" {
-                wants_usage =
-                    json::member(value, "include_usage").and_then(json::parse) == Some(true);
+            if key == STREAM_OPTIONS.as_bytes() {
+                options = &request.body[json::place(request.body, value)];
             }
         })?;
+        summary.choices_per_prompt = summary.choices;
         if summary.streamed {
             let [.., input] = summary.prompt_parts(request.body);
             summary.choices = summary.choices.saturating_mul((self.prompt_count)(input));
+            summary.wants_usage =
+                json::member(options, "include_usage").and_then(json::parse) == Some(true);
+            summary.options_with_usage = asking_for_usage(options);
         }
-        summary.wants_usage = wants_usage;
         Ok(summary)
     }
 
@@ -75,6 +78,15 @@ pub fn is_aborted(data: &[u8]) -> bool {
     let aborted = |choice| json::member(choice, "finish_reason") == Some(ABORT.needle());
     ABORT.find(data).is_some()
         && json::member(data, "choices").into_iter().flat_map(json::elements).any(aborted)
+}
+
+/// Whether any of an event's `choices` has output, and whether any has a finish reason.
+pub fn summarise_choices(choices: &[u8]) -> (bool, bool) {
+    let mut stream = StreamState::default();
+    for choice in json::elements(choices) {
+        follow_choice(choice, &mut stream);
+    }
+    (stream.outputs > 0, stream.finished_choices() > 0)
 }
 
 /// Returns the JSON string that holds the choice's output, if one does: a completion's text, or a

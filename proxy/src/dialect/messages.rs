@@ -35,7 +35,7 @@ impl Dialect for MessagesDialect {
             }
             b"message_start" => {
                 stream.needs_closing_event = true;
-                stream.note_usage(json::member(event.field("message"), "usage"));
+                stream.counts.note_usage(json::member(event.field("message"), "usage"));
             }
             b"message_delta" => stream.has_stop_reason |= has_stop_reason(event.field("delta")),
             b"message_stop" if stream.has_stop_reason => stream.is_closed = true,

@@ -38,10 +38,11 @@ pub use interface::Dialect;
 pub use other_model::other_model_field;
 pub use rename::{BodyRenamer, EventRenamer, ModelNaming};
 pub use request::{RawRequest, RequestSummary};
-pub use response::{BodyRule, ResponseFields, UsageTail};
+pub use response::{BodyRule, ResponseFields};
 pub use stored_id::{ResponseId, ResponseOwner};
 pub use stream::{Interruption, engine_stopped, is_keep_alive};
 pub use tracker::StreamTracker;
+pub use usage::{STREAM_OPTIONS, UsageFilter, UsageScanner};
 
 /// One dialect for each format of event. An event that the route's own dialect does not recognise
 /// is offered to these, because engines' own routes and custom ones stream in any of the formats.

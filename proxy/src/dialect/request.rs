@@ -35,9 +35,12 @@ pub struct RequestSummary {
     /// This is the order in which an engine reads them.
     prompt_parts: [Range<usize>; 5],
     /// How many choices the response will have, or 0 if that cannot be read.
-    pub(super) choices: usize,
+    pub choices: usize,
+    pub(super) choices_per_prompt: usize,
     /// The client asked for its stream to end with the usage.
     pub(super) wants_usage: bool,
+    /// If it did not, and could have, the `stream_options` that would ask.
+    pub options_with_usage: Option<Bytes>,
     pub(super) determinism: Determinism,
 }
 

@@ -2,15 +2,11 @@
 
 use std::ops::Range;
 
-use memchr::memmem;
 use plimsoll_protocol::json;
 use plimsoll_protocol::json::ScanError;
 use plimsoll_routing::TokenUsage;
 
-use super::usage;
-
-/// How much of the end of a long response is searched for its usage.
-const TAIL_BYTES: usize = 4096;
+use super::usage::UsageFields;
 
 /// What the body of a response with status 200 must be.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,7 +30,7 @@ pub struct ResponseFields<'a> {
     pub(super) kind: &'a [u8],
     id: Option<&'a [u8]>,
     model: Option<&'a [u8]>,
-    usage: Option<&'a [u8]>,
+    counts: UsageFields<'a>,
 }
 
 impl<'a> ResponseFields<'a> {
@@ -44,10 +40,9 @@ impl<'a> ResponseFields<'a> {
         let scanned = json::members(body, |key, value| match key {
             b"id" => fields.id = Some(value),
             b"model" if value.starts_with(b"\"") => fields.model = Some(value),
-            b"usage" => fields.usage = Some(value),
             b"error" if json::is_set(value) => fields.error = Some(value),
             b"type" => fields.kind = value,
-            _ => {}
+            _ => fields.counts.note(key, value),
         });
         fields.is_json = scanned != Err(ScanError::Malformed) || json::is_array(body);
         fields
@@ -63,23 +58,6 @@ impl<'a> ResponseFields<'a> {
     }
 
     pub fn usage(&self) -> Option<TokenUsage> {
-        usage::read(self.usage?, None)
-    }
-}
-
-/// The end of a JSON response that is too long to hold, where engines put its usage.
-#[derive(Default)]
-pub struct UsageTail(Vec<u8>);
-
-impl UsageTail {
-    pub fn push(&mut self, piece: &[u8]) {
-        self.0.extend_from_slice(&piece[piece.len().saturating_sub(TAIL_BYTES)..]);
-        self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
-    }
-
-    pub fn usage(&self) -> Option<TokenUsage> {
-        // Inside a string the quotes would be escaped, so a match is a key.
-        let key = b"\"usage\":";
-        usage::read(&self.0[memmem::rfind(&self.0, key)? + key.len()..], None)
+        self.counts.read()
     }
 }

@@ -66,7 +66,7 @@ impl Dialect for ResponsesDialect {
             }
             b"completed" | b"incomplete" => {
                 stream.is_closed = true;
-                stream.note_usage(of_response("usage"));
+                stream.counts.note_usage(of_response("usage"));
             }
             b"failed" => return Err(Interruption::of_error(of_response("error").unwrap_or(b"{}"))),
             b"output_item.added" | b"content_part.added" => {}

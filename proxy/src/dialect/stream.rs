@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 
 use plimsoll_protocol::{json, sse};
-use plimsoll_routing::{Failure, Fault, TokenUsage};
+use plimsoll_routing::{Failure, Fault};
 
-use super::{Dialect, EVENT_FORMATS, usage};
+use super::usage::{StreamCounts, UsageFields};
+use super::{Dialect, EVENT_FORMATS};
 use crate::engine::{self, ErrorCause};
 
 /// The top level of an event's data, read in one pass.
@@ -15,7 +16,7 @@ pub struct EventFields<'e> {
     /// The event's `type`. Empty if it has none.
     pub kind: Cow<'e, [u8]>,
     pub choices: Option<&'e [u8]>,
-    pub usage: Option<&'e [u8]>,
+    pub counts: UsageFields<'e>,
     pub is_object: bool,
     error: Option<&'e [u8]>,
 }
@@ -25,10 +26,9 @@ impl<'e> EventFields<'e> {
         let mut event = Self { data, ..Self::default() };
         let scanned = json::members(data, |key, value| match key {
             b"choices" => event.choices = Some(value),
-            b"usage" => event.usage = Some(value),
             b"error" if json::is_set(value) => event.error = Some(value),
             b"type" => event.kind = json::text(value).unwrap_or_default(),
-            _ => {}
+            _ => event.counts.note(key, value),
         });
         event.is_object = scanned.is_ok();
         event
@@ -103,7 +103,7 @@ pub struct StreamState {
     /// Grows whenever the model has produced something. An event that only opens or ends the
     /// stream leaves it as it is.
     pub outputs: u64,
-    pub usage: Option<TokenUsage>,
+    pub counts: StreamCounts,
     /// The stream has opened in an API that requires a closing event.
     pub needs_closing_event: bool,
     pub is_closed: bool,
@@ -122,23 +122,28 @@ pub struct StreamState {
 }
 
 impl StreamState {
-    pub fn new(expected_choices: usize) -> Self {
-        Self { expected_choices, ..Self::default() }
+    pub fn new(expected_choices: usize, counts: StreamCounts) -> Self {
+        Self { expected_choices, counts, ..Self::default() }
     }
 
     /// `value` is JSON, and holds no output if it is null or empty.
     pub fn note_output(&mut self, value: &[u8]) {
         self.outputs += u64::from(json::is_set(value));
+        self.note_text(value);
     }
 
     /// Notes an event whose one purpose is to add `value`, which is JSON, to the output.
     pub fn note_delta<'e>(&mut self, value: &'e [u8]) -> EventMatch<'e> {
         self.outputs += 1;
+        self.note_text(value);
         if value.starts_with(b"\"") { EventMatch::Text(value) } else { EventMatch::Noted }
     }
 
-    pub fn note_usage(&mut self, counts: Option<&[u8]>) {
-        self.usage = counts.map_or(self.usage, |counts| usage::read(counts, self.usage));
+    #[inline]
+    pub fn note_text(&mut self, value: &[u8]) {
+        if let [b'"', text @ .., b'"'] = value {
+            self.counts.text_bytes += text.len() as u64;
+        }
     }
 
     pub fn note_choice(&mut self, index: usize, is_finished: bool) {

@@ -4,7 +4,7 @@ use plimsoll_protocol::LoadReport;
 use serde::Deserialize;
 
 use super::error::ErrorCause;
-use super::profile::{EngineProfile, LoadRoute, NativeRoute};
+use super::profile::{EngineProfile, LoadRoute, NativeRoute, StreamUsage};
 
 pub const PROFILE: EngineProfile = EngineProfile {
     owner: Some("llamacpp"),
@@ -26,6 +26,8 @@ pub const PROFILE: EngineProfile = EngineProfile {
     may_be_scraped: false,
     // llama-server leaves Nagle's algorithm on, so a delayed acknowledgement would hold a token back.
     sets_no_delay: false,
+    // The counts are in `timings`, which `include_usage` would move to another event.
+    stream_usage: StreamUsage::Always,
     ..EngineProfile::UNKNOWN
 };
 

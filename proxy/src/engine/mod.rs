@@ -21,7 +21,7 @@ use serde_json::Value;
 
 pub use error::ErrorCause;
 use error::ErrorFields;
-pub use profile::{EngineProfile, LoadRoute, NativeRoute};
+pub use profile::{EngineProfile, LoadRoute, NativeRoute, StreamUsage};
 
 static ENGINES: &[EngineProfile] = &[
     hosted::PROFILE,

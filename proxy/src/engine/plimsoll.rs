@@ -1,7 +1,7 @@
 //! Plimsoll's own replica.
 
 use super::error::ErrorCause;
-use super::profile::EngineProfile;
+use super::profile::{EngineProfile, StreamUsage};
 use super::prometheus::GaugeNames;
 
 pub const PROFILE: EngineProfile = EngineProfile {
@@ -20,5 +20,6 @@ pub const PROFILE: EngineProfile = EngineProfile {
     streams_every_choice: true,
     writes_resume_points: true,
     accepts_response_id: true,
+    stream_usage: StreamUsage::OnRequest,
     ..EngineProfile::UNKNOWN
 };

@@ -38,6 +38,19 @@ pub struct EngineProfile {
     pub returns_token_ids: bool,
     /// The engine stores a response under the `request_id` that the request gives.
     pub accepts_response_id: bool,
+    pub stream_usage: StreamUsage,
+}
+
+/// When an engine's chat and completion streams say how many tokens they took.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StreamUsage {
+    /// It may refuse `include_usage`, or ignore it, or follow it as OpenAI does.
+    Unknown,
+    /// In an event that `include_usage` adds, which changes no other event.
+    OnRequest,
+    /// As `OnRequest`, but the added event takes the `system_fingerprint` of the one before it.
+    OnRequestWithFingerprint,
+    Always,
 }
 
 impl EngineProfile {
@@ -56,6 +69,7 @@ impl EngineProfile {
         writes_resume_points: false,
         returns_token_ids: false,
         accepts_response_id: false,
+        stream_usage: StreamUsage::Unknown,
     };
 }
 

@@ -3,7 +3,7 @@
 use plimsoll_protocol::LoadReport;
 use serde::Deserialize;
 
-use super::profile::{EngineProfile, LoadRoute, NativeRoute};
+use super::profile::{EngineProfile, LoadRoute, NativeRoute, StreamUsage};
 use super::prometheus::GaugeNames;
 
 pub const PROFILE: EngineProfile = EngineProfile {
@@ -37,6 +37,7 @@ pub const PROFILE: EngineProfile = EngineProfile {
         kv_tokens_total: |page| page.sum("max_total_num_tokens"),
     }),
     accepts_response_id: true,
+    stream_usage: StreamUsage::OnRequest,
     ..EngineProfile::UNKNOWN
 };
 

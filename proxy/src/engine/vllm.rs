@@ -1,7 +1,7 @@
 //! vLLM.
 
 use super::error::{ErrorCause, ErrorFields};
-use super::profile::{EngineProfile, NativeRoute};
+use super::profile::{EngineProfile, NativeRoute, StreamUsage};
 use super::prometheus::{GaugeNames, MetricsPage, label};
 
 pub const PROFILE: EngineProfile = EngineProfile {
@@ -29,6 +29,7 @@ pub const PROFILE: EngineProfile = EngineProfile {
     streams_every_choice: true,
     returns_token_ids: true,
     accepts_response_id: true,
+    stream_usage: StreamUsage::OnRequestWithFingerprint,
     ..EngineProfile::UNKNOWN
 };
 

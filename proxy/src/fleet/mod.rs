@@ -8,6 +8,7 @@ mod context;
 mod discovery;
 mod drains;
 mod group;
+mod habits;
 mod membership;
 mod model_list;
 mod models;

@@ -14,7 +14,7 @@ use pingora::{
 };
 use plimsoll_routing::ANY_MODEL;
 
-use super::{group::MemberSpec, model_list::ModelList};
+use super::{group::MemberSpec, habits::UpstreamHabits, model_list::ModelList};
 use crate::{config::UpstreamConfig, engine::EngineKind, transport::HeaderLines};
 
 /// The version that Anthropic's SDKs send.
@@ -30,6 +30,7 @@ pub struct Upstream {
     pub peer: HttpPeer,
     pub host: HeaderValue,
     pub authorization: Option<HeaderValue>,
+    pub(crate) habits: UpstreamHabits,
     pub(crate) config: Arc<UpstreamConfig>,
     pub(super) model_list: ArcSwap<ModelList>,
 }
@@ -50,6 +51,7 @@ impl Upstream {
             peer: peer(&config, spec.endpoint.address),
             host: header(&config.url.authority()),
             authorization,
+            habits: UpstreamHabits::default(),
             config,
             model_list: ArcSwap::new(model_list),
         })

@@ -17,8 +17,9 @@ use super::keep_alive;
 use super::request::ClientRequest;
 use super::resolve::RoutingTarget;
 use super::responder::Responder;
+use super::usage_option::UsageOption;
 use crate::config::ProxyConfig;
-use crate::dialect::{FieldEdits, Preparation, ResponseId};
+use crate::dialect::{FieldEdits, Preparation, ResponseId, STREAM_OPTIONS};
 use crate::engine::EngineProfile;
 use crate::fleet::{Fleet, Upstream};
 use crate::telemetry::TRACE_PARENT;
@@ -86,13 +87,14 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
         &self,
         request: &ClientRequest,
         id: &str,
+        usage: UsageOption,
     ) -> (UpstreamHead, Option<Vec<u8>>, Preparation) {
         let upstream = self.lease.upstream();
         let new_id = || {
             let tenant = request.identity.owner().tenant;
             Some(ResponseId::generate(tenant, &upstream.url, request.naming_tag()))
         };
-        let mut edited = self.edited_body(request, new_id);
+        let mut edited = self.edited_body(request, usage, new_id);
         let mut preparation = Preparation::default();
         if self.config.continue_streams {
             let body = edited.as_deref().unwrap_or(request.body());
@@ -111,12 +113,16 @@ impl<'t, 'm> UpstreamAttempt<'t, 'm> {
     pub fn edited_body(
         &self,
         request: &ClientRequest,
+        usage: UsageOption,
         response_id: impl FnOnce() -> Option<String>,
     ) -> Option<Vec<u8>> {
         let mut edits = FieldEdits::default();
         let takes_id = request.summary.stored_ids.needs_id() && self.engine().accepts_response_id;
         if let Some(id) = takes_id.then(response_id).flatten() {
             edits.set_text(ResponseId::FIELD, &id);
+        }
+        if let (UsageOption::Added, Some(options)) = (usage, &request.summary.options_with_usage) {
+            edits.set(STREAM_OPTIONS, options.clone());
         }
         edits.apply(request.body())
     }

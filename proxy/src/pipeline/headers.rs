@@ -2,6 +2,7 @@
 
 use http::HeaderMap;
 use plimsoll_protocol::{header, resume};
+use plimsoll_routing::TokenUsage;
 
 use crate::fleet::Upstream;
 use crate::transport::{HeaderLines, end_to_end};
@@ -88,6 +89,7 @@ pub fn relayed(headers: &HeaderMap, upstream: &Upstream) -> HeaderLines {
             _ if is_hosted && !FROM_HOSTED_API.iter().any(|start| name.starts_with(start)) => {}
             header::REQUEST_ID | header::ANTHROPIC_REQUEST_ID => {}
             header::UPSTREAM | header::MODEL | header::RESUMABLE | ACCEL_BUFFERING => {}
+            header::PROMPT_TOKENS => {}
             // vLLM lets any web page read its answers. Only `[cors]` may do that here.
             _ if name.starts_with("access-control-") => {}
             _ => lines.push(name, value),
@@ -99,4 +101,11 @@ pub fn relayed(headers: &HeaderMap, upstream: &Upstream) -> HeaderLines {
 /// Whether a response says that its upstream speaks the proxy's version of resume points.
 pub fn has_resume_points(headers: &HeaderMap) -> bool {
     headers.get(header::RESUMABLE).is_some_and(|version| version == resume::VERSION)
+}
+
+/// The counts that one of Plimsoll's replicas gives in the head of a stream.
+pub fn prompt_counts(headers: &HeaderMap) -> Option<TokenUsage> {
+    let (prompt, cached) = headers.get(header::PROMPT_TOKENS)?.to_str().ok()?.split_once(' ')?;
+    let (prompt_tokens, cached_tokens) = (prompt.parse().ok()?, cached.parse().ok());
+    Some(TokenUsage { prompt_tokens, cached_tokens, completion_tokens: 0 })
 }

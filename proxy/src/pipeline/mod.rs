@@ -33,6 +33,8 @@ mod resolve;
 mod responder;
 mod retry;
 mod stored;
+mod tokens;
+mod usage_option;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -11,6 +11,7 @@ use super::permit::AllowedModels;
 use super::relay::{ClientStream, Handover};
 use super::request::ClientRequest;
 use super::responder::Responder;
+use super::tokens;
 use crate::fleet::Upstream;
 use crate::telemetry::ResponseEnding;
 use crate::transport::{ClientGone, HeaderLines};
@@ -47,7 +48,10 @@ impl RetryState {
                 lease.finish(outcome);
                 Ok(NextStep::Done)
             }
-            Err(AttemptError::ClientGone) => Err(ClientGone),
+            Err(AttemptError::ClientGone) => {
+                tokens::note_abandoned(request, &mut responder.record);
+                Err(ClientGone)
+            }
             Err(AttemptError::NotHeld) => {
                 lease.finish(Outcome::Rejected);
                 Ok(NextStep::AskNextHolder)
@@ -137,7 +141,6 @@ impl RetryState {
             return responder.exchange.abort();
         };
         if let Some(events) = stream.close(request) {
-            responder.record.usage = stream.tracker.usage();
             responder.exchange.queue_body(&events);
         } else {
             responder.record.ending = ResponseEnding::Failed;

@@ -22,7 +22,7 @@ use serde::Serialize;
 pub use openai::models::{list_models, retrieve_model};
 pub use openai::responses::serve_stored;
 
-use crate::inference::{Caller, ServedModel};
+use crate::inference::{Caller, GenerationUsage, ServedModel};
 use fields::BodyFields;
 use generate::generate;
 use openai::{chat, completions, embeddings, rerank, responses, tokenize};
@@ -91,7 +91,8 @@ pub type SseStream = BoxStream<'static, Result<Bytes, ApiError>>;
 /// The body of a response with status 200.
 pub enum Payload {
     Json(Bytes),
-    Events(SseStream),
+    /// With the usage as the first event leaves it, if the head is to give that.
+    Events(SseStream, Option<GenerationUsage>),
     Metrics(String),
 }
 

@@ -69,7 +69,11 @@ impl<E: ResponseEncoder> StreamWriter<E> {
     /// The head waits for the first write, so that until then a failure is an ordinary error response.
     pub async fn respond(mut self: Box<Self>) -> Result<Payload, ApiError> {
         let first = self.next_write().await?;
-        Ok(Payload::Events(stream::iter([Ok(first)]).chain(self.into_stream()).boxed()))
+        let usage = self.events.usage();
+        Ok(Payload::Events(
+            stream::iter([Ok(first)]).chain(self.into_stream()).boxed(),
+            Some(usage),
+        ))
     }
 
     pub fn into_stream(mut self: Box<Self>) -> SseStream {

@@ -28,7 +28,7 @@ pub fn respond(
     })?;
     Ok(if pushed {
         let reports = push(load.clone(), server.metrics.clone(), proxy);
-        Payload::Events(reports.take_until(server.draining.clone().cancelled_owned()).boxed())
+        Payload::Events(reports.take_until(server.draining.clone().cancelled_owned()).boxed(), None)
     } else {
         // A polled report has no `own_load`: a proxy that polls subtracts its own requests itself.
         Payload::json(&report(load, &server.metrics, None))

@@ -9,7 +9,7 @@ use futures::{FutureExt, StreamExt};
 use hyper::body::{Frame, SizeHint};
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use hyper::{Response, StatusCode};
-use plimsoll_protocol::{ApiError, ErrorShape, sse};
+use plimsoll_protocol::{ApiError, ErrorShape, header, sse};
 
 use crate::dialect::{Payload, SseStream};
 use crate::load::LoadGuard;
@@ -47,11 +47,15 @@ pub async fn to_response(
         Ok(Payload::Json(bytes)) => (200, JSON, bytes),
         Ok(Payload::Metrics(text)) => (200, PROMETHEUS, text.into()),
         Err(error) => (error.status, JSON, error.body_in(error_shape)),
-        Ok(Payload::Events(events)) => {
+        Ok(Payload::Events(events, usage)) => {
             let mut response =
                 build(200, sse::CONTENT_TYPE, ResponseBody::Events { events, _guard: guard });
             response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
             response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
+            if let Some(usage) = usage {
+                let counts = HeaderValue::try_from(format!("{} {}", usage.prompt, usage.cached));
+                response.headers_mut().insert(header::PROMPT_TOKENS, counts.expect("digits"));
+            }
             return response;
         }
     };

@@ -2,6 +2,7 @@
 
 mod replicas;
 mod requests;
+mod usage;
 
 use serde_json::json;
 
@@ -22,6 +23,7 @@ async fn an_operator_can_use_the_dashboard() {
     log_in_and_search_200_replicas(&browser).await;
     requests::see_streams_wait_for_a_frozen_replica(&browser).await;
     requests::find_running_requests_and_those_a_dead_replica_broke(&browser).await;
+    usage::see_what_each_of_a_thousand_keys_used(&browser).await;
     replicas::drain_the_replica_under_the_pointer(&browser).await;
     replicas::move_a_replicas_requests(&browser).await;
     replicas::be_warned_on_a_phone(&browser).await;

@@ -62,6 +62,11 @@ async fn a_drain_or_sigterm_empties_a_replica_and_changes_no_answer() {
             assert_eq!(answer.await.unwrap(), new.answer(seed, 50).await);
         }
         assert_only_moves(&proxy, STREAMS + if by_signal { 0 } else { 4 }).await;
+        let has_all = async || proxy.usage().await["total"]["requests"] == STREAMS + 4;
+        eventually("each request is counted", has_all).await;
+        // A prompt is `user:SEED;`, and each character is a token.
+        let prompts = (0..STREAMS).chain(0..4).map(|seed| format!("user:{seed};").len());
+        assert_eq!(proxy.usage().await["total"]["prompt_tokens"], prompts.sum::<usize>());
     }
 }
 

@@ -8,8 +8,8 @@ use tempfile::TempDir;
 use super::checkpoint;
 use super::cutter::Cutter;
 use super::kinds::{self, StreamKind, by_choice};
-use crate::helpers::fetch;
-use crate::support::{Process, Proxy};
+use crate::helpers::{fetch, text_of};
+use crate::support::{Charge, Process, Proxy};
 
 struct CutFleet {
     proxy: Proxy,
@@ -82,6 +82,22 @@ async fn every_kind_of_stream_survives_two_cuts() {
         // The first cut is late, since a tool call shows nothing until its name is whole.
         fleet.survive(&kind, &[events / 4 * 6 + 1, events / 6]).await;
     }
+}
+
+#[tokio::test]
+async fn a_resumed_stream_is_charged_once_and_gets_no_usage_that_it_did_not_ask_for() {
+    let fleet = CutFleet::start().await;
+    let kind = kinds::chat(json!({"stream_options": null, "allowed_token_ids": [97, 98]}), "");
+    let mut charges = Vec::new();
+    for cuts in [&[][..], &[20, 12], &[usize::MAX]] {
+        fleet.cutter.order(cuts);
+        let request = fetch(fleet.proxy.post(kind.path).json(&kind.body));
+        let ((_, seen), charge) = fleet.proxy.charge_for(request).await;
+        assert!(text_of(&seen).len() == 20 && !seen.contains("usage"), "{cuts:?}: {seen}");
+        assert_eq!(fleet.cutter.bodies().len(), cuts.len() + 1);
+        charges.push(charge);
+    }
+    assert_eq!(charges, [Charge::exact(charges[0].prompt, 0, 20); 3]);
 }
 
 #[tokio::test]

@@ -7,3 +7,4 @@ mod cutter;
 mod killed;
 #[path = "../../replica/resume/kinds.rs"]
 mod kinds;
+mod usage;

@@ -253,3 +253,16 @@ async fn a_greedy_stream_is_replayed_where_ids_are_not_taken() {
     let fleet = Fleet::start(Engine { ignores_ids: true, ..writing(TEXT) }).await;
     fleet.cut_everywhere(CHAT, json!({"temperature": 0})).await;
 }
+
+#[tokio::test]
+async fn a_continued_stream_is_charged_once_and_gets_no_usage_that_it_did_not_ask_for() {
+    let fleet = Fleet::start(writing(TEXT)).await;
+    let (asked, whole) = fleet.proxy.charge_for(fleet.ask(CHAT, &json!({}), &[])).await;
+    assert_eq!(events(&asked).pop().unwrap()["usage"]["completion_tokens"], whole.output);
+    let unasked = json!({"stream_options": null});
+    for cut in 2..events(&asked).len() {
+        let (seen, charge) = fleet.proxy.charge_for(fleet.ask(CHAT, &unasked, &[cut])).await;
+        assert!(text_of(&seen) == text_of(&asked) && !seen.contains("usage"), "{cut}: {seen}");
+        assert_eq!((charge.prompt, charge.output), (whole.prompt, whole.output), "{cut}");
+    }
+}

@@ -75,6 +75,11 @@ pub trait Way: Send + Sync {
     /// sequence number, so that most events need no parsing.
     fn record(&mut self, _event: &[u8], _text: Option<&[u8]>) {}
 
+    /// The tokens of the prompt and of the output so far, if the way has seen them.
+    fn token_counts(&self) -> Option<(usize, usize)> {
+        None
+    }
+
     /// The size of what has been recorded, which counts against `max_buffered_bytes`.
     fn kept_bytes(&self) -> usize {
         0

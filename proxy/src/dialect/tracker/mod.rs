@@ -12,6 +12,7 @@ use super::EVENT_FORMATS;
 use super::interface::Dialect;
 use super::request::RequestSummary;
 use super::stream::{EventFields, EventMatch, Interruption, StreamState};
+use super::usage::StreamCounts;
 use crate::engine::{EngineProfile, ErrorCause};
 use template::EventTemplate;
 
@@ -33,7 +34,9 @@ impl StreamTracker {
         request: &RequestSummary,
         engine: &EngineProfile,
     ) -> Self {
-        let state = StreamState::new(if engine.streams_every_choice { request.choices } else { 0 });
+        let expected_choices = if engine.streams_every_choice { request.choices } else { 0 };
+        let state =
+            StreamState::new(expected_choices, StreamCounts::new(request.choices_per_prompt));
         Self { dialect, state, template: EventTemplate::default(), error: None }
     }
 
@@ -43,6 +46,7 @@ impl StreamTracker {
         if let Some(text) = self.template.match_text(event) {
             self.state.outputs += 1;
             self.state.next_sequence_number += 1;
+            self.state.note_text(text);
             return Ok(Some(text));
         }
         self.template.clear();
@@ -66,13 +70,22 @@ impl StreamTracker {
         if let Some(error) = event.error() {
             return Err(Interruption::of_error(error));
         }
+        let timings = event.counts.timings.map(|timings| (timings, self.state.finished_choices()));
         let mut matched = self.dialect.follow_event(&event, &mut self.state)?;
         for dialect in EVENT_FORMATS {
             if matches!(matched, EventMatch::Foreign) {
                 matched = dialect.follow_event(&event, &mut self.state)?;
             }
         }
-        self.state.note_usage(event.usage);
+        self.state.counts.note_usage(event.counts.usage);
+        // With `timings_per_token` every event has timings, and only a choice's last must count.
+        if let Some((timings, finished_before)) = timings
+            && (self.state.finished_choices() > finished_before
+                || event.choices == Some(b"[]")
+                || event.field("stop") == b"true")
+        {
+            self.state.counts.note_timings(timings);
+        }
         if matches!(matched, EventMatch::Foreign) || !event.is_object {
             self.state.outputs += 1;
         }
@@ -130,8 +143,27 @@ impl StreamTracker {
         self.state.outputs
     }
 
+    pub fn has_finished_choice(&self) -> bool {
+        self.state.choices.contains(&Some(true))
+    }
+
+    /// Whether the stream's API says that more events must follow.
+    pub fn expects_more(&self) -> bool {
+        self.state.expects_more()
+    }
+
+    /// The counts that the stream has reported so far.
     pub fn usage(&self) -> Option<TokenUsage> {
-        self.state.usage
+        self.state.counts.reported()
+    }
+
+    /// The reported counts, if they cover all of a response that has ended well.
+    pub fn final_usage(&self) -> Option<TokenUsage> {
+        self.usage().filter(|_| self.error.is_none() && !self.expects_more())
+    }
+
+    pub fn estimated_usage(&self) -> TokenUsage {
+        self.state.counts.estimate()
     }
 
     /// The id that the stream gave to its stored response.

@@ -81,7 +81,7 @@ fn an_event_like_the_last_is_read_as_it_would_be_afresh() {
             let [quick, afresh] = [&mut quick, &mut afresh].map(|seen| {
                 seen.follow(&event).unwrap();
                 let seen = &seen.state;
-                (seen.outputs, seen.choices.clone(), seen.usage)
+                (seen.outputs, seen.choices.clone(), seen.counts.reported())
             });
             assert_eq!(quick, afresh, "{event:?}");
         }

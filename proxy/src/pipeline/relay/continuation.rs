@@ -11,6 +11,7 @@ use super::verdict;
 use crate::dialect::{ContinuationError, Interruption, StreamTracker, Way, is_keep_alive};
 use crate::pipeline::deadline::Deadline;
 use crate::pipeline::headers;
+use crate::pipeline::usage_option::UsageOption;
 
 /// An upstream that has shown that it continues the stream.
 pub struct CaughtUp {
@@ -25,14 +26,20 @@ pub async fn start(
     let SideChannel { attempt, request, .. } = *upstream;
     let way =
         stream.continuable_way(request).map_err(|why| ContinuationError::Unfit(why.into()))?;
-    // The response must be stored under the id that the client has been told.
-    let edited = attempt.edited_body(request, || stream.tracker.response_id().map(str::to_owned));
-    let body = edited.as_deref().unwrap_or(request.body());
-    let asked = way.continue_on(request.with_body(body), upstream).await?;
-    let response = upstream.send(&asked.path_and_query, &asked.headers, &asked.body).await?;
-    drop((edited, asked.body));
+    let mut usage = UsageOption::choose(request, attempt.lease.upstream());
+    let (way, response) = loop {
+        // The response must be stored under the id that the client has been told.
+        let id = || stream.tracker.response_id().map(str::to_owned);
+        let edited = attempt.edited_body(request, usage, id);
+        let body = edited.as_deref().unwrap_or(request.body());
+        let asked = way.continue_on(request.with_body(body), upstream).await?;
+        let response = upstream.send(&asked.path_and_query, &asked.headers, &asked.body).await?;
+        if !usage.withdraw_after(response.status(), attempt.lease.upstream()) {
+            break (asked.way, response);
+        }
+    };
     // To any other server the body is malformed, so no other answer of theirs is a failure.
-    if asked.way.reads_resume_points()
+    if way.reads_resume_points()
         && !headers::has_resume_points(response.headers())
         && !matches!(response.status(), 429 | 503)
     {
@@ -42,7 +49,7 @@ pub async fn start(
     if !response.is_event_stream() {
         return Err(upstream.refusal(response).await);
     }
-    let mut started = Box::new(CaughtUp { source: EventSource::new(response), way: asked.way });
+    let mut started = Box::new(CaughtUp { source: EventSource::new(response), way });
     started.catch_up(upstream).await?;
     Ok(started)
 }

@@ -3,9 +3,11 @@
 use std::borrow::Cow;
 use std::pin::pin;
 use std::task::Poll;
+use std::time::Duration;
 
 use plimsoll_protocol::sse::Framer;
 use plimsoll_routing::{Failure, Fault, Outcome};
+use tokio::time::timeout;
 
 use super::forwarder::EventForwarder;
 use super::verdict;
@@ -21,6 +23,8 @@ const MAX_KEEP_ALIVE_BYTES: usize = 256;
 /// After this many pieces, TCP acknowledgements are set to be delayed again, since Linux forgets
 /// the setting. Sending one is a fifth of the cost of an event.
 const DELAY_ACKS_EVERY: usize = 32;
+/// vLLM writes the usage right after the last token, which waits for it no longer than this.
+const USAGE_WAIT: Duration = Duration::from_millis(20);
 
 /// An upstream's event stream, and what a continuation read of it ahead of the client.
 pub struct EventSource {
@@ -58,6 +62,10 @@ pub async fn relay(
     forwarder: &mut EventForwarder<'_, '_>,
 ) -> Result<Outcome, AttemptError> {
     let copied = copy_events(&mut source, forwarder).await;
+    forwarder.stop_awaiting_usage();
+    if forwarder.stream.has_begun || matches!(copied, Err(AttemptError::ClientGone)) {
+        forwarder.note_tokens();
+    }
     let EventForwarder { attempt, stream, responder, .. } = forwarder;
     let tracker = &stream.tracker;
     match copied {
@@ -74,7 +82,7 @@ pub async fn relay(
     }
     responder.exchange.end_body();
     let record = &mut responder.record;
-    record.usage = tracker.usage().inspect(|&usage| attempt.lease.usage(usage));
+    tracker.usage().inspect(|&usage| attempt.lease.usage(usage));
     let Some(cause) = tracker.error() else { return Ok(Outcome::Success) };
     record.ending = ResponseEnding::Failed;
     record.attempt_failed(verdict::ERROR_EVENT);
@@ -100,9 +108,18 @@ async fn copy_events(
             let mut reading = pin!(response.read());
             let queued = forwarder.responder.exchange.queued_bytes();
             let is_batching = (1..MAX_BATCH_BYTES).contains(&queued);
-            match if is_batching { futures::poll!(&mut reading) } else { Poll::Pending } {
+            let ready = match is_batching {
+                _ if forwarder.awaits_usage() => {
+                    let waiting = Box::pin(timeout(USAGE_WAIT, &mut reading));
+                    waiting.await.map_or(Poll::Pending, Poll::Ready)
+                }
+                true => futures::poll!(&mut reading),
+                false => Poll::Pending,
+            };
+            match ready {
                 Poll::Ready(piece) => piece?,
                 Poll::Pending => {
+                    forwarder.stop_awaiting_usage();
                     let (movable, responder) = forwarder.movable();
                     movable.flush(responder).await?;
                     let deadline = forwarder.deadline();

@@ -8,7 +8,8 @@ use super::moves::Movable;
 use super::opening::HeldOpening;
 use super::stream::ClientStream;
 use super::verdict;
-use crate::dialect::{Interruption, is_keep_alive};
+use crate::dialect::{Interruption, UsageFilter, is_keep_alive};
+use crate::engine::StreamUsage;
 use crate::pipeline::attempt::UpstreamAttempt;
 use crate::pipeline::deadline::Deadline;
 use crate::pipeline::error::AttemptError;
@@ -25,6 +26,7 @@ pub struct EventForwarder<'r, 'a> {
     stored: &'r StoredResponses,
     /// `None` once the stream has begun.
     held: Option<HeldOpening>,
+    stream_usage: StreamUsage,
     /// This upstream has produced output.
     has_output: bool,
     /// When the upstream's present silence becomes too long. A keep-alive does not end a silence.
@@ -58,6 +60,7 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
             responder,
             stored,
             held,
+            stream_usage: attempt.engine().stream_usage,
             has_output: false,
             deadline: None,
         }
@@ -78,6 +81,24 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
     pub fn note_progress(&mut self) {
         self.deadline = None;
         self.attempt.lease.progress(0);
+    }
+
+    pub fn note_tokens(&mut self) {
+        self.stream.note_tokens(self.request, &mut self.responder.record);
+    }
+
+    /// Whether events that end a choice wait for the one with the usage.
+    pub fn awaits_usage(&self) -> bool {
+        self.stream.usage_filter.as_ref().is_some_and(UsageFilter::is_holding)
+    }
+
+    /// Queues those events without it.
+    pub fn stop_awaiting_usage(&mut self) {
+        if let Some(filter) = self.stream.usage_filter.as_mut().filter(|it| it.is_holding()) {
+            let events = filter.release();
+            let events = self.stream.renamed(&events);
+            self.queue_or_hold(&events, true);
+        }
     }
 
     /// Passes on the upstream's whole `events`, up to the first that must not be sent.
@@ -159,8 +180,16 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
         if result.is_err() && self.held.is_some() {
             return result;
         }
+        if batch.has_events && self.stream.tracker.is_closed() {
+            self.note_tokens();
+        }
         if batch.accepted > 0 {
-            let events = self.stream.renamed(&batch.bytes[..batch.accepted]);
+            let (events, stream) = (&batch.bytes[..batch.accepted], &mut *self.stream);
+            let events = match &mut stream.usage_filter {
+                Some(filter) => filter.apply(events, &stream.tracker, self.stream_usage),
+                None => events.into(),
+            };
+            let events = stream.renamed(&events);
             self.queue_or_hold(&events, batch.has_events);
         }
         self.stream.limit_memory(self.request);
@@ -176,7 +205,6 @@ impl<'r, 'a> EventForwarder<'r, 'a> {
             charge.note_output(&self.responder.record);
             // A client sends its next request on seeing the last event, before the upstream's body ends.
             if self.stream.tracker.is_closed() {
-                self.responder.record.usage = self.stream.tracker.usage();
                 self.responder.settle();
             }
         }

@@ -25,6 +25,7 @@ use super::error::AttemptError;
 use super::request::ClientRequest;
 use super::responder::Responder;
 use super::stored::StoredResponses;
+use super::usage_option::UsageOption;
 use crate::dialect::Preparation;
 use crate::transport::UpstreamResponse;
 use continuation::CaughtUp;
@@ -92,20 +93,30 @@ async fn start(
 ) -> Result<Started, AttemptError> {
     let Movable { attempt, request, stream } = movable;
     let deadline = Deadline::after(attempt.response_timeout(request));
-    match (accepted, stream.filter(|stream| stream.has_begun)) {
-        (None, None) => {
-            let (head, edited, preparation) = attempt.prepare(request, &responder.record.id);
-            let sending =
-                pin!(attempt.exchange(&head, edited.as_deref().unwrap_or(request.body())));
-            Ok(Started::Response(movable.wait(responder, deadline, sending).await?, preparation))
-        }
+    let upstream = attempt.lease.upstream();
+    let mut usage = match (accepted, stream.filter(|stream| stream.has_begun)) {
+        (None, None) => UsageOption::choose(request, upstream),
         (None, Some(stream)) => {
-            Box::pin(continue_stream(attempt, request, stream, responder)).await
+            return Box::pin(continue_stream(attempt, request, stream, responder)).await;
         }
-        (Some(Accepted::Request(sending, preparation)), _) => {
-            Ok(Started::Response(movable.wait(responder, deadline, sending).await?, preparation))
+        (Some(Accepted::Request(sending, preparation, mut usage)), _) => {
+            let response = movable.wait(responder, deadline, sending).await?;
+            if !usage.withdraw_after(response.status(), upstream) {
+                return Ok(Started::Response(response, preparation));
+            }
+            usage
         }
-        (Some(Accepted::Continuation(caught_up)), _) => Ok(Started::Continuation(caught_up)),
+        (Some(Accepted::Continuation(caught_up)), _) => {
+            return Ok(Started::Continuation(caught_up));
+        }
+    };
+    loop {
+        let (head, edited, preparation) = attempt.prepare(request, &responder.record.id, usage);
+        let sending = pin!(attempt.exchange(&head, edited.as_deref().unwrap_or(request.body())));
+        let response = movable.wait(responder, deadline, sending).await?;
+        if !usage.withdraw_after(response.status(), upstream) {
+            return Ok(Started::Response(response, preparation));
+        }
     }
 }
 

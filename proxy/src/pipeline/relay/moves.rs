@@ -23,6 +23,7 @@ use crate::pipeline::error::AttemptError;
 use crate::pipeline::keep_alive;
 use crate::pipeline::request::ClientRequest;
 use crate::pipeline::responder::Responder;
+use crate::pipeline::usage_option::UsageOption;
 use crate::transport::{UpstreamConnection, UpstreamError, UpstreamResponse};
 
 /// The head of a response may come only with the whole answer, but a refusal comes at once. So an
@@ -41,7 +42,7 @@ pub struct Handover {
 
 pub enum Accepted {
     /// The client's own request, and the head of its response.
-    Request(BoxFuture<'static, Result<UpstreamResponse, UpstreamError>>, Preparation),
+    Request(BoxFuture<'static, Result<UpstreamResponse, UpstreamError>>, Preparation, UsageOption),
     Continuation(Box<CaughtUp>),
 }
 
@@ -133,7 +134,8 @@ impl Movable<'_, '_> {
             }
             None => {
                 let id = responder.record.id.clone();
-                target.wait(responder, None, pin!(send_again(&target, request, &id))).await
+                let usage = UsageOption::choose(request, lease.upstream());
+                target.wait(responder, None, pin!(send_again(&target, request, &id, usage))).await
             }
         };
         match accepted {
@@ -151,8 +153,9 @@ async fn send_again(
     target: &UpstreamAttempt<'_, '_>,
     request: &ClientRequest<'_>,
     id: &str,
+    mut usage: UsageOption,
 ) -> Result<Accepted, Failure> {
-    let (head, edited, preparation) = target.prepare(request, id);
+    let (head, edited, preparation) = target.prepare(request, id, usage);
     let original = || request.body.as_ref().map(|body| body.bytes.clone()).unwrap_or_default();
     let body = edited.map_or_else(original, Into::into);
     // Only a new connection shows that the upstream is there, when it does not answer at once.
@@ -160,11 +163,14 @@ async fn send_again(
     let connection = UpstreamConnection::open(peer, target.config.timeouts.connect).await?;
     let mut sending = async move { connection.send(&head, &body).await }.boxed();
     let Ok(response) = timeout(REFUSAL_WINDOW, &mut sending).await else {
-        return Ok(Accepted::Request(sending, preparation));
+        return Ok(Accepted::Request(sending, preparation, usage));
     };
     let response = response?;
+    if usage.withdraw_after(response.status(), target.lease.upstream()) {
+        return Box::pin(send_again(target, request, id, usage)).await;
+    }
     let fault = match response.status() {
-        200..300 => return Ok(Accepted::Request(ready(Ok(response)).boxed(), preparation)),
+        200..300 => return Ok(Accepted::Request(ready(Ok(response)).boxed(), preparation, usage)),
         429 | 503 => Fault::Busy,
         500.. => Fault::Error,
         _ => Fault::Unfit,

@@ -2,13 +2,15 @@
 
 use std::borrow::Cow;
 
-use plimsoll_routing::ContinuationSpec;
+use plimsoll_routing::{ContinuationSpec, TokenUsage};
 
-use crate::dialect::{EventRenamer, Obstacle, Preparation, StreamTracker, Way};
+use crate::dialect::{EventRenamer, Obstacle, Preparation, StreamTracker, UsageFilter, Way};
 use crate::pipeline::attempt::UpstreamAttempt;
 use crate::pipeline::headers;
 use crate::pipeline::request::ClientRequest;
 use crate::pipeline::stored::StoredResponses;
+use crate::pipeline::tokens;
+use crate::telemetry::RequestRecorder;
 use crate::transport::UpstreamResponse;
 
 /// A way's memory is reserved in steps of this size. Less costs no more than a connection does.
@@ -20,6 +22,10 @@ pub struct ClientStream {
     pub renamer: Option<Box<EventRenamer>>,
     /// The client has had more than keep-alives, so the request cannot simply be sent again.
     pub has_begun: bool,
+    /// Set if the client did not ask for the usage that the proxy asks for.
+    pub usage_filter: Option<UsageFilter>,
+    /// The prompt's counts, for a stream that may end before it reports any.
+    prompt: Option<TokenUsage>,
     reserved_bytes: usize,
 }
 
@@ -40,7 +46,9 @@ impl ClientStream {
         };
         let tracker = StreamTracker::new(request.dialect, &request.summary, attempt.engine());
         let renamer = request.naming.clone().map(|naming| Box::new(EventRenamer::new(naming)));
-        Self { tracker, way, renamer, has_begun: false, reserved_bytes: 0 }
+        let usage_filter = request.summary.options_with_usage.is_some().then(UsageFilter::default);
+        let prompt = headers::prompt_counts(response.headers());
+        Self { tracker, way, renamer, usage_filter, prompt, has_begun: false, reserved_bytes: 0 }
     }
 
     /// The way in which another upstream can go on from here, if there is anything left to write.
@@ -97,9 +105,36 @@ impl ClientStream {
                 }
             }
         }
-        if self.has_begun && !self.has_way() {
+        if self.has_begun && !self.has_way() && request.body.is_some() {
+            self.prompt = Some(self.estimate(request));
             request.body = None;
         }
+    }
+
+    /// Gives the record the stream's tokens so far, over all its upstreams.
+    pub fn note_tokens(&self, request: &ClientRequest, record: &mut RequestRecorder) {
+        match self.tracker.final_usage() {
+            Some(usage) => tokens::note_reported(usage, request, record),
+            // The engine has refused the request in an event.
+            None if self.tracker.error().is_some() && self.tracker.outputs() == 0 => {}
+            None => (record.usage, record.estimate) = (None, self.estimate(request)),
+        }
+    }
+
+    /// Takes each count from the best source that has it.
+    fn estimate(&self, request: &ClientRequest) -> TokenUsage {
+        let mut usage = self.tracker.estimated_usage();
+        let seen = self.way.as_ref().ok().and_then(|way| way.token_counts());
+        if let Some((_, output)) = seen {
+            usage.completion_tokens = output as u64;
+        }
+        if usage.prompt_tokens == 0 {
+            let seen = seen.map(|(prompt, _)| prompt as u64);
+            let known = seen.or(self.prompt.map(|prompt| prompt.prompt_tokens));
+            usage.prompt_tokens = known.unwrap_or_else(|| tokens::estimate_prompt(request));
+            usage.cached_tokens = self.prompt.and_then(|prompt| prompt.cached_tokens);
+        }
+        usage
     }
 
     pub fn has_resume_points(&self) -> bool {

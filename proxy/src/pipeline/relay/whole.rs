@@ -9,7 +9,7 @@ use std::time::Duration;
 use plimsoll_routing::{Failure, Fault, Outcome, TokenUsage};
 
 use super::verdict;
-use crate::dialect::{BodyRenamer, BodyRule, ResponseFields, UsageTail};
+use crate::dialect::{BodyRenamer, BodyRule, ResponseFields, UsageScanner};
 use crate::pipeline::attempt::UpstreamAttempt;
 use crate::pipeline::buffered::BufferedResponse;
 use crate::pipeline::deadline::Deadline;
@@ -17,6 +17,7 @@ use crate::pipeline::error::AttemptError;
 use crate::pipeline::request::ClientRequest;
 use crate::pipeline::responder::Responder;
 use crate::pipeline::stored::StoredResponses;
+use crate::pipeline::tokens;
 use crate::transport::{ContentKind, Exchange, UpstreamResponse};
 
 const MAX_BUFFERED_BYTES: usize = 8 << 20;
@@ -39,7 +40,10 @@ pub async fn relay<'a>(
             verdict::judge(&buffered, &fields, request, attempt.passes_credentials(request));
         if verdict == Ok(Outcome::Success) {
             attempt.lease.first_token();
-            note_usage(attempt, fields.usage(), responder);
+            match fields.usage() {
+                Some(usage) => note_usage(attempt, usage, request, responder),
+                None => tokens::note_unreported(&buffered.body, request, &mut responder.record),
+            }
             stored.note_response(request, attempt.lease.id(), || fields.id());
         }
         (verdict, buffered.status >= 300 || fields.error.is_some(), fields.model_place())
@@ -128,11 +132,11 @@ async fn pass_through(
     let mut renamer = request.naming.as_ref().filter(|_| is_json).map(BodyRenamer::new);
     let length = response.content_length().filter(|_| renamer.is_none());
     responder.queue_head(start.status, start.headers, length);
-    let lacks_usage = start.content_kind == ContentKind::Json && responder.record.usage.is_none();
-    let mut tail = lacks_usage.then(UsageTail::default);
+    let lacks_usage = is_json && start.status < 300 && responder.record.usage.is_none();
+    let mut scanner = lacks_usage.then(UsageScanner::default);
     let mut pass_on = |piece: &[u8], exchange: &mut Exchange| {
-        if let Some(tail) = &mut tail {
-            tail.push(piece);
+        if let Some(scanner) = &mut scanner {
+            scanner.push(piece);
         }
         match &mut renamer {
             Some(renamer) => exchange.queue_body(&renamer.push(piece)),
@@ -151,16 +155,21 @@ async fn pass_through(
         attempt.lease.progress(0);
         pass_on(piece, &mut responder.exchange);
     }
-    note_usage(attempt, tail.and_then(|tail| tail.usage()), responder);
+    if let Some(usage) = scanner.and_then(|scanner| scanner.usage()) {
+        note_usage(attempt, usage, request, responder);
+    }
     responder.exchange.queue_body(&renamer.map(BodyRenamer::finish).unwrap_or_default());
     responder.exchange.end_body();
     attempt.release(response).await;
     Ok(())
 }
 
-fn note_usage(attempt: &UpstreamAttempt, usage: Option<TokenUsage>, responder: &mut Responder) {
-    if let Some(usage) = usage {
-        attempt.lease.usage(usage);
-        responder.record.usage = Some(usage);
-    }
+fn note_usage(
+    attempt: &UpstreamAttempt,
+    usage: TokenUsage,
+    request: &ClientRequest,
+    responder: &mut Responder,
+) {
+    attempt.lease.usage(usage);
+    tokens::note_reported(usage, request, &mut responder.record);
 }

@@ -79,7 +79,7 @@ impl RecordedStream {
             }
             let mut writer = StreamWriter::new(&shared, replay.resume()?, encoder, Some(points));
             writer.skip(if repeats_logprobs { events } else { 0 });
-            Ok(Payload::Events(writer.into_stream()))
+            Ok(Payload::Events(writer.into_stream(), None))
         };
         plan.replay(model, replaying).await.map_err(blame_replica)
     }

@@ -98,6 +98,10 @@ impl Way for TokenContinuation {
         }
     }
 
+    fn token_counts(&self) -> Option<(usize, usize)> {
+        Some((self.log.prompt?.tokens, self.log.output_tokens()?))
+    }
+
     fn kept_bytes(&self) -> usize {
         self.log.kept_bytes() + self.fallback.as_ref().map_or(0, |replay| replay.kept_bytes())
     }
