@@ -33,7 +33,9 @@ async fn a_stream_is_the_same_to_the_byte_wherever_it_is_cut() {
         }
         for request in fleet.iter().flat_map(Mock::posts) {
             let body = split_state(&request).map_or(&request.body[..], |(_, body)| body);
-            assert_eq!(body, BODY.as_bytes());
+            let added =
+                if path == CHAT { r#","stream_options":{"include_usage":true}"# } else { "" };
+            assert_eq!(body, format!("{}{added}}}", &BODY[..BODY.len() - 1]).as_bytes());
         }
         proxy.wait_for_load(0).await;
     }

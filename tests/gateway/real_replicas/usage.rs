@@ -6,7 +6,7 @@ use super::{checkpoint, kinds};
 use crate::helpers::{events, fetch};
 use crate::support::{Charge, Process, Proxy, client};
 
-/// The replica's own counts of prompt, cached and output tokens so far.
+/// The replica's own counts of computed prompt, cached and output tokens so far.
 async fn counted_by(url: &str) -> [u64; 3] {
     let metrics = fetch(client().get(format!("{url}/metrics"))).await.1;
     ["prompt_tokens_total", "cached_tokens_total", "generation_tokens_total"].map(|name| {
@@ -32,8 +32,13 @@ async fn every_api_is_charged_what_the_replica_counts() {
             proxy.charge_for(fetch(proxy.post(kind.path).json(&kind.body))).await;
         assert!(status == 200 && !seen.contains(r#""choices":[]"#), "{seen}");
         let after = counted_by(&url).await;
-        let [prompt, cached, output] = [0, 1, 2].map(|at| after[at] - before[at]);
-        assert_eq!(charge, Charge::exact(prompt, cached, output), "{} {stream}", kind.path);
+        let [computed, cached, output] = [0, 1, 2].map(|at| after[at] - before[at]);
+        assert_eq!(
+            charge,
+            Charge::exact(computed + cached, cached, output),
+            "{} {stream}",
+            kind.path
+        );
         assert!(stream || cached > 0, "{}", kind.path);
     }
 

@@ -131,7 +131,9 @@ function servedBy({ model, served_model }) {
 /** @param {KeyRow} key */
 function limitsOf({ removed, limits }) {
   const names = /** @type {(keyof Limits)[]} */ (Object.keys(UNITS)).filter((it) => limits[it]);
-  return removed ? "removed" : names.map((it) => `${count(limits[it])} ${UNITS[it]}`).join(", ");
+  return removed
+    ? "removed"
+    : names.map((it) => `${brief(limits[it] ?? 0)} ${UNITS[it]}`).join(", ");
 }
 
 /** @param {number} value */
