@@ -90,7 +90,7 @@ pub async fn be_warned_on_a_phone(browser: &Browser) {
     browser.wait_for("#problems p", &["No replica can serve: 1 down, 1 draining"]).await;
     assert!(browser.is_in_view("#problems p").await);
     let scroll = "document.querySelector(arguments[0]).scrollIntoView({block: 'center'})";
-    browser.run(scroll, "#requests").await;
+    browser.run(scroll, "#request-table").await;
     for selector in ["#health", "#problems p", "#requests tr:nth-child(2) .state"] {
         assert!(browser.is_in_view(selector).await, "{selector}");
     }

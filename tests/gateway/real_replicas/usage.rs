@@ -21,10 +21,14 @@ async fn every_api_is_charged_what_the_replica_counts() {
     let replica = Process::spawn(&mut checkpoint::command(&folder));
     let url = replica.word_after("listening on ").await;
     let proxy = Proxy::with_config(&format!("[[upstream]]\nurl = {url:?}")).await;
-    let unasked = json!({"stream_options": null, "prompt": "The sea is wide. ".repeat(4)});
     let kinds = [kinds::chat, kinds::completion, kinds::message, kinds::response];
     for (kind, stream) in kinds.into_iter().flat_map(|kind| [(kind, true), (kind, false)]) {
-        let mut kind = kind(unasked.clone(), "");
+        let mut kind = kind(json!({}), "");
+        kind.body.as_object_mut().unwrap().remove("stream_options");
+        // Long enough to be found in the cache the second time.
+        if let Some(prompt) = kind.body.get_mut("prompt") {
+            *prompt = "The sea is wide. ".repeat(4).into();
+        }
         kind.body["stream"] = stream.into();
         proxy.wait_for_upstreams(1).await;
         let before = counted_by(&url).await;
