@@ -110,6 +110,10 @@ impl ModelPools {
         true
     }
 
+    pub fn is_hosted(&self, slot: usize) -> bool {
+        self.hosted.contains(&slot)
+    }
+
     /// The upstreams that may get a request for a model that they do not list.
     fn open(&self) -> &SlotSet {
         if self.own.all.is_empty() { &self.members } else { &self.own }

@@ -49,6 +49,7 @@ impl Router {
     fn evacuate(&mut self, slot: usize, evidence: FreezeEvidence, now: Seconds) {
         let limit = self.settings.frozen_after.as_secs_f64();
         let any_healthy = self.fleet.pools.slots(None).any(|it| self.fleet.tier(it).is_healthy());
+        let is_hosted = self.fleet.pools.is_hosted(slot);
         let upstream = &mut self.fleet.upstreams[slot];
         upstream.silence.restart();
         // Stalled probes may mislead: an unknown engine may ignore probes while it works, and a
@@ -57,6 +58,8 @@ impl Router {
             upstream.engine.is_none() || upstream.health.liveness.works_despite_probes();
         let sign = match evidence {
             FreezeEvidence::Unreachable => return self.evacuate_unreachable(slot, now),
+            // A hosted API's model list is not served by what runs its models.
+            _ if is_hosted => return,
             _ if upstream.health.liveness.probes_stall() && probes_mislead && !any_healthy => {
                 return;
             }

@@ -102,3 +102,15 @@ fn a_hosted_api_gets_only_the_names_that_it_lists() {
     let listed = fleet.admit(for_model("other"));
     assert_eq!(fleet.on(listed), Some(B));
 }
+
+#[test]
+fn a_request_leaves_a_frozen_replica_for_its_fallback_but_stays_on_a_silent_hosted_api() {
+    for is_hosted in [false, true] {
+        let mut fleet = ready(PolicyKind::LeastLoaded);
+        fleet.router.set_hosted(fleet.ids[A], is_hosted, 0.0);
+        let request = fleet.admit(big());
+        fleet.stall(A);
+        fleet.pass(30.0);
+        assert_eq!(fleet.decided[&request] == Decision::Evict, !is_hosted);
+    }
+}
