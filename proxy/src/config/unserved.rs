@@ -33,8 +33,11 @@ impl ProxyConfig {
             let models = key.models.iter().flatten().filter(|it| self.models.get(it).is_none());
             models.map(move |it| (("the key", &*key.name), it.as_str()))
         });
-        let of_sections =
-            self.models.upstream_names().map(|(name, it)| (("the [[model]]", name), it));
+        let of_sections = self
+            .models
+            .upstream_names()
+            .into_iter()
+            .map(|(name, it)| (("the [[model]]", name), it));
         let mut seen = BTreeSet::new();
         let named = of_sections.chain(of_keys);
         let unserved = named.filter(|(_, model)| !served.contains(model) && seen.insert(*model));

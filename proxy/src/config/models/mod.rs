@@ -3,6 +3,7 @@
 mod name;
 mod read;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -56,12 +57,13 @@ impl PublicModels {
     }
 
     /// Each section's name, with each upstream's model that the section names itself.
-    pub(super) fn upstream_names(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.iter().flat_map(|section| {
+    pub(super) fn upstream_names(&self) -> BTreeSet<(&str, &str)> {
+        let names = self.iter().flat_map(|section| {
             let names = section.sides().chain(&section.fallbacks);
             let names = names.filter(|name| self.section_for(name).is_none());
             names.map(|name| (&*section.name.text, &*name.text))
-        })
+        });
+        names.collect()
     }
 
     fn section_for(&self, name: &ModelName) -> Option<&PublicModel> {
