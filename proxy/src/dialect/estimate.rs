@@ -105,6 +105,10 @@ fn key_at<'b>(cursor: &mut Cursor<'b>) -> Cow<'b, [u8]> {
     json::text(&[b"\"", key, b"\""].concat()).unwrap_or_default().into_owned().into()
 }
 
+fn is_encoded(text: &[u8]) -> bool {
+    text.len() >= MIN_ENCODED_BYTES && memchr::memchr(b' ', text).is_none()
+}
+
 #[derive(Default)]
 struct PromptWeight {
     usual: u64,
@@ -124,8 +128,7 @@ impl PromptWeight {
                 if cursor.peek() == Some(b'"') =>
             {
                 let value = cursor.value();
-                let is_encoded =
-                    value.len() >= MIN_ENCODED_BYTES && memchr::memchr(b' ', value).is_none();
+                let is_encoded = is_encoded(value);
                 if !is_encoded {
                     self.add_text(value);
                 }
@@ -153,7 +156,9 @@ impl PromptWeight {
             let is_text = cursor.peek() == Some(b'"');
             let value = cursor.value();
             self.usual += TOKEN;
-            if is_text {
+            if is_text && value.starts_with(b"data:") && is_encoded(value) {
+                self.usual += MEDIA_TOKENS * TOKEN;
+            } else if is_text {
                 self.add_text(value);
             }
         }

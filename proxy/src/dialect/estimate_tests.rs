@@ -45,6 +45,7 @@ fn token_ids_are_counted_and_media_is_not_weighed_as_text() {
     for part in [
         json!({"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{data}")}}),
         json!({"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}),
+        json!({"type": "image", "image": format!("data:image/png;base64,{data}")}),
         json!({"type": "image", "source": {"type": "base64", "data": data}}),
     ] {
         let estimate = of_content(json!([part]));
