@@ -48,6 +48,8 @@ pub(super) struct Ceiling {
     kv_bytes: Option<f64>,
     kv_tokens: Option<u64>,
     gauged_at: Option<Seconds>,
+    /// The requests that it held at the last reading, if none of them was waiting.
+    held_without_wait: f64,
     /// When a stream last had its first token.
     started_at: Option<Seconds>,
     /// Since when gauges have shown requests waiting while the engine ran no more than before.
@@ -66,6 +68,11 @@ impl Ceiling {
 
     pub fn most_running(&self) -> f64 {
         self.most.requests
+    }
+
+    /// How many requests are known to start at once. Short ones seldom show in gauges as running.
+    pub fn confirmed(&self) -> f64 {
+        self.most.requests.max(self.held_without_wait).max(1.0)
     }
 
     /// Whether there is no ceiling, or it is old enough to be tried again.
@@ -126,6 +133,7 @@ impl Ceiling {
         let (Some(running), Some(waiting)) = (gauges.running, gauges.waiting) else { return };
         self.kv_tokens = gauges.kv_tokens_total.filter(|&tokens| tokens > 0).or(self.kv_tokens);
         let (running, waiting) = (f64::from(running), f64::from(waiting));
+        self.held_without_wait = if waiting == 0.0 { held.requests } else { 0.0 };
         let usage = gauges.kv_usage.filter(|usage| (MIN_KV_USAGE..=1.0).contains(usage));
         let bytes = held.bytes * running / (running + waiting).max(1.0);
         if let Some(size) = usage.filter(|_| bytes > 0.0).map(|usage| bytes / usage) {
@@ -135,6 +143,8 @@ impl Ceiling {
         } else if gauges.kv_usage.is_some_and(|usage| usage < MIN_KV_USAGE) {
             // A size that was learned from very long answers must not hold back the next job.
             self.kv_bytes = self.kv_bytes.map(|known| known.max(bytes / MIN_KV_USAGE));
+            // Whatever made requests wait, it was not their bytes.
+            self.found = self.found.map(|found| Occupancy { bytes: f64::INFINITY, ..found });
         }
         let is_blocked = waiting > 0.0
             && running > 0.0

@@ -41,7 +41,8 @@ const RECENT: Seconds = 600.0;
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum HeadroomFilter {
     /// Upstreams with room for a held request. Of the `clear` ones, `kept` must stay unobstructed.
-    HasRoom { clear: usize, kept: usize, now: Seconds },
+    /// The model has `all` that are healthy, and `first` is the lowest of their slots.
+    HasRoom { all: usize, first: usize, clear: usize, kept: usize, now: Seconds },
     /// Upstreams that would start a request about as soon as the quickest.
     IsClear { quickest: Seconds, now: Seconds },
 }
@@ -134,13 +135,15 @@ impl Headroom {
         healthy: impl Iterator<Item = usize>,
         now: Seconds,
     ) -> HeadroomFilter {
-        let (all, clear) = healthy.fold((0_usize, 0), |(all, clear), slot| {
-            (all + 1, clear + usize::from(!self.upstreams[slot].is_obstructed(self.top, now)))
-        });
+        let (mut all, mut first, mut clear) = (0_usize, usize::MAX, 0);
+        for slot in healthy {
+            (all, first) = (all + 1, first.min(slot));
+            clear += usize::from(!self.upstreams[slot].is_obstructed(self.top, now));
+        }
         let mut higher = self.placed_at[..priority as usize].iter().flatten();
         let is_contended = all > 1 && higher.any(|at| now - at < RECENT);
         let kept = if is_contended { all.div_ceil(CLEAR_ONE_IN) } else { all / CLEAR_ONE_IN };
-        HeadroomFilter::HasRoom { clear, kept, now }
+        HeadroomFilter::HasRoom { all, first, clear, kept, now }
     }
 
     /// The filter for a request that is not held, and could go to the `open` upstreams.
@@ -163,13 +166,20 @@ impl Headroom {
     pub fn passes(&self, filter: HeadroomFilter, slot: usize, request: &RoutingRequest) -> bool {
         let upstream = &self.upstreams[slot];
         match filter {
-            HeadroomFilter::HasRoom { clear, kept, now } => {
-                match upstream.room(request.priority, size(request, 0.0), now) {
+            HeadroomFilter::HasRoom { all, first, clear, kept, now } => {
+                let leaves_clear = |kept: usize| {
+                    kept == 0 || clear >= kept + usize::from(!upstream.is_obstructed(self.top, now))
+                };
+                match upstream.room(
+                    request.priority,
+                    size(request, 0.0),
+                    rounding(slot, first),
+                    now,
+                ) {
                     Room::None => false,
-                    Room::Risky => {
-                        kept == 0
-                            || clear >= kept + usize::from(!upstream.is_obstructed(self.top, now))
-                    }
+                    Room::Risky => leaves_clear(kept),
+                    // A probe can wait its turn at no cost, so some upstream is always kept clear.
+                    Room::Probe => leaves_clear(kept.max(usize::from(all > 1))),
                     Room::Ample => true,
                 }
             }
@@ -179,12 +189,19 @@ impl Headroom {
         }
     }
 
-    /// Whether an upstream has room for the smallest request of this priority.
-    pub fn has_opening(&self, slot: usize, priority: Priority, now: Seconds) -> bool {
+    /// Whether an upstream has room for the smallest request of this priority. `first` is the
+    /// lowest healthy slot of the request's model.
+    pub fn has_opening(&self, slot: usize, first: usize, priority: Priority, now: Seconds) -> bool {
         let smallest =
             RequestSize { bytes: 0.0, work: 0.0, assumed_output_tokens: 0.0, is_streamed: true };
-        self.upstreams[slot].room(priority, smallest, now) != Room::None
+        self.upstreams[slot].room(priority, smallest, rounding(slot, first), now) != Room::None
     }
+}
+
+/// Spread evenly over a model's upstreams, so that shares of small limits round fairly. The `first`
+/// rounds down, and so always keeps a place free.
+fn rounding(slot: usize, first: usize) -> f64 {
+    (slot.saturating_sub(first) as f64 * std::f64::consts::GOLDEN_RATIO).fract()
 }
 
 fn size(request: &RoutingRequest, cached_share: f32) -> RequestSize {

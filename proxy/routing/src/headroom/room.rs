@@ -31,20 +31,24 @@ pub(super) enum Room {
     None,
     /// The request may obstruct the upstream.
     Risky,
+    /// The request tries a lapsed ceiling again, and so is likely to fill the upstream.
+    Probe,
     Ample,
 }
 
 impl UpstreamHeadroom {
-    pub fn room(&self, priority: Priority, size: RequestSize, now: Seconds) -> Room {
+    /// `rounding`, in [0, 1), is added to each share of a limit before that is rounded down.
+    pub fn room(&self, priority: Priority, size: RequestSize, rounding: f64, now: Seconds) -> Room {
         let (held, (target_delay, share)) = (self.held(), limits(priority));
         let is_idle = held.requests < 1.0;
         if !is_idle && self.delay(now) >= target_delay {
             return Room::None;
         }
         let ceiling = self.ceiling.get();
-        let is_within = |count: f64, limit: f64| count + 1.0 <= share * limit + self.rounding;
-        // Counting only half of a prompt keeps a long one from waiting for the upstream to empty.
-        let has_bytes = held.bytes + size.bytes / 2.0 <= self.byte_limit(priority, share, now);
+        let is_within = |count: f64, limit: f64| count + 1.0 <= share * limit + rounding;
+        // No prompt counts for more than half the limit, so none waits for the upstream to empty.
+        let byte_limit = self.byte_limit(priority, share, now);
+        let has_bytes = held.bytes + size.bytes.min(byte_limit) / 2.0 <= byte_limit;
         let fits = has_bytes && is_within(held.requests, ceiling.requests);
         let may_exceed = self.ceiling.has_lapsed(now) && (has_bytes || !self.ceiling.knows_cache());
         let is_open = (fits || may_exceed)
@@ -54,11 +58,13 @@ impl UpstreamHeadroom {
         let is_risky = if size.is_streamed {
             self.first_tokens.delay_from(size.work) > OBSTRUCTION
         } else {
-            self.pacer.delay_from(size.work) > OBSTRUCTION || self.is_unconfirmed(now)
+            self.pacer.delay_from(size.work) > OBSTRUCTION || self.is_unconfirmed(1.0, now)
         };
         if !is_open && !is_idle {
             Room::None
-        } else if !fits || is_risky {
+        } else if !fits && !is_idle {
+            Room::Probe
+        } else if !fits || is_risky || self.is_at_limit(1.0) {
             Room::Risky
         } else {
             Room::Ample
@@ -67,14 +73,20 @@ impl UpstreamHeadroom {
 
     /// The seconds that a prompt of `bytes` may wait for those before it, and for room.
     pub fn worst_delay(&self, bytes: f64, now: Seconds) -> Seconds {
-        self.delay(now) + if self.may_be_full(bytes, now) { FULL_DELAY } else { 0.0 }
+        let may_be_full =
+            self.is_full(bytes) || self.unstreamed > 0 && self.is_unconfirmed(1.0, now);
+        self.delay(now) + if may_be_full { FULL_DELAY } else { 0.0 }
     }
 
     /// Whether requests below `priority` would hold up one of that priority.
     pub fn is_obstructed(&self, priority: Priority, now: Seconds) -> bool {
         let from_lower = self.first_tokens.work_below(priority) + self.pacer.delay(now);
+        // An upstream that runs all it has counts as clear. Otherwise each one would be obstructed
+        // at the most that it has run so far, and none could be sent more.
         self.has_below(priority)
-            && (self.may_be_full(0.0, now) || self.delay(now).min(from_lower) > OBSTRUCTION)
+            && (self.is_full(0.0)
+                || self.unstreamed > 0 && self.is_unconfirmed(0.0, now)
+                || self.delay(now).min(from_lower) > OBSTRUCTION)
     }
 
     fn byte_limit(&self, priority: Priority, share: f64, now: Seconds) -> f64 {
@@ -83,16 +95,20 @@ impl UpstreamHeadroom {
         (all - RESERVED_PROMPTS * longest).max((1.0 - MAX_RESERVED_SHARE) * all).min(share * all)
     }
 
-    fn may_be_full(&self, bytes: f64, now: Seconds) -> bool {
-        let (held, ceiling) = (self.held(), self.ceiling.get());
-        held.requests >= ceiling.requests
-            || held.bytes + bytes >= ceiling.bytes
-            || self.unstreamed > 0 && self.is_unconfirmed(now)
+    fn is_full(&self, bytes: f64) -> bool {
+        self.is_at_limit(0.0) || self.held().bytes + bytes >= self.ceiling.get().bytes
     }
 
-    /// Whether gauges have yet to show the engine running more requests than it has.
-    fn is_unconfirmed(&self, now: Seconds) -> bool {
-        self.ceiling.has_gauges(now) && self.held().requests >= self.ceiling.most_running().max(1.0)
+    /// Whether `more` requests would leave it no place for another.
+    fn is_at_limit(&self, more: f64) -> bool {
+        self.held().requests + more >= self.ceiling.get().requests
+            || self.max_in_flight.is_some_and(|cap| self.own_requests() + more >= cap.into())
+    }
+
+    /// Whether gauges have yet to show the engine taking the requests that it has, and `more`.
+    fn is_unconfirmed(&self, more: f64, now: Seconds) -> bool {
+        self.ceiling.has_gauges(now)
+            && self.held().requests + more >= self.ceiling.confirmed() + 1.0
     }
 
     /// Nothing shows at once that a request which is not streamed has to wait, so few are risked.

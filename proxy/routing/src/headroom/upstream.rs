@@ -46,8 +46,6 @@ pub(super) struct UpstreamHeadroom {
     pub plateau: PlateauSearch,
     pub unstreamed: u32,
     pub max_in_flight: Option<u32>,
-    /// In [0, 1), and spread evenly over the fleet, so that shares of small ceilings round fairly.
-    pub rounding: f64,
     /// By priority.
     outputs: [OutputForecast; 3],
     bytes: f64,
@@ -63,7 +61,6 @@ pub(super) struct UpstreamHeadroom {
 impl UpstreamHeadroom {
     pub fn read(&mut self, entry: &UpstreamEntry, load: f32) {
         (self.load, self.max_in_flight) = (load.into(), entry.spec.max_in_flight);
-        self.rounding = (entry.id.slot as f64 * std::f64::consts::GOLDEN_RATIO).fract();
         let incarnation = entry.health.liveness.incarnation;
         // The next process may have other limits.
         if std::mem::replace(&mut self.incarnation, incarnation) != incarnation {

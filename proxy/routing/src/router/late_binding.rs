@@ -133,7 +133,9 @@ impl Router {
         let is_held = waiter.priority > self.settings.top_priority;
         self.fleet.headroom.as_ref().filter(|_| is_held).is_none_or(|headroom| {
             let mut slots = self.fleet.pools.slots(waiter.model);
-            slots.any(|slot| headroom.has_opening(slot, waiter.priority, now))
+            let healthy = slots.clone().filter(|&slot| self.fleet.tier(slot).is_healthy());
+            let first = healthy.min().unwrap_or(usize::MAX);
+            slots.any(|slot| headroom.has_opening(slot, first, waiter.priority, now))
         })
     }
 

@@ -138,6 +138,26 @@ fn a_late_first_token_shows_how_many_requests_an_engine_runs() {
 }
 
 #[test]
+fn a_cache_that_is_nearly_empty_is_not_taken_for_the_limit() {
+    let mut harness = with_priorities(specs(1));
+    let mut running = fill(&mut harness, 20, |_, _| {});
+    let late = harness.admit(stream(High, 1000));
+    harness.pass(1.0);
+    harness.end(running.pop().unwrap(), Outcome::Success);
+    harness.first_token(late);
+    running.drain(..).chain([late]).for_each(|id| harness.end(id, Outcome::Success));
+    let (none, kv_usage) = (Some(0), Some(0.01));
+    harness
+        .gauges(A, EngineGauges { running: none, waiting: none, kv_usage, ..Default::default() });
+    for _ in 0..20 {
+        let id = harness.admit(stream(Low, 2000));
+        harness.pass(0.01);
+        harness.first_token(id);
+    }
+    assert_eq!(harness.counts(), [17]);
+}
+
+#[test]
 fn gauges_show_how_many_prompts_fit_in_the_cache() {
     let mut harness = with_priorities(specs(1));
     fill(&mut harness, 100, |harness, running| {
@@ -178,6 +198,84 @@ fn requests_that_are_not_streamed_rise_only_as_gauges_show_them_running() {
         harness.pass(1.0);
         assert_eq!(harness.counts(), [in_flight]);
     }
+}
+
+#[test]
+fn a_job_that_is_not_streamed_still_grows_after_a_high_request() {
+    // Gauges show all of a job's requests running, or none if they are very short.
+    for (shown, least) in [(1, 50), (0, 8)] {
+        let mut harness = with_priorities(specs(2));
+        for priority in [Low, High] {
+            let id = harness.admit(stream(priority, 100));
+            harness.end(id, Outcome::Success);
+        }
+        let read_gauges = |harness: &mut RouterHarness| {
+            for (upstream, count) in harness.counts().into_iter().enumerate() {
+                let (running, waiting) = (Some(shown * count), Some(0));
+                harness.gauges(upstream, EngineGauges { running, waiting, ..Default::default() });
+            }
+            harness.pass(1.0);
+        };
+        read_gauges(&mut harness);
+        let whole = || RoutingRequest { streamed: false, ..stream(Low, 100) };
+        (0..200).for_each(|_| _ = harness.admit(whole()));
+        (0..20).for_each(|_| read_gauges(&mut harness));
+        assert!(harness.counts().iter().all(|&count| count >= least), "{:?}", harness.counts());
+    }
+}
+
+#[test]
+fn a_model_keeps_a_place_free_wherever_its_upstreams_are_listed() {
+    for &policy in PolicyKind::ALL {
+        for (cap, upstreams, in_flight) in [(4, 1, 3), (1, 2, 1)] {
+            let mut harness =
+                RouterHarness::ready_with(settings(policy), capped(1 + upstreams, cap));
+            harness.serves(A, &["other"]);
+            (1..=upstreams).for_each(|upstream| harness.serves(upstream, &["chat"]));
+            let chat =
+                |priority| RoutingRequest { model: Some("chat".into()), ..stream(priority, 64) };
+            for priority in [Low, High] {
+                let id = harness.admit(chat(priority));
+                harness.end(id, Outcome::Success);
+            }
+            (0..8).for_each(|_| _ = harness.admit(chat(Low)));
+            harness.pass(0.05);
+            assert_eq!(harness.router.in_flight(), in_flight, "{policy:?}");
+        }
+    }
+}
+
+#[test]
+fn a_body_larger_than_the_cache_does_not_wait_for_an_idle_upstream() {
+    let mut harness = with_priorities(specs(1));
+    fill(&mut harness, 2, |_, _| {});
+    let (running, kv_usage) = (Some(2), Some(0.1));
+    harness.gauges(A, EngineGauges { running, waiting: Some(0), kv_usage, ..Default::default() });
+    let image = harness.admit(stream(Low, 1 << 20));
+    assert_eq!(harness.on(image), Some(A));
+}
+
+#[test]
+fn a_job_that_is_alone_never_tries_every_ceiling_at_once() {
+    let mut harness = with_priorities(specs(2));
+    let running = fill(&mut harness, 20, |_, _| {});
+    for _ in 0..3 {
+        let full = EngineGauges { running: Some(10), waiting: Some(2), ..Default::default() };
+        [A, B].into_iter().for_each(|upstream| harness.gauges(upstream, full));
+        harness.pass(0.5);
+    }
+    running.into_iter().for_each(|id| harness.end(id, Outcome::Success));
+    harness.pass(30.0);
+    for _ in 0..40 {
+        let id = harness.admit(stream(Low, 1000));
+        harness.pass(0.01);
+        // Each engine starts ten.
+        if harness.on(id).is_some_and(|upstream| harness.counts()[upstream] <= 10) {
+            harness.first_token(id);
+        }
+    }
+    let counts = harness.counts();
+    assert!(counts[A].min(counts[B]) < 10 && counts[A].max(counts[B]) > 10, "{counts:?}");
 }
 
 /// Each request takes its own time there, however many others there are.
