@@ -17,7 +17,7 @@ proxy:
   # clients need none.
   apiKeysSecret: ""
   # A [[key]] for each name, such as { search: { priority: high, tokens_per_minute: 200000 } }.
-  # Each proxy pod applies the limits by itself.
+  # Each proxy pod applies the limits by itself, so the default two let a key use twice as much.
   keys: {}
   # A Secret that holds the secrets of each of those keys under its name, one a line.
   keysSecret: ""

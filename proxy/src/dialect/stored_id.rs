@@ -32,8 +32,8 @@ pub struct StoredIds {
 #[derive(Clone, Copy)]
 pub struct ResponseOwner {
     pub tenant: u64,
-    /// The tenant as a proxy in front of this one named it. A client cannot claim another's, which
-    /// is a hash of that client's key, except for the tenant of clients with no key.
+    /// The tenant as a proxy in front of this one named it. To claim another's takes that client's
+    /// secret or, for a `[[key]]` of the outer proxy, its name. Clients with no key share one.
     pub outer_tenant: Option<u64>,
 }
 
