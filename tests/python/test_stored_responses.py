@@ -95,9 +95,10 @@ def test_any_proxy_finds_a_conversation_whose_stream_was_continued(tmp_path_fact
 
     with ExitStack() as stack:
         doomed = KilledFleet(stack, tmp_path_factory)
-        flags = doomed.client.process.args
-        folder, upstreams = tmp_path_factory.mktemp("other"), flags[flags.index("--upstream") :]
-        other = stack.enter_context(serving(folder, "proxy", "--admin", "0", *upstreams))
+        folder = tmp_path_factory.mktemp("other")
+        other = stack.enter_context(
+            serving(folder, "proxy", "--admin", "0", "--config", doomed.config)
+        )
         first = create(doomed.client, input="Hi")
         start = partial(doomed.client.responses.create, model="m", stream=True, **after(first))
         second = doomed.read_through_kill(start, 2)[-1].response
