@@ -5,6 +5,7 @@ use h2::client::{ResponseFuture, SendRequest};
 use h2::{Reason, SendStream};
 use nix::sys::signal::Signal;
 use reqwest::Version;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -203,4 +204,52 @@ async fn a_shutdown_lets_open_streams_finish() {
     mock.release();
     assert!(text(response).await.ends_with("data: [DONE]\n\n"));
     eventually("it exits", async || !proxy.process.is_running()).await;
+}
+
+#[tokio::test]
+async fn a_refused_upload_may_finish_so_that_its_client_sees_the_refusal() {
+    let mock = Mock::start().await;
+    let proxy = Proxy::start("api_keys = ['a-key-for-this-test']", &[&mock]).await;
+    let (client, _) = connect(&proxy).await;
+    let (response, mut upload) = open(&client, &[]).await.unwrap();
+    let response = response.await.unwrap();
+    assert_eq!(response.status(), 401);
+    for _ in 0..300 {
+        upload.reserve_capacity(10_000);
+        while upload.capacity() < 10_000 {
+            let granted = timeout(TIMEOUT, std::future::poll_fn(|cx| upload.poll_capacity(cx)));
+            granted.await.unwrap().expect("the stream was reset").unwrap();
+        }
+        upload.send_data(vec![b' '; 10_000].into(), false).unwrap();
+    }
+}
+
+/// `httpx` fails a stream that is open at a `GOAWAY`, and one whose last read has a `PING` after it.
+#[tokio::test]
+async fn a_python_client_is_answered_before_the_only_goaway() {
+    const HEADERS: u8 = 1;
+    const GOAWAY: u8 = 7;
+    let mock = Mock::start().await;
+    mock.hold();
+    let proxy = Proxy::start("", &[&mock]).await;
+    let (busy, _) = connect(&proxy).await;
+    let _keeps_it_running = open_chat(&busy).await;
+    proxy.wait_for_load(1).await;
+    proxy.process.signal(Signal::SIGTERM);
+    eventually("it is unready", async || fetch(proxy.get("/ready")).await.0 == 503).await;
+
+    let mut socket = TcpStream::connect(proxy.address()).await.unwrap();
+    let preface = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    let get_root = b"\0\0\x0f\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01p\x0f\x2b\x06Python";
+    socket.write_all(&[&preface[..], get_root].concat()).await.unwrap();
+    let mut bytes = Vec::new();
+    timeout(TIMEOUT, socket.read_to_end(&mut bytes)).await.unwrap().unwrap();
+    let (mut rest, mut kinds) = (&bytes[..], Vec::new());
+    while let [_, high, low, kind, ..] = *rest {
+        kinds.push(kind);
+        rest = &rest[9 + usize::from(u16::from_be_bytes([high, low]))..];
+    }
+    assert!(kinds.contains(&HEADERS), "{kinds:?}");
+    assert_eq!(kinds.iter().position(|&kind| kind == GOAWAY), Some(kinds.len() - 1));
+    assert!(bytes.ends_with(&[0, 0, 0, 1, 0, 0, 0, 0]), "it names stream 1, and no error");
 }

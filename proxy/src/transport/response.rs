@@ -1,7 +1,11 @@
 //! What writing a response has in common in every version of HTTP.
 
+use std::time::Duration;
+
 use http::StatusCode;
 
+/// How long input is read and discarded after a response, so that a reset does not destroy it.
+pub const LINGER: Duration = Duration::from_secs(5);
 /// A larger output buffer is freed after each flush, so that open streams stay small.
 const MAX_KEPT_OUTPUT: usize = 2048;
 

@@ -105,15 +105,16 @@ impl<H: Handler> HttpServer<H> {
                 Http2Connection::accept(socket, timeout, handler, unwritten, handed_over);
             let Some(mut connection) = accepting.await else { return };
             if is_over_limit {
-                connection.go_away();
+                connection.close_when_idle();
             }
             while let Some(stream) = connection.next_stream().await {
                 let is_draining = self.handler.is_draining();
                 if is_draining {
-                    connection.go_away();
+                    connection.close_when_idle();
                 }
                 connection.spawn(self.clone().serve_stream(stream, is_draining));
             }
+            connection.close().await;
         })
     }
 
@@ -121,10 +122,11 @@ impl<H: Handler> HttpServer<H> {
     async fn serve_stream(self: Arc<Self>, mut stream: Http2Stream, is_draining: bool) -> bool {
         let is_over_connection_limit =
             connection_limit::check(self.open_connections.get()) != ConnectionLoad::Within;
-        let _guards = (self.open_connections.enter(), self.open_requests.enter());
+        let guards = (self.open_connections.enter(), self.open_requests.enter());
         stream.begin(Arrival { is_draining, is_over_connection_limit });
         self.handler.handle(Exchange::Http2(&mut stream)).await;
-        stream.close()
+        drop(guards);
+        stream.close().await
     }
 }
 

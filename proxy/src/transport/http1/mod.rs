@@ -9,7 +9,6 @@ mod write;
 use std::io::Cursor;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::BytesMut;
 use pingora::protocols::Stream;
@@ -18,11 +17,10 @@ use tokio::time::error::Elapsed;
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
 use super::request::{Arrival, ReadError};
+use super::response::LINGER;
 
 /// Once a client has pipelined this much, its disconnect is noticed only when a write fails.
 const MAX_READ_AHEAD: usize = 64 << 10;
-/// How long a refused upload is read and discarded, so that a TCP reset does not destroy the refusal.
-const LINGER: Duration = Duration::from_secs(5);
 
 pub struct Http1Connection {
     stream: Stream,

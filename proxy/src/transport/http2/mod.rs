@@ -1,5 +1,6 @@
 //! One HTTP/2 connection from a client: its limits, its idle timeout and its graceful close.
 
+mod goaway;
 mod resets;
 mod socket;
 mod stream;
@@ -25,6 +26,7 @@ use tokio::time::{Instant, Sleep, sleep, timeout};
 use super::count::{CountGuard, OpenCount};
 use super::handler::Handler;
 use super::request::MAX_HEAD_BYTES;
+use goaway::{GoawayTiming, Phase};
 use resets::ResetAllowance;
 use socket::Http2Socket;
 pub use stream::Http2Stream;
@@ -36,8 +38,10 @@ const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 4 << 20;
 /// What one stream may have waiting for the socket.
 const MAX_SEND_BUFFER: usize = 32 << 10;
-/// How long a connection with no request is kept after `GOAWAY`, for the client to answer it.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a closing connection waits for a request that may be on its way.
+const LAST_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a client may take over its last bytes.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Http2Connection<'s, H> {
     connection: Connection<Http2Socket, Bytes>,
@@ -46,9 +50,9 @@ pub struct Http2Connection<'s, H> {
     tasks: JoinSet<bool>,
     resets: ResetAllowance,
     has_reset_too_many: bool,
-    is_going_away: bool,
-    /// The close has been put off once, for a client that is slow to take its last bytes.
-    has_waited_for_reader: bool,
+    /// `None` until the first request.
+    timing: Option<GoawayTiming>,
+    phase: Phase,
     is_write_blocked: Arc<AtomicBool>,
     handed_over: Fuse<BoxFuture<'static, ()>>,
     /// Runs while no stream has a task.
@@ -75,7 +79,7 @@ impl<'s, H: Handler> Http2Connection<'s, H> {
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_send_buffer_size(MAX_SEND_BUFFER)
-            .handshake(Http2Socket { stream, read_ahead, is_blocked: is_write_blocked.clone() });
+            .handshake(Http2Socket::new(stream, read_ahead, is_write_blocked.clone()));
         let handed_over = async move { drop(handed_over.wait_for(|&is_over| is_over).await) };
         Some(Self {
             connection: timeout(limit, handshake).await.ok()?.ok()?,
@@ -83,8 +87,8 @@ impl<'s, H: Handler> Http2Connection<'s, H> {
             tasks: JoinSet::new(),
             resets: ResetAllowance::new(Instant::now()),
             has_reset_too_many: false,
-            is_going_away: false,
-            has_waited_for_reader: false,
+            timing: None,
+            phase: Phase::Open,
             is_write_blocked,
             handed_over: handed_over.boxed().fuse(),
             idle: None,
@@ -93,39 +97,61 @@ impl<'s, H: Handler> Http2Connection<'s, H> {
         })
     }
 
-    /// Drives the connection until the client opens a stream. `None` once the connection has ended.
+    /// Drives the connection until the client opens a stream. `None` once it is time to close.
     pub fn next_stream(&mut self) -> impl Future<Output = Option<Http2Stream>> {
         poll_fn(move |cx| {
             self.collect_tasks(cx);
             if self.handed_over.poll_unpin(cx).is_ready() {
-                self.go_away();
+                self.close_when_idle();
             }
-            if self.poll_idle(cx).is_ready() {
-                return Poll::Ready(None);
+            if self.phase == Phase::Closing && self.timing == Some(GoawayTiming::AtOnce) {
+                self.advance(Phase::GoingAway);
             }
             let stream = self.poll_stream(cx);
-            if !self.tasks.is_empty() || self.is_writing() {
+            if self.phase != Phase::Open || !self.tasks.is_empty() || self.is_writing() {
                 self.unwritten_guard.get_or_insert_with(|| self.unwritten.enter());
-            } else if !self.is_going_away {
-                // After `GOAWAY` the count lasts as long as the connection. A socket that closed
-                // sooner would answer the client's last frames with a TCP reset, and lose its tail.
+            } else {
                 self.unwritten_guard = None;
             }
-            stream
+            if stream.is_pending() { self.poll_idle(cx).map(|()| None) } else { stream }
         })
     }
 
     /// Runs a stream's `task`, which gives whether the client reset the stream.
     pub fn spawn(&mut self, task: impl Future<Output = bool> + Send + 'static) {
+        if self.phase == Phase::Closing && !self.tasks.is_empty() {
+            self.advance(Phase::GoingAway);
+        }
         self.tasks.spawn(task);
         self.idle = None;
     }
 
-    /// Tells the client to take new requests to another connection. Open ones finish.
-    pub fn go_away(&mut self) {
-        if !std::mem::replace(&mut self.is_going_away, true) {
+    pub fn close_when_idle(&mut self) {
+        self.advance(Phase::Closing);
+    }
+
+    /// Writes what is left, and a `GOAWAY` that names the last stream that was served. Clients send
+    /// any later one again.
+    pub async fn close(mut self) {
+        if self.connection.has_streams() {
             self.connection.graceful_shutdown();
-            self.idle = None;
+        } else {
+            self.connection.abrupt_shutdown(Reason::NO_ERROR);
+        }
+        let closing = async {
+            while let Some(Ok((_, mut respond))) = self.connection.accept().await {
+                respond.send_reset(Reason::REFUSED_STREAM);
+            }
+        };
+        let _ = timeout(CLOSE_TIMEOUT, closing).await;
+    }
+
+    fn advance(&mut self, phase: Phase) {
+        if phase > self.phase {
+            (self.phase, self.idle) = (phase, None);
+            if phase == Phase::GoingAway {
+                self.connection.graceful_shutdown();
+            }
         }
     }
 
@@ -135,34 +161,33 @@ impl<'s, H: Handler> Http2Connection<'s, H> {
 
     fn collect_tasks(&mut self, cx: &mut Context) {
         while let Poll::Ready(Some(was_reset)) = self.tasks.poll_join_next(cx) {
-            self.has_reset_too_many |=
-                was_reset.unwrap_or(false) && !self.resets.spend(Instant::now());
-            if self.has_reset_too_many || (self.tasks.is_empty() && self.handler.is_draining()) {
-                self.go_away();
+            if was_reset.unwrap_or(false) && !self.resets.spend(Instant::now()) {
+                self.has_reset_too_many = true;
+                self.advance(Phase::GoingAway);
+            } else if self.tasks.is_empty() && self.handler.is_draining() {
+                self.close_when_idle();
             }
         }
     }
 
-    /// Ready once the connection has had no request for so long that it is to be dropped.
+    /// Ready once the connection has had no request for as long as its phase allows.
     fn poll_idle(&mut self, cx: &mut Context) -> Poll<()> {
-        while self.tasks.is_empty() {
-            let (is_closing, handler) = (self.is_going_away, self.handler);
-            let limit = || if is_closing { CLOSE_TIMEOUT } else { handler.idle_timeout() };
-            ready!(self.idle.get_or_insert_with(|| Box::pin(sleep(limit()))).as_mut().poll(cx));
-            if !is_closing {
-                self.go_away();
-            } else if self.is_writing() && !std::mem::replace(&mut self.has_waited_for_reader, true)
-            {
-                self.idle = Some(Box::pin(sleep(handler.idle_timeout())));
-            } else {
-                return Poll::Ready(());
-            }
+        if !self.tasks.is_empty() {
+            return Poll::Pending;
         }
-        Poll::Pending
+        if self.phase == Phase::Closing && self.timing.is_some() && !self.connection.has_streams() {
+            return Poll::Ready(());
+        }
+        let limit = || match self.phase {
+            Phase::Open => self.handler.idle_timeout(),
+            Phase::Closing | Phase::GoingAway => LAST_REQUEST_TIMEOUT,
+        };
+        self.idle.get_or_insert_with(|| Box::pin(sleep(limit()))).as_mut().poll(cx)
     }
 
     fn poll_stream(&mut self, cx: &mut Context) -> Poll<Option<Http2Stream>> {
         while let Some(Ok((request, mut respond))) = ready!(self.connection.poll_accept(cx)) {
+            self.timing.get_or_insert_with(|| GoawayTiming::of(request.headers()));
             // The number of tasks is checked too, since a reset frees a place before its task ends.
             if !self.has_reset_too_many && self.tasks.len() < 2 * MAX_STREAMS as usize {
                 return Poll::Ready(Some(Http2Stream::new(request, respond)));

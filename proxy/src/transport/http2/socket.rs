@@ -5,21 +5,30 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::BytesMut;
 use pingora::protocols::Stream;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Instant, Sleep, sleep};
+
+use crate::transport::response::LINGER;
 
 pub struct Http2Socket {
-    pub stream: Stream,
+    stream: Stream,
     /// What was read to tell the version of HTTP. It is read again first.
-    pub read_ahead: BytesMut,
+    read_ahead: BytesMut,
     /// The last write has not finished. `h2` does not say whether it holds unwritten bytes.
-    pub is_blocked: Arc<AtomicBool>,
+    is_blocked: Arc<AtomicBool>,
+    /// Runs from the shutdown of our side, and starts over with each read.
+    linger: Option<Pin<Box<Sleep>>>,
 }
 
 impl Http2Socket {
+    pub fn new(stream: Stream, read_ahead: BytesMut, is_blocked: Arc<AtomicBool>) -> Self {
+        Self { stream, read_ahead, is_blocked, linger: None }
+    }
+
     fn note<T>(&self, write: Poll<T>) -> Poll<T> {
         self.is_blocked.store(write.is_pending(), Relaxed);
         write
@@ -56,7 +65,24 @@ impl AsyncWrite for Http2Socket {
         self.note(flush)
     }
 
+    /// Reads on until the client closes or falls silent. A client sends frames as it reads, and a
+    /// closed socket would answer them with a TCP reset, which destroys what it has yet to read.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        let Self { stream, linger, .. } = &mut *self;
+        if linger.is_none() {
+            ready!(Pin::new(&mut *stream).poll_shutdown(cx))?;
+        }
+        let linger = linger.get_or_insert_with(|| Box::pin(sleep(LINGER)));
+        loop {
+            let mut space = [std::mem::MaybeUninit::uninit(); 4096];
+            let mut read = ReadBuf::uninit(&mut space);
+            match Pin::new(&mut *stream).poll_read(cx, &mut read) {
+                Poll::Pending => return linger.as_mut().poll(cx).map(Ok),
+                Poll::Ready(Ok(())) if !read.filled().is_empty() => {
+                    linger.as_mut().reset(Instant::now() + LINGER);
+                }
+                Poll::Ready(_) => return Poll::Ready(Ok(())),
+            }
+        }
     }
 }

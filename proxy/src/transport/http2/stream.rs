@@ -18,7 +18,7 @@ use crate::transport::memory::BodyMemory;
 use crate::transport::request::{
     Arrival, ClientGone, ReadError, RequestBody, RequestHead, UploadLimits,
 };
-use crate::transport::response::{clear_output, has_no_body, status_code};
+use crate::transport::response::{LINGER, clear_output, has_no_body, status_code};
 use crate::transport::upload::UploadMeter;
 
 pub struct Http2Stream {
@@ -181,12 +181,21 @@ impl Http2Stream {
     }
 
     /// Resets the stream unless its response has ended. Returns whether the client had reset it.
-    pub fn close(mut self) -> bool {
+    pub async fn close(&mut self) -> bool {
         let was_reset = self.is_reset();
         if !matches!(self.response, Some(ResponseState::Ended)) {
             self.respond.send_reset(Reason::INTERNAL_ERROR);
+        } else if !self.upload.is_end_stream() {
+            // `h2` would reset the stream, and curl and `httpx` would then never show the refusal.
+            let _ = timeout(LINGER, self.discard_upload()).await;
         }
         was_reset
+    }
+
+    async fn discard_upload(&mut self) {
+        while let Some(Ok(piece)) = self.upload.data().await {
+            let _ = self.upload.flow_control().release_capacity(piece.len());
+        }
     }
 }
 
