@@ -48,8 +48,19 @@ pub struct ReplicaFlags(pub Vec<String>);
 
 impl ReplicaFlags {
     pub fn has(&self, flag: Flag) -> bool {
-        let flag = flag.to_string();
-        self.0.iter().any(|given| given.split('=').next() == Some(&flag))
+        self.has_named(&flag.to_string())
+    }
+
+    /// `flag` may have a value after `=`.
+    fn has_named(&self, flag: &str) -> bool {
+        self.0.iter().any(|given| given.split('=').next() == flag.split('=').next())
+    }
+
+    /// These flags, after those of `common` that they do not replace.
+    fn over(&self, common: &Self) -> Self {
+        let with_values = common.0.chunk_by(|_, next| !next.starts_with("--"));
+        let kept = with_values.filter(|words| !self.has_named(&words[0])).flatten();
+        Self(kept.chain(&self.0).cloned().collect())
     }
 }
 
@@ -81,8 +92,7 @@ impl Args {
             "several models cannot share a name; write `-- --model MODEL {} NAME`",
             FLAGS.served_model_name
         );
-        own.iter_mut().for_each(|flags| drop(flags.0.splice(..0, common.0.iter().cloned())));
-        Ok(own)
+        Ok(own.iter().map(|flags| flags.over(&common)).collect())
     }
 }
 
@@ -103,6 +113,8 @@ mod tests {
     fn flags_after_a_models_name_are_that_models_alone() {
         let given = flags("--model a --model b -- --x 1 --model b --y --model=a --z").unwrap();
         assert_eq!(given, ["--x 1 --z", "--x 1 --y"]);
+        let given = flags("--model a --model b -- --x 1 --y --model b --x=2").unwrap();
+        assert_eq!(given, ["--x 1 --y", "--y --x=2"]);
         for (line, cause) in [
             ("--model a --model a", "given twice"),
             ("--model a -- --model b", "one of: a"),

@@ -5,19 +5,24 @@ use plimsoll_replica::API_KEY_VARIABLE;
 use serde_json::{Value, json};
 
 const QUESTION: &str = "What is the capital of France?";
+/// Holds a key from the file. The proxy would refuse to start with one in [`API_KEY_VARIABLE`].
+const FILE_KEY_VARIABLE: &str = "KEY";
 
 pub struct Greeting {
     pub url: String,
     pub admin_url: String,
     pub replicas: usize,
     pub needs_key: bool,
+    /// The proxy accepts the key in [`API_KEY_VARIABLE`].
+    pub has_key: bool,
 }
 
 impl Greeting {
     /// Each model is given with the name under which it is served.
     pub fn text(&self, models: &[(Option<Value>, &ModelKind)]) -> String {
-        let Self { url, admin_url, replicas, needs_key } = self;
-        let key = format!(" -H \"Authorization: Bearer ${API_KEY_VARIABLE}\"");
+        let Self { url, admin_url, replicas, needs_key, has_key } = self;
+        let variable = if *has_key { API_KEY_VARIABLE } else { FILE_KEY_VARIABLE };
+        let key = format!(" -H \"Authorization: Bearer ${variable}\"");
         let key = if *needs_key { &key } else { "" };
         let curl = |(name, kind): &(Option<Value>, &ModelKind)| {
             let (route, mut body) = example(kind);
@@ -27,12 +32,11 @@ impl Greeting {
                 "  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} -d '{body}'\n"
             )
         };
-        let is_key_unset = *needs_key && std::env::var_os(API_KEY_VARIABLE).is_none();
-        let hint = format!(", with one of your keys in {API_KEY_VARIABLE}");
+        let hint = format!(", with one of your keys in {variable}");
         format!(
             "\nPlimsoll is ready at {url}/v1 with {replicas} replica{}, and its dashboard is at {admin_url}\nTry{}:\n\n{}",
             if *replicas == 1 { "" } else { "s" },
-            if is_key_unset { &hint } else { "" },
+            if *needs_key && !has_key { &hint } else { "" },
             models.iter().map(curl).collect::<String>(),
         )
     }

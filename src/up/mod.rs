@@ -62,9 +62,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let placements = placement::place(&weights, &devices, args.replicas.map(usize::from), cores);
 
-    // Replicas with no key would let any local user round the proxy's keys and their limits.
-    let made_up = || (!config.keys.is_empty()).then(|| format!("{:032x}", rand::random::<u128>()));
-    let replica_key = std::env::var(API_KEY_VARIABLE).ok().or_else(made_up);
+    // Otherwise a local user could go round the file's keys, which a reload may add or revoke.
+    let given_key = std::env::var(API_KEY_VARIABLE).ok();
+    let has_key =
+        given_key.as_ref().is_some_and(|key| config.keys.find(key.trim().as_bytes()).is_some());
+    let replica_key =
+        args.config.as_ref().map(|_| format!("{:032x}", rand::random::<u128>())).or(given_key);
     let program = std::env::current_exe()?;
     let mut proxy = Command::new(&program);
     proxy.args(["proxy", "--listen", &listen.address.to_string()]);
@@ -91,7 +94,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
 
     let (url, admin_url, needs_key) = (listen.url(), admin.url(), !config.keys.is_empty());
-    let greeting = Greeting { url, admin_url, replicas: replicas.len(), needs_key };
+    let greeting = Greeting { url, admin_url, replicas: replicas.len(), needs_key, has_key };
     let greet = async |client: &reqwest::Client| {
         let mut models = Vec::new();
         for (url, checkpoint) in urls.iter().zip(&checkpoints) {

@@ -98,12 +98,14 @@ async fn several_models_serve_behind_the_settings_of_a_file() {
     let [first, second] = [&first, &second].map(|model| model.path().to_str().unwrap());
     let up = Process::spawn(
         Process::command()
+            .env("PLIMSOLL_API_KEY", "overridden")
             .args(["up", "--device", "cpu", "--model", first, "--model", second, "--config"])
             .arg(&file)
             .args(["--", "--model", second, "--served-model-name", "second"]),
     );
     let url = up.word_after("Plimsoll is ready at ").await;
     let admin_url = up.word_after("its dashboard is at ").await;
+    assert_eq!(up.word_after("with one of your keys in ").await, "KEY:");
     let builder = reqwest::Client::builder().no_proxy().tls_danger_accept_invalid_certs(true);
     let client = builder.build().unwrap();
     let status = async |url: &str, model: &str, key: &str| {
@@ -116,7 +118,9 @@ async fn several_models_serve_behind_the_settings_of_a_file() {
     assert_eq!(status(&url, "second", "other").await, 401);
     let load = client.get(format!("{admin_url}/load")).send().await.unwrap();
     let replica = load.json::<Value>().await.unwrap()["upstreams"][0]["url"].clone();
-    assert_eq!(status(&format!("{}/v1", replica.as_str().unwrap()), first, "team").await, 401);
+    for key in ["team", "overridden"] {
+        assert_eq!(status(&format!("{}/v1", replica.as_str().unwrap()), first, key).await, 401);
+    }
 
     let reload = async |text: &str| {
         std::fs::write(&file, text).unwrap();
