@@ -14,8 +14,8 @@ pub use name::{ModelName, NamingTag};
 #[derive(Debug, Clone)]
 pub struct PublicModel {
     pub name: Arc<ModelName>,
-    /// Each side of the split and its weight. The section's own name stands for the upstreams'
-    /// model of that name. Any other may be another section's, as may a fallback.
+    /// Each side of the split and its weight. Here and among the fallbacks, the section's own name
+    /// stands for the upstreams' model of that name, and any other may be another section's.
     to: Vec<(Arc<ModelName>, f64)>,
     fallbacks: Vec<Arc<ModelName>>,
 }

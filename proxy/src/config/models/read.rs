@@ -66,15 +66,18 @@ fn read_section(table: &mut Table) -> Option<PublicModel> {
         Ok::<_, String>(sides)
     });
     let fallbacks = table.check("fallback", |names: Vec<String>| {
-        let reference = |name: &String| check_name(name).map(|()| ModelName::build(name, true));
-        names.iter().map(reference).collect::<Result<Vec<_>, _>>()
+        names.iter().try_for_each(|name| check_name(name)).map(|()| names)
     });
     table.expect_either("to", "fallback");
     let name = name?;
     let side =
         |(side, weight): (String, f64)| (ModelName::build(&side, side != *name.text), weight);
     let to = to.map_or_else(|| vec![(name.clone(), 1.0)], |to| to.into_iter().map(side).collect());
-    Some(PublicModel { name, to, fallbacks: fallbacks.unwrap_or_default() })
+    // A model cannot be its own fallback, but it can be that of another that `to` puts in its place.
+    let has_other_side = to.iter().any(|(side, _)| side.is_reference);
+    let fallback = |it: &String| ModelName::build(it, *it != *name.text || !has_other_side);
+    let fallbacks = fallbacks.iter().flatten().map(fallback).collect();
+    Some(PublicModel { name, to, fallbacks })
 }
 
 /// A model's name goes into a header.
@@ -120,6 +123,13 @@ mod tests {
              [[model]]\nname = 'small'\nto = 'tiny'\nfallback = 'spare'",
         );
         assert_eq!(plan(0), "big tiny spare api");
+    }
+
+    #[test]
+    fn a_model_that_keeps_its_name_can_stand_in_for_its_canary() {
+        let plan = plans("[[model]]\nname = 'chat'\nto = { chat = 1, new = 1 }\nfallback = 'chat'");
+        let found = std::collections::BTreeSet::from_iter((0..64).map(plan));
+        assert_eq!(Vec::from_iter(found), ["chat", "new chat"]);
     }
 
     #[test]
