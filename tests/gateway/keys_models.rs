@@ -110,6 +110,22 @@ async fn a_server_that_ignores_names_does_not_answer_for_a_misspelt_one() {
 }
 
 #[tokio::test]
+async fn a_server_that_ignores_names_does_not_stand_in_for_the_model_behind_a_public_one() {
+    let [llama, other] = mocks().await;
+    serve(&llama, "llamacpp", &["private"]);
+    serve(&other, "vllm", &["small"]);
+    let models = "[[model]]\nname = 'chat'\nto = 'gone'\nfallback = ['absent', 'small']\n\
+                  [[model]]\nname = 'alone'\nto = 'gone'\n";
+    let config = key("team", "models = ['chat', 'alone']") + models;
+    let proxy = Proxy::start(&config, &[&llama, &other]).await;
+    let ask =
+        |model| proxy.post("/v1/completions").bearer_auth("sk-team").json(&json!({"model": model}));
+    assert_eq!(crate::aliases::answering(ask("chat")).await, "small");
+    assert_eq!(refusal(ask("alone")).await, (404, "model_not_found".into()));
+    assert_eq!((llama.posts().len(), other.posts().len()), (0, 1));
+}
+
+#[tokio::test]
 async fn a_stored_response_does_not_lead_to_a_model_that_the_key_has_lost() {
     let fleet: [Mock; 2] = mocks().await;
     serve(&fleet[0], "sglang", &["old"]);

@@ -28,6 +28,20 @@ impl FallbackPlan {
         Self { changes_left: 2 * models.len(), models, current: 0, has_primary: true }
     }
 
+    /// Takes the models that are `unwanted` out of a new plan, but never its last one.
+    pub fn skip(&mut self, unwanted: impl Fn(&ModelName) -> bool) {
+        for index in (0..self.models.len()).rev() {
+            if self.models.len() > 1 && unwanted(&self.models[index]) {
+                self.models.remove(index);
+                self.has_primary &= index != 0;
+            }
+        }
+    }
+
+    pub fn current(&self) -> &Arc<ModelName> {
+        &self.models[self.current]
+    }
+
     /// The models that the balancer may offer in place of the current one.
     pub fn alternatives(&self) -> Vec<ModelKey> {
         self.others().map(|index| self.models[index].key).collect()

@@ -104,10 +104,8 @@ pub fn check_body(request: &ClientRequest, is_form: bool) -> Result<(), ApiError
 /// Refuses a name that no upstream lists, where one that ignores names would answer it with a
 /// model that the key may not have.
 pub fn check_served(fleet: &Fleet, request: &ClientRequest) -> Result<(), ApiError> {
-    match (AllowedModels::of(&request.identity), &request.summary.model) {
-        (Some(allowed), Some(model))
-            if request.naming.is_none() && fleet.is_served_by_guess(model) =>
-        {
+    match (AllowedModels::of(&request.identity), request.served_model()) {
+        (Some(allowed), Some(model)) if fleet.is_served_by_guess(model) => {
             Err(allowed.refusal(404, "model_not_found", "No replica serves this model."))
         }
         _ => Ok(()),

@@ -69,7 +69,7 @@ pub async fn target(
     }
     match (public, origin) {
         (Some(public), origin) => {
-            target.plan = naming::choose(models, public, origin.as_ref(), request);
+            target.plan = naming::choose(fleet, models, public, origin.as_ref(), request);
         }
         (None, Some(origin)) if asked.is_none() => request.naming = origin.naming(models),
         (None, _) => {}
