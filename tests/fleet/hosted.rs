@@ -71,6 +71,7 @@ async fn it_is_not_polled_as_a_replica_is_and_gets_no_request_that_names_no_mode
     wait_for_polls(&replica, 8).await;
     let paths: Vec<_> = api.requests().into_iter().map(|request| request.path).collect();
     assert_eq!(paths, ["/ready", "/health", "/v1/models", "/v1/models"]);
+    wait_for_mention(&proxy, r#""a hosted API reports no load""#).await;
     assert!(api.requests().iter().all(|request| request.header("x-plimsoll-proxy").is_none()));
 }
 

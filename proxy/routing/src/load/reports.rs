@@ -179,7 +179,8 @@ impl LoadReports {
         const CAUSES: &str = "vLLM needs --enable-server-load-tracking, and with --api-server-count it reports only one process's share";
         let Some(LoadReading { load, .. }) = self.report else {
             let problem = self.problem.as_deref().unwrap_or("no load report yet");
-            let explained = self.problem.is_none() || problem.contains("load-tracking");
+            let explained = self.problem.is_none()
+                || ["load-tracking", "hosted API"].iter().any(|words| problem.contains(words));
             return Some(if explained {
                 problem.into()
             } else {
