@@ -1,5 +1,6 @@
 //! Logs go to standard error: text on a terminal, JSON lines anywhere else.
 
+use std::cell::Cell;
 use std::fmt;
 use std::io::{self, BufWriter, IsTerminal, Stderr, stderr};
 use std::time::Duration;
@@ -21,6 +22,11 @@ const BACKLOG_LINES: usize = 16_384;
 /// A pipe keeps a write of up to this size whole, so lines from several processes never mix.
 const BATCH_BYTES: usize = 4096;
 const BATCH_TIME: Duration = Duration::from_millis(5);
+
+thread_local! {
+    /// For a line's timestamp, and for the whole line.
+    static BUFFERS: Cell<(String, Vec<u8>)> = Cell::default();
+}
 
 /// Dropping the guard writes out the backlog.
 pub fn init() -> WorkerGuard {
@@ -49,19 +55,24 @@ impl FormatEvent<Registry, DefaultFields> for JsonLine {
         mut writer: Writer,
         event: &Event,
     ) -> fmt::Result {
-        let mut timestamp = String::with_capacity(32);
+        // A line may be logged while the thread ends.
+        let (mut timestamp, mut line) = BUFFERS.try_with(Cell::take).unwrap_or_default();
+        timestamp.clear();
+        line.clear();
         SystemTime.format_time(&mut Writer::new(&mut timestamp))?;
-        let mut line = json_line(&timestamp, event).map_err(|_| fmt::Error)?;
+        write_json(&mut line, &timestamp, event).map_err(|_| fmt::Error)?;
         line.push(b'\n');
-        writer.write_str(str::from_utf8(&line).map_err(|_| fmt::Error)?)
+        writer.write_str(str::from_utf8(&line).map_err(|_| fmt::Error)?)?;
+        let _ = BUFFERS.try_with(|buffers| buffers.set((timestamp, line)));
+        Ok(())
     }
 }
 
-fn json_line(timestamp: &str, event: &Event) -> serde_json::Result<Vec<u8>> {
+fn write_json(line: &mut Vec<u8>, timestamp: &str, event: &Event) -> serde_json::Result<()> {
     // An event from the `log` crate, as pingora's are, carries its target as a field.
     let normalized = event.normalized_metadata();
     let metadata = normalized.as_ref().unwrap_or(event.metadata());
-    let mut serializer = serde_json::Serializer::new(Vec::with_capacity(512));
+    let mut serializer = serde_json::Serializer::new(line);
     let mut map = serializer.serialize_map(None)?;
     map.serialize_entry("timestamp", timestamp)?;
     map.serialize_entry("level", metadata.level().as_str())?;
@@ -69,8 +80,7 @@ fn json_line(timestamp: &str, event: &Event) -> serde_json::Result<Vec<u8>> {
     event.record(&mut fields);
     let mut map = fields.take_serializer()?;
     map.serialize_entry("target", metadata.target())?;
-    map.end()?;
-    Ok(serializer.into_inner())
+    map.end()
 }
 
 /// A writer that sleeps after each flush, since waking the log's thread for every line costs more

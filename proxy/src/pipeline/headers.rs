@@ -40,7 +40,15 @@ pub fn request_id(headers: Option<&HeaderMap>) -> String {
     let is_fit = |id: &&str| {
         (1..=MAX_REQUEST_ID).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic())
     };
-    given.filter(is_fit).map_or_else(|| format!("{:032x}", rand::random::<u128>()), str::to_owned)
+    given.filter(is_fit).map_or_else(new_request_id, str::to_owned)
+}
+
+/// 32 random hexadecimal digits. `format!` takes several times as long over 128 bits.
+fn new_request_id() -> String {
+    let bits: u128 = rand::random();
+    let digits: [u8; 32] =
+        std::array::from_fn(|at| b"0123456789abcdef"[(bits >> (4 * at)) as usize % 16]);
+    str::from_utf8(&digits).expect("ASCII").to_owned()
 }
 
 /// The headers of a client's request that may go upstream.

@@ -49,6 +49,7 @@ impl HeaderLines {
     }
 
     pub(super) fn push_raw<const N: usize>(&mut self, pieces: [&[u8]; N]) {
+        self.0.reserve(pieces.iter().map(|piece| piece.len()).sum());
         for piece in pieces {
             self.0.extend_from_slice(piece);
         }
