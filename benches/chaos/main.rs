@@ -114,6 +114,9 @@ async fn no_request_is_lost_where_streams_are_replayed() {
 }
 
 async fn run(way: Way) {
+    // Together the runs would starve each other of CPU, and one's deaths would no longer be apart.
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let _turn = TURN.lock().await;
     let total =
         std::env::var("CHAOS_REQUESTS").map_or(SHORT_FORM_REQUESTS, |count| count.parse().unwrap());
     let mut replicas = join_all((0..REPLICAS).map(|_| Replica::new(way))).await;

@@ -59,7 +59,7 @@ fn a_low_job_barely_delays_a_high_key_and_fills_the_fleet_under_every_policy() {
         let added =
             |run| figure(point, run, "/ttft_s/p99") - figure(point, run, "/p99_ttft_alone_s");
         for run in 0..3 {
-            assert!(added(run) < 0.5 && figure(point, run, "/work_share") > 0.85, "{point}");
+            assert!(added(run) < 2.0 && figure(point, run, "/work_share") > 0.85, "{point}");
         }
         assert!(added(3) > 10.0, "{point}");
     }

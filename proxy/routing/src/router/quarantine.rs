@@ -77,7 +77,9 @@ impl Router {
             .fleet
             .upstreams
             .iter()
-            .filter_map(|(_, upstream)| upstream.health.liveness.lost_at);
+            .map(|(_, upstream)| &upstream.health.liveness)
+            // An upstream that restarts between two probes is known only by the requests that it lost.
+            .flat_map(|liveness| liveness.lost_at.into_iter().chain(liveness.lost_bystander_at));
         let last_loss = losses.fold(Seconds::NEG_INFINITY, f64::max);
         let mut has_room = true;
         for &id in &suspects {
