@@ -51,7 +51,8 @@ fn least_delay_beats_every_peer_at_the_peak() {
 fn a_low_job_barely_delays_a_high_key_and_fills_the_fleet_under_every_policy() {
     let sizes =
         "--input-tokens 200 --output-tokens 40 --max-running 32 --step-ms 40 --token-us 200";
-    for flags in ["--job-answers streamed", "--job-answers whole"] {
+    // A job that is not streamed overfills a replica while its limit is being learned.
+    for (flags, most_added) in [("--job-answers streamed", 0.5), ("--job-answers whole", 1.3)] {
         let rules = "--policy least_delay,least_loaded,round_robin,leastconn";
         let point = &points(&format!(
             "--replicas 2 --rate 3 --requests 500 --job 2 {sizes} {rules} {flags}"
@@ -59,7 +60,7 @@ fn a_low_job_barely_delays_a_high_key_and_fills_the_fleet_under_every_policy() {
         let added =
             |run| figure(point, run, "/ttft_s/p99") - figure(point, run, "/p99_ttft_alone_s");
         for run in 0..3 {
-            assert!(added(run) < 2.0 && figure(point, run, "/work_share") > 0.85, "{point}");
+            assert!(added(run) < most_added && figure(point, run, "/work_share") > 0.85, "{point}");
         }
         assert!(added(3) > 10.0, "{point}");
     }
