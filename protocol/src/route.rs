@@ -94,6 +94,11 @@ impl Route {
             && self.needs_key()
     }
 
+    #[inline]
+    pub fn generates_text(self) -> bool {
+        matches!(self, Self::Chat | Self::Completions | Self::Responses | Self::Messages)
+    }
+
     /// Whether the route is refused without a key, where keys are set.
     pub fn needs_key(self) -> bool {
         !matches!(self, Self::Health | Self::Ready | Self::Load)

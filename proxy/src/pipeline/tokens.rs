@@ -15,7 +15,7 @@ pub fn note_reported(usage: TokenUsage, request: &ClientRequest, record: &mut Re
     let is_one_attempt = record.continuations == 0 && record.moves == 0;
     if is_first
         && is_one_attempt
-        && generates_text(request.route)
+        && request.route.generates_text()
         && let Some(upstream) = &record.upstream
     {
         let tokens = usage.completion_tokens as f32 / request.summary.choices.max(1) as f32;
@@ -25,7 +25,7 @@ pub fn note_reported(usage: TokenUsage, request: &ClientRequest, record: &mut Re
 
 /// Notes a good response that is not a stream, and whose `body` so far has no counts.
 pub fn note_unreported(body: &[u8], request: &ClientRequest, record: &mut RequestRecorder) {
-    let output = generates_text(request.route).then(|| TokenEstimate::of(request.route, body));
+    let output = request.route.generates_text().then(|| TokenEstimate::of(request.route, body));
     record.estimate = TokenUsage {
         prompt_tokens: estimate_prompt(request),
         cached_tokens: None,
@@ -41,7 +41,7 @@ pub fn note_abandoned(request: &ClientRequest, record: &mut RequestRecorder) {
     }
     record.estimate.prompt_tokens = estimate_prompt(request);
     if !request.summary.streamed
-        && generates_text(request.route)
+        && request.route.generates_text()
         && let Some(upstream) = &record.upstream
     {
         let each = upstream.habits.output_within(record.attempt_time(), request.summary.max_tokens);
@@ -59,8 +59,4 @@ pub fn estimate_prompt(request: &ClientRequest) -> u64 {
     }
     let estimate = TokenEstimate::of(request.route, request.body());
     estimate.prompt.midpoint(estimate.least_prompt)
-}
-
-fn generates_text(route: Route) -> bool {
-    matches!(route, Route::Chat | Route::Completions | Route::Responses | Route::Messages)
 }

@@ -7,8 +7,6 @@ mod resume;
 mod tokens;
 mod way;
 
-use plimsoll_protocol::Route;
-
 use crate::engine::EngineKind;
 pub use replay::{Determinism, RenamedIds, check_repeatable};
 pub use way::{
@@ -63,11 +61,7 @@ impl Preparation {
 }
 
 fn check_route(request: StreamRequest) -> Result<(), Obstacle> {
-    let generates_text = matches!(
-        request.route,
-        Route::Chat | Route::Completions | Route::Responses | Route::Messages
-    );
-    (generates_text && request.summary.streamed)
+    (request.route.generates_text() && request.summary.streamed)
         .then_some(())
         .ok_or("Only streamed chats, completions, responses and messages can be continued.")
 }
